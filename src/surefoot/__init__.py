@@ -1,0 +1,62 @@
+"""Surefoot improves things that can only be tried, not differentiated.
+
+Names are imported on first use, so that the command line and the workers start without JAX.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from surefoot.envs.registry import register_environments as _register_environments
+
+if TYPE_CHECKING:
+    from surefoot.api import load, report, resume
+    from surefoot.base.errors import SurefootError
+    from surefoot.envs.compiled import CompiledEnv, Outcome
+    from surefoot.ppo.config import PPOConfig
+    from surefoot.ppo.evaluation import evaluate
+    from surefoot.ppo.policy import Policy
+    from surefoot.ppo.trainer import PPO
+    from surefoot.ppo.training import train
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "CompiledEnv": "envs.compiled",
+    "Outcome": "envs.compiled",
+    "PPO": "ppo.trainer",
+    "PPOConfig": "ppo.config",
+    "Policy": "ppo.policy",
+    "SurefootError": "base.errors",
+    "evaluate": "ppo.evaluation",
+    "load": "api",
+    "report": "api",
+    "resume": "api",
+    "train": "ppo.training",
+}
+
+__all__ = [
+    "PPO",
+    "CompiledEnv",
+    "Outcome",
+    "PPOConfig",
+    "Policy",
+    "SurefootError",
+    "evaluate",
+    "load",
+    "report",
+    "resume",
+    "train",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
+    return getattr(import_module(f"surefoot.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+_register_environments()

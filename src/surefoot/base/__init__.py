@@ -1,0 +1,1 @@
+"""Errors, config checks and files, and loading users' code. Imports no JAX."""

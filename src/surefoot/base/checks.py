@@ -1,0 +1,79 @@
+"""Checks on settings. Every error gives the value, the rule and a way out."""
+
+import dataclasses
+import math
+from collections.abc import Iterable
+from numbers import Real
+from types import NoneType, UnionType
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+
+import numpy as np
+
+from surefoot.base.errors import InputError, did_you_mean
+
+
+def require(holds: bool, name: str, value: object, rule: str, fix: object) -> None:
+    """Unless `holds`, raise "`name`=`value` must `rule`. Try `name`=`fix`."."""
+    if not holds:
+        raise InputError(f"{name}={value!r} must {rule}. Try {name}={fix!r}.")
+
+
+def whole_number(name: str, value: Any, *, least: int) -> int:
+    """`value` as an int, accepting 1e6."""
+    number = _convert(value, int)
+    require(number is not _WRONG, name, value, "be a whole number", least)
+    require(number >= least, name, value, f"be at least {least}", least)
+    return int(number)
+
+
+def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> None:
+    known = list(known)
+    for name in names:
+        if name not in known:
+            hint = did_you_mean(name, known) or f" The settings are: {', '.join(known)}."
+            raise InputError(f"{where} has no setting {name!r}.{hint}")
+
+
+def convert_fields(config: Any) -> None:
+    """Give each field of a frozen dataclass its declared type: 1e5 for an int, a list for a tuple."""
+    hints = get_type_hints(type(config))
+    for field in dataclasses.fields(config):
+        value, hint = getattr(config, field.name), hints[field.name]
+        converted = _convert(value, hint)
+        require(converted is not _WRONG, field.name, value, f"be {_describe(hint)}", field.default)
+        object.__setattr__(config, field.name, converted)
+
+
+_WRONG: Any = object()
+
+
+def _convert(value: Any, hint: Any) -> Any:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        # TOML has no null, so "none" stands for it.
+        absent = value is None or (isinstance(value, str) and value.lower() == "none")
+        return None if absent else _convert(value, arguments[0])
+    if origin is Literal:
+        return value.lower() if isinstance(value, str) and value.lower() in arguments else _WRONG
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        converted = tuple(_convert(item, arguments[0]) for item in items)
+        return _WRONG if any(item is _WRONG for item in converted) else converted
+    if isinstance(value, bool | np.bool_):
+        return bool(value) if hint is bool else _WRONG
+    if hint in (int, float):
+        fits = isinstance(value, Real) and math.isfinite(value) and (hint is float or value % 1 == 0)
+        return hint(value) if fits else _WRONG
+    return value if isinstance(value, hint) else _WRONG
+
+
+def _describe(hint: Any) -> str:
+    origin, arguments = get_origin(hint), get_args(hint)
+    if origin in (Union, UnionType):
+        return " or ".join(map(_describe, arguments))
+    if origin is Literal:
+        return "one of " + ", ".join(map(repr, arguments))
+    if origin is tuple:
+        return f"a list, each item {_describe(arguments[0])}"
+    names = {int: "a whole number", float: "a finite number", bool: "true or false", str: "text"}
+    return "None" if hint is NoneType else names[hint]

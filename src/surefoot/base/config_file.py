@@ -1,0 +1,80 @@
+"""Settings that users write: TOML files and KEY=VALUE pairs."""
+
+import ast
+import codecs
+import json
+import re
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from surefoot.base.checks import check_names
+from surefoot.base.errors import InputError
+
+MAX_BYTES = 1 << 20
+
+
+def read_config_file(path: Path, known: Iterable[str]) -> dict[str, Any]:
+    """Read a TOML file whose keys are among `known`, in any letter case, with `-` or `_`."""
+    text = _read_text(path)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}.{_quote_line(text, str(error))} Write one "
+            '`key = value` a line, with text in "quotes", true or false in lower case, '
+            "a point in decimals and # before comments."
+        ) from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} holds a value too long or too deeply nested to read.") from None
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.lower().replace("-", "_")
+        if name in settings:
+            raise InputError(f"{path} sets {name} twice. Keep one.")
+        settings[name] = value
+    check_names(settings, known, where=str(path))
+    return settings
+
+
+def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
+    """Read KEY=VALUE pairs. A value is JSON or a Python literal where it can be, else text."""
+    parsed = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        if not (equals and key.strip().isidentifier()):
+            raise InputError(f"{pair!r} must have the form KEY=VALUE, such as g=9.81.")
+        parsed[key.strip()] = _parse_value(text)
+    return parsed
+
+
+def _parse_value(text: str) -> Any:
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return text
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise InputError(f"{path} is over 1 MiB, the limit for a config file. Is it the right one?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # What older Windows editors save.
+    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _quote_line(text: str, message: str) -> str:
+    found = re.search(r"line (\d+)", message)
+    line = text.split("\n")[int(found[1]) - 1] if found else ""
+    return f" The line is {line[:80]!r}." if line else ""

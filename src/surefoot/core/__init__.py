@@ -1,0 +1,1 @@
+"""Pure maths: losses, advantages, distributions, networks and running statistics."""

@@ -1,0 +1,123 @@
+"""Layers over any leading batch axes.
+
+Weights are drawn with NumPy: JAX would compile a program for each shape first, which takes
+longer than a short run trains.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "tanh": jnp.tanh,
+    "relu": jax.nn.relu,
+    "elu": jax.nn.elu,
+    "silu": jax.nn.silu,
+}
+
+
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> Any:
+    """A uniformly drawn matrix with orthogonal rows or columns (Saxe et al. 2014)."""
+    q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
+    q *= gain * np.sign(np.diag(r))
+    return np.ascontiguousarray(q if rows >= columns else q.T, np.float32)
+
+
+class Dense(NamedTuple):
+    weight: Float[Array, "inputs outputs"]
+    bias: Float[Array, " outputs"]
+
+    @classmethod
+    def create(
+        cls, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
+    ) -> Self:
+        bias: Any = np.zeros(outputs, np.float32)
+        return cls(orthogonal(rng, inputs, outputs, gain), bias)
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        return x @ self.weight + self.bias
+
+
+def dense_stack(rng: np.random.Generator, sizes: Sequence[int]) -> tuple[Dense, ...]:
+    return tuple(Dense.create(rng, inputs, outputs) for inputs, outputs in pairwise(sizes))
+
+
+class LSTM(NamedTuple):
+    """An LSTM whose memory is one row: the output, then the cell. Gates are in the order i, f, g, o."""
+
+    input: Dense
+    recurrent: Float[Array, "size gates"]
+
+    @classmethod
+    def create(cls, rng: np.random.Generator, inputs: int, size: int) -> Self:
+        # A gain of 2 gives each of the four gates the spread of a square orthogonal matrix.
+        return cls(Dense.create(rng, inputs, 4 * size, 2.0), orthogonal(rng, size, 4 * size, 1.0))
+
+    def __call__(
+        self,
+        x: Float[Array, "*batch inputs"],
+        memory: Float[Array, "*envs memory"],
+        ended: Bool[Array, "time *envs"] | None = None,
+    ) -> tuple[Float[Array, "*batch size"], Float[Array, "*envs memory"]]:
+        """One step; or, given `ended`, a sequence whose memory is wiped after each episode."""
+        drive = self.input(x)  # For all of a sequence at once, outside the loop.
+        state = tuple(jnp.split(memory, 2, axis=-1))
+        if ended is None:
+            state = self._cell(state, drive)
+            return state[0], jnp.concatenate(state, axis=-1)
+
+        def step(state: tuple[Array, ...], now: tuple[Array, Array]) -> tuple[Any, Array]:
+            state = self._cell(state, now[0])
+            return tuple(forget(part, now[1]) for part in state), state[0]
+
+        state, outputs = jax.lax.scan(step, state, (drive, ended))
+        return outputs, jnp.concatenate(state, axis=-1)
+
+    def _cell(self, state: tuple[Array, ...], drive: Array) -> tuple[Array, Array]:
+        output, cell = state
+        i, f, g, o = jnp.split(drive + output @ self.recurrent, 4, axis=-1)
+        cell = jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g)
+        return jax.nn.sigmoid(o) * jnp.tanh(cell), cell
+
+
+def forget(
+    memory: Float[Array, "*envs memory"], ended: Bool[Array, "*envs"]
+) -> Float[Array, "*envs memory"]:
+    return jnp.where(ended[..., None], 0.0, memory)
+
+
+class ConvNet(NamedTuple):
+    """Two strided convolutions and a dense layer, all ReLU, sized as in Mnih et al. 2013."""
+
+    kernels: tuple[Dense, ...]
+    """Weights have shape (height, width, inputs, outputs); the stride is half the height."""
+    output: Dense
+
+    @classmethod
+    def create(cls, rng: np.random.Generator, shape: tuple[int, ...], features: int = 128) -> Self:
+        height, width, channels = shape
+        kernels = []
+        for side, outputs in ((8 if min(height, width) >= 48 else 4, 16), (4, 32)):
+            flat = Dense.create(rng, side * side * channels, outputs)
+            kernels.append(Dense(flat.weight.reshape(side, side, channels, outputs), flat.bias))
+            height, width = ((length - side) // (side // 2) + 1 for length in (height, width))
+            channels = outputs
+        return cls(tuple(kernels), Dense.create(rng, height * width * channels, features))
+
+    def __call__(
+        self, image: Float[Array, "*batch height width channels"]
+    ) -> Float[Array, "*batch features"]:
+        x = image.reshape(-1, *image.shape[-3:])
+        for weight, bias in self.kernels:
+            strides = (weight.shape[0] // 2,) * 2
+            x = jax.lax.conv_general_dilated(
+                x, weight, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
+            )
+            x = jax.nn.relu(x + bias)
+        return jax.nn.relu(self.output(x.reshape(*image.shape[:-3], -1)))

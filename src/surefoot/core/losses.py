@@ -1,0 +1,62 @@
+"""PPO's losses. They take arrays, not networks; `valid` leaves padding out of every mean."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float
+
+from surefoot.core.statistics import Valid, masked_mean
+
+# exp(20) is far past any clip, yet its square still fits in float32.
+_MAX_LOG_RATIO = 20.0
+
+
+def policy_loss(
+    log_ratio: Float[Array, "*batch"],
+    advantage: Float[Array, "*batch"],
+    *,
+    clip: ArrayLike,
+    dual_clip: float | None = None,
+    valid: Valid = None,
+) -> Float[Array, ""]:
+    """PPO's surrogate (Schulman et al. 2017, eq. 7), negated; `log_ratio` is new minus old.
+
+    `dual_clip` (Ye et al. 2020) also bounds what one sample with a negative advantage can cost.
+    """
+    ratio = _ratio(log_ratio)
+    harmful = jnp.maximum(ratio, 1 - clip)
+    if dual_clip is not None:
+        harmful = jnp.minimum(harmful, dual_clip)
+    capped = jnp.where(advantage > 0, jnp.minimum(ratio, 1 + clip), harmful)
+    return -masked_mean(capped * advantage, valid)
+
+
+def value_loss(
+    value: Float[Array, "*batch"],
+    old_value: Float[Array, "*batch"],
+    target: Float[Array, "*batch"],
+    *,
+    clip: float | None = None,
+    valid: Valid = None,
+) -> Float[Array, ""]:
+    """Half the squared error. With `clip`, no sample gains by moving further from `old_value`."""
+    error = jnp.square(value - target)
+    if clip is not None:
+        held = old_value + jnp.clip(value - old_value, -clip, clip)
+        error = jnp.maximum(error, jnp.square(held - target))
+    return 0.5 * masked_mean(error, valid)
+
+
+def kl_estimate(log_ratio: Float[Array, "*batch"], valid: Valid = None) -> Float[Array, ""]:
+    """KL(old ‖ new) from the old policy's samples: mean(ρ - 1 - log ρ), which is never negative."""
+    log_ratio = jnp.minimum(log_ratio, _MAX_LOG_RATIO)
+    return masked_mean(jnp.maximum(jnp.expm1(log_ratio) - log_ratio, 0.0), valid)
+
+
+def clip_fraction(
+    log_ratio: Float[Array, "*batch"], *, clip: ArrayLike, valid: Valid = None
+) -> Float[Array, ""]:
+    """The share of samples whose ratio lies outside 1 ± `clip`."""
+    return masked_mean((jnp.abs(_ratio(log_ratio) - 1) > clip).astype(log_ratio.dtype), valid)
+
+
+def _ratio(log_ratio: Array) -> Array:
+    return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))

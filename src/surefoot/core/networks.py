@@ -1,0 +1,139 @@
+"""Actor-critic networks: the built-in one, and the adapter for a user's own."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from surefoot.core.layers import ACTIVATIONS, LSTM, ConvNet, Dense, dense_stack, forget
+from surefoot.core.trees import ArraysOnly
+
+Memory = Float[Array, "*envs memory"] | None
+Ended = Bool[Array, "time *envs"] | None
+"""Given for sequences only: where an episode ended, so that memory is wiped after that step."""
+
+
+class Inputs(NamedTuple):
+    """What a network sees of an observation."""
+
+    vector: Float[Array, "*batch features"]
+    images: tuple[Float[Array, "*batch height width channels"], ...]
+
+
+class Trunk(eqx.Module):
+    """Convolutions for images, then an LSTM if there is memory, then dense layers."""
+
+    eyes: tuple[ConvNet, ...]
+    lstm: LSTM | None
+    layers: tuple[Dense, ...]
+    activation: str = eqx.field(static=True)
+
+    @classmethod
+    def create(
+        cls,
+        rng: np.random.Generator,
+        features: int,
+        images: Sequence[tuple[int, ...]] = (),
+        *,
+        hidden_sizes: Sequence[int],
+        activation: str,
+        lstm_size: int = 0,
+    ) -> Self:
+        eyes = tuple(ConvNet.create(rng, shape) for shape in images)
+        features += sum(eye.output.bias.size for eye in eyes)
+        lstm = LSTM.create(rng, features, lstm_size) if lstm_size else None
+        return cls(eyes, lstm, dense_stack(rng, [lstm_size or features, *hidden_sizes]), activation)
+
+    def __call__(
+        self, inputs: Inputs, memory: Memory = None, ended: Ended = None
+    ) -> tuple[Array, Memory]:
+        seen = [eye(image) for eye, image in zip(self.eyes, inputs.images, strict=True)]
+        x = jnp.concatenate([inputs.vector, *seen], axis=-1)
+        if self.lstm is not None and memory is not None:
+            x, memory = self.lstm(x, memory, ended)
+        for layer in self.layers:
+            x = ACTIVATIONS[self.activation](layer(x))
+        return x, memory
+
+
+class Head(NamedTuple):
+    trunk: Trunk | None
+    """None for a critic that reads the actor's trunk."""
+    output: Dense
+
+
+class ActorCritic(eqx.Module):
+    """The built-in network. With two trunks, memory holds the actor's half and then the critic's."""
+
+    actor: Head
+    critic: Head
+
+    @classmethod
+    def create(
+        cls, rng: np.random.Generator, actor: Trunk, critic: Trunk | None, outputs: int
+    ) -> Self:
+        width = actor.layers[-1].bias.size
+        # A small first policy is nearly uniform, whatever it observes.
+        return cls(
+            Head(actor, Dense.create(rng, width, outputs, gain=0.01)),
+            Head(critic, Dense.create(rng, width, 1, gain=1.0)),
+        )
+
+    @property
+    def memory_size(self) -> int:
+        trunks = [trunk for trunk in (self.actor.trunk, self.critic.trunk) if trunk is not None]
+        return sum(2 * len(trunk.lstm.recurrent) for trunk in trunks if trunk.lstm is not None)
+
+    def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
+        assert self.actor.trunk is not None
+        if self.critic.trunk is None:
+            acting, memory = self.actor.trunk(inputs, memory, ended)
+            judging = acting
+        else:
+            first, second = (None, None) if memory is None else jnp.split(memory, 2, axis=-1)
+            acting, first = self.actor.trunk(inputs, first, ended)
+            judging, second = self.critic.trunk(inputs, second, ended)
+            if first is not None and second is not None:
+                memory = jnp.concatenate([first, second], axis=-1)
+        return self.actor.output(acting), self.critic.output(judging)[..., 0], memory
+
+
+class UserNetwork(ArraysOnly):
+    """Runs a module written for one observation over batches and sequences.
+
+    The module maps `x` to `(outputs, value)`; or, if it has a `memory_size`, `(x, memory)` to
+    `(outputs, value, memory)`. `x` is the feature vector, or `Inputs` where there are images.
+    """
+
+    @property
+    def memory_size(self) -> int:
+        return int(getattr(self.module, "memory_size", 0))
+
+    def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
+        if ended is None or memory is None:
+            return self._batched(inputs, memory)
+
+        def step(memory: Array, now: tuple[Inputs, Array]) -> tuple[Array, tuple[Array, Array]]:
+            outputs, value, memory = self._batched(now[0], memory)
+            return forget(memory, now[1]), (outputs, value)
+
+        memory, (outputs, value) = jax.lax.scan(step, memory, (inputs, ended))
+        return outputs, value, memory
+
+    def _batched(self, inputs: Inputs, memory: Memory) -> Any:
+        call = self._single
+        for _ in range(inputs.vector.ndim - 1):
+            call = jax.vmap(call)
+        return call(inputs, memory)
+
+    def _single(self, inputs: Inputs, memory: Memory) -> tuple[Array, Array, Memory]:
+        x = inputs if inputs.images else inputs.vector
+        if memory is None:
+            outputs, value = self.module(x)
+        else:
+            outputs, value, memory = self.module(x, memory)
+        return outputs, jnp.reshape(value, ()), memory

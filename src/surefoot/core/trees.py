@@ -1,0 +1,63 @@
+"""Pytrees as `jax.jit` and as files want them."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from surefoot.base.errors import InputError
+
+Tree = TypeVar("Tree")
+
+
+class ArraysOnly(eqx.Module):
+    """Holds any module so that only its arrays are leaves, and plain `jax.jit` accepts it."""
+
+    arrays: Any
+    rest: tuple[Any, ...] = eqx.field(static=True)
+
+    def __init__(self, module: Any) -> None:
+        self.arrays, others = eqx.partition(module, eqx.is_array)
+        leaves, structure = jax.tree.flatten(others)
+        self.rest = (structure, tuple(leaves))
+
+    @property
+    def module(self) -> Any:
+        return eqx.combine(self.arrays, jax.tree.unflatten(*self.rest))
+
+
+def to_arrays(tree: Any, prefix: str) -> dict[str, np.ndarray]:
+    """The leaves of `tree` by dotted path."""
+    return {
+        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        for path, leaf in jax.tree.leaves_with_path(tree)
+    }
+
+
+def from_arrays(like: Tree, arrays: Mapping[str, np.ndarray], prefix: str) -> Tree:
+    """A tree shaped as `like` with the leaves that `to_arrays` saved, all of them and no others."""
+    wanted = {name: array.shape for name, array in to_arrays(like, prefix).items()}
+    saved = {name: array.shape for name, array in arrays.items() if name.startswith(f"{prefix}.")}
+    for name in sorted(wanted.keys() | saved.keys()):
+        if wanted.get(name) != saved.get(name):
+            raise InputError(
+                f"The saved {name} is {saved.get(name, 'absent')}, but here it is "
+                f"{wanted.get(name, 'absent')}. Pass the same network, optimizer and environment "
+                "that it was trained with."
+            )
+
+    def restore(path: tuple[Any, ...], leaf: Any) -> Any:
+        array = arrays[_name(prefix, path)]
+        return jax.random.wrap_key_data(array) if _is_key(leaf) else array
+
+    return jax.tree.map_with_path(restore, like)
+
+
+def _name(prefix: str, path: tuple[Any, ...]) -> str:
+    return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
+
+
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,0 +1,140 @@
+"""Actions of any fixed-size space, to and from the float32 rows that a policy samples.
+
+A row holds the entries of every Box, unclipped and in the policy's own units, and then the
+index of every discrete choice.
+"""
+
+import math
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete
+
+from surefoot.base.errors import InputError
+from surefoot.envs.spaces import Part, Path, assemble, dotted, options, parts, pick
+
+MAX_OUTPUTS = 1_000_000
+_NO_BOUND = 1e9
+"""People write "unbounded" as a huge number; scaling to one would make every action absurd."""
+
+
+class Slot(NamedTuple):
+    """One part of the action: its value is `offset + scale · row[columns]`, within the bounds."""
+
+    space: Part
+    columns: slice
+    offset: np.ndarray
+    scale: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+
+    def decode(self, rows: Any, xp: ModuleType) -> Any:
+        values = rows[..., self.columns]
+        dtype: Any = self.space.dtype if xp is np else xp.result_type(self.space.dtype)
+        if isinstance(self.space, Box):
+            values = self.offset + self.scale * values
+            values = values if dtype.kind == "f" else xp.round(values)
+            values = xp.minimum(xp.maximum(values, self.low), self.high)
+        else:
+            values = values.astype(int) + self.offset
+        return values.astype(dtype).reshape(rows.shape[:-1] + (self.space.shape or ()))
+
+
+class ActionLayout:
+    """Where each part of an action lies in its row. `rescale` maps ±1 onto each Box's bounds."""
+
+    def __init__(self, space: Space[Any], *, rescale: bool) -> None:
+        self.space = space
+        found = list(parts(space, "action"))
+        boxes = [(path, part) for path, part in found if isinstance(part, Box)]
+        choices = [(path, part) for path, part in found if not isinstance(part, Box)]
+        self.continuous = sum(math.prod(part.shape) for _, part in boxes)
+        self.counts = [int(count) for _, part in choices for count in options(part)[1]]
+        """How many options each discrete choice has."""
+        self.options = sum(self.counts)
+        self.size = self.continuous + len(self.counts)
+        self.widest = max(self.counts, default=1)
+        if not 0 < self.continuous + len(self.counts) * self.widest <= MAX_OUTPUTS:
+            raise InputError(
+                f"The action space {space} must have from 1 to {MAX_OUTPUTS:,} entries and options."
+            )
+        self.slots: dict[Path, Slot] = {}
+        start = 0
+        for path, part in [*boxes, *choices]:
+            columns = slice(start, start := start + math.prod(part.shape or ()))
+            self.slots[path] = Slot(part, columns, *_mapping(part, rescale))
+
+    def decode(self, rows: Any, xp: ModuleType = np) -> Any:
+        """Valid actions from rows, nested as the space is. `xp` is NumPy or `jax.numpy`."""
+        return assemble(self.space, lambda path: self.slots[path].decode(rows, xp))
+
+    def decode_each(self, rows: np.ndarray) -> list[Any]:
+        """One valid action a row, each as `env.step` takes it."""
+        if () in self.slots:
+            return _split(self.slots[()], rows)
+        split = {path: _split(slot, rows) for path, slot in self.slots.items()}
+        return [assemble(self.space, lambda path, i=i: split[path][i]) for i in range(len(rows))]  # type: ignore[misc]
+
+    def encode(self, action: Any, batch: tuple[int, ...]) -> np.ndarray:
+        """The rows that give `action`."""
+        rows = np.empty((*batch, self.size), np.float32)
+        for path, slot in self.slots.items():
+            try:
+                values = np.reshape(pick(action, path), (*batch, len(slot.offset)))
+                inside = np.all((slot.low <= values) & (values <= slot.high) & (values % 1 == 0))
+            except (KeyError, IndexError, TypeError, ValueError):
+                values = None
+            if values is None or not (inside or isinstance(slot.space, Box)):
+                raise InputError(
+                    f"{dotted('action', path)} must hold one value of {slot.space} for each "
+                    f"observation, but the action is {action!r}."
+                )
+            rows[..., slot.columns] = (values - slot.offset) / slot.scale
+        return rows
+
+    @property
+    def log_volume(self) -> float:
+        """The log of the factor by which decoding stretches the continuous entries."""
+        return sum(float(np.log(slot.scale).sum()) for slot in self.slots.values())
+
+    def option_table(self) -> np.ndarray:
+        """Indices that lay a flat list of options out one choice a row; -1 pads short rows."""
+        counts = np.array(self.counts, np.int32)[:, None]
+        within = np.arange(self.widest, dtype=np.int32)
+        return np.where(within < counts, np.cumsum(counts, axis=0) - counts + within, -1)
+
+    def draw_noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> np.ndarray:
+        """Normal noise for the continuous entries, then Gumbel noise for every option."""
+        normal = rng.standard_normal((*batch, self.continuous), np.float32)
+        gumbel = rng.gumbel(size=(*batch, len(self.counts) * self.widest))
+        return np.concatenate([normal, gumbel], axis=-1, dtype=np.float32)
+
+    def no_noise(self, batch: tuple[int, ...]) -> np.ndarray:
+        return np.zeros((*batch, self.continuous + len(self.counts) * self.widest), np.float32)
+
+
+def _split(slot: Slot, rows: np.ndarray) -> list[Any]:
+    batch = slot.decode(rows, np)
+    if batch.ndim == 1 and not isinstance(slot.space, Discrete):
+        return [np.asarray(entry) for entry in batch]  # A Box of shape () holds arrays too.
+    return [batch[i] for i in range(len(batch))]
+
+
+def _mapping(part: Part, rescale: bool) -> tuple[np.ndarray, ...]:
+    """Offset, scale, low and high, in float64 for a Box and int64 for choices."""
+    if not isinstance(part, Box):
+        starts, counts = options(part)
+        return starts, np.ones_like(counts), starts, starts + counts - 1
+    # Keep within what the dtype holds, and what float64 rounds back into it.
+    limit = float(np.finfo(part.dtype).max) if part.low.dtype.kind == "f" else 2.0**53
+    low, high = (np.clip(b.ravel().astype(np.float64), -limit, limit) for b in (part.low, part.high))
+    if not rescale:
+        return np.zeros_like(low), np.ones_like(low), low, high
+    has_low = part.bounded_below.ravel() & (low > -_NO_BOUND)
+    has_high = part.bounded_above.ravel() & (high < _NO_BOUND)
+    # An open side is put 2 from the other, which leaves the scale at 1.
+    bottom = np.where(has_low, low, np.where(has_high, high - 2, -1.0))
+    top = np.where(has_high, high, bottom + 2)
+    return (top + bottom) / 2, np.where(top > bottom, (top - bottom) / 2, 1.0), low, high

@@ -1,0 +1,84 @@
+"""A compiled environment played as an ordinary Gymnasium one."""
+
+from typing import Any
+
+import gymnasium
+import jax
+import numpy as np
+
+from surefoot.base.user_code import load_object
+from surefoot.envs.compiled import CompiledEnv, Outcome
+from surefoot.envs.masks import INFO_KEY
+from surefoot.envs.spaces import assemble, parts, pick
+
+
+class AsGymnasium(gymnasium.Env[Any, Any]):
+    """Steps `compiled` one call at a time. The time limit is left to a wrapper."""
+
+    def __init__(self, compiled: CompiledEnv) -> None:
+        self.compiled = compiled
+        self.observation_space = compiled.observation_space
+        self.action_space = compiled.action_space
+        self.state: Any = None
+        self._parts = dict(parts(self.observation_space, "observation"))
+        self._params = jax.device_put(compiled.params)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.state, observation, mask = _reset(self.compiled, self._key(), self._params)
+        return self._observation(observation), _info(None, mask)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        outcome, mask = _step(self.compiled, self._key(), self.state, action, self._params)
+        self.state = outcome.state
+        return (
+            self._observation(outcome.observation),
+            float(np.asarray(outcome.reward)),
+            bool(np.asarray(outcome.terminated)),
+            bool(np.asarray(outcome.truncated)),
+            _info(outcome.info, mask),
+        )
+
+    def _key(self) -> np.ndarray:
+        return draw_keys(self.np_random, ())
+
+    def _observation(self, observation: Any) -> Any:
+        def convert(path: Any) -> Any:
+            part = self._parts[path]
+            array = np.array(pick(observation, path), part.dtype)
+            return array[()] if isinstance(part, gymnasium.spaces.Discrete) else array
+
+        return assemble(self.observation_space, convert)
+
+
+def make(compiled: str, render_mode: None = None, **kwargs: Any) -> AsGymnasium:
+    """The entry point of the `surefoot/` ids."""
+    return AsGymnasium(load_object(compiled)(**kwargs))
+
+
+def draw_keys(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+    """The raw data of JAX keys, for `as_key`."""
+    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+
+
+def as_key(data: Any) -> Any:
+    return jax.random.wrap_key_data(data, impl="threefry2x32")
+
+
+@jax.jit(static_argnums=0)
+def _reset(env: CompiledEnv, key: Any, params: Any) -> tuple[Any, Any, Any]:
+    state, observation = env.reset(as_key(key), params)
+    return state, observation, env.action_masks(state, params)
+
+
+@jax.jit(static_argnums=0)
+def _step(env: CompiledEnv, key: Any, state: Any, action: Any, params: Any) -> tuple[Outcome, Any]:
+    outcome = Outcome(*env.step(as_key(key), state, action, params))
+    return outcome, env.action_masks(outcome.state, params)
+
+
+def _info(info: Any, mask: Any) -> dict[str, Any]:
+    entries = dict(info or {}) | ({} if mask is None else {INFO_KEY: mask})
+    return dict(jax.tree.map(lambda array: np.asarray(array)[()], entries))

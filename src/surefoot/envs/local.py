@@ -1,0 +1,82 @@
+"""Environments stepped one after another in this process."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import Env
+
+from surefoot.base.errors import InputError
+from surefoot.base.seeds import derive_seed
+from surefoot.envs.actions import ActionLayout
+from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask
+from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
+
+
+class LocalPool:
+    """`first` is the index of the first environment among all of a run's; it sets their seeds."""
+
+    def __init__(
+        self,
+        envs: Sequence[Env[Any, Any]],
+        options: PoolOptions,
+        *,
+        first: int = 0,
+        owned: bool = True,
+    ) -> None:
+        self.envs, self.size = envs, len(envs)
+        self.observations = ObservationLayout(envs[0].observation_space)
+        self.actions = ActionLayout(envs[0].action_space, rescale=options.rescale_actions)
+        self._first, self._owned = first, owned
+        self._wants_masks = options.action_masks and self.actions.options > 0
+        self._mask_readers: list[MaskReader] = []
+        self._valid = np.ones(self.size, bool)
+
+    def reset(self, seed: int) -> View:
+        rows, masks, self._mask_readers = [], [], []
+        for index, env in enumerate(self.envs, self._first):
+            result = env.reset(seed=derive_seed(seed, "environment", index))
+            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                raise InputError(f"{env}.reset must return (observation, info), not {result!r}.")
+            rows.append(self.observations.pack(result[0]))
+            if self._wants_masks and (reader := find_mask_reader(env, result[1])):
+                self._mask_readers.append(reader)
+                masks.append(pack_mask(reader(result[1]), self.actions))
+        return View(np.array(rows), np.array(masks) if masks else None)
+
+    def step(self, rows: np.ndarray) -> Step:
+        pack = self.observations.pack
+        successor = following = np.empty((self.size, self.observations.size), self.observations.dtype)
+        reward = np.empty(self.size, np.float32)
+        terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
+        masks, restarts, final_info = [], {}, {}
+        for index, action in enumerate(self.actions.decode_each(rows)):
+            env = self.envs[index]
+            result = env.step(action)
+            try:
+                observation, gain, terminal, cut, info = result
+                reward[index] = gain if isinstance(gain, float) else np.reshape(gain, ())
+            except (TypeError, ValueError):
+                raise InputError(
+                    f"{env}.step must return (observation, reward, terminated, truncated, info) "
+                    f"with one number as the reward, not {result!r}."
+                ) from None
+            successor[index] = pack(observation)  # Before the reset, which may reuse the array.
+            if terminal or cut:
+                terminated[index], truncated[index] = bool(terminal), bool(cut)
+                final_info[index] = numbers_in(info)
+                observation, info = env.reset()
+                restarts[index] = pack(observation)
+            if self._mask_readers:
+                masks.append(pack_mask(self._mask_readers[index](info), self.actions))
+        if restarts:
+            following = successor.copy()
+            following[list(restarts)] = list(restarts.values())
+        view = View(following, np.array(masks) if masks else None)
+        return Step(view, successor, reward, terminated, truncated, self._valid, final_info)
+
+    def close(self) -> None:
+        if self._owned:
+            for env in self.envs:
+                env.close()

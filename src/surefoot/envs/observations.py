@@ -1,0 +1,150 @@
+"""Observations of any fixed-size space, packed into one row each.
+
+Without images a row is a float32 vector: Boxes and bits flattened, and choices one-hot. With
+images it is uint8: the bytes of that vector, then the pixels. Either way collectors, workers and
+batches handle one plain array, and pixels never take four times their room.
+"""
+
+import math
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
+
+from surefoot.base.errors import InputError
+from surefoot.envs.spaces import Part, Path, dotted, options, parts, pick
+
+MIN_IMAGE_SIDE = 16
+MAX_FEATURES = 1_000_000
+
+
+class ObservationLayout:
+    """Where each part of an observation lies in its row."""
+
+    def __init__(self, space: Space[Any]) -> None:
+        self.space = space
+        self.parts = list(parts(space, "observation"))
+        self.image_parts = [(path, part) for path, part in self.parts if image_shape(part)]
+        self.vector_parts = [(path, part) for path, part in self.parts if not image_shape(part)]
+        self.image_shapes = [image_shape(part) for _, part in self.image_parts]
+        self.image_maxima = [max(float(part.high.max()), 1.0) for _, part in self.image_parts]  # type: ignore[union-attr]
+        self._widths = [_width(part) for _, part in self.vector_parts]
+        self.features = sum(self._widths)
+        pixels = sum(map(math.prod, self.image_shapes))
+        if self.features > MAX_FEATURES or self.features + pixels == 0:
+            raise InputError(
+                f"The observation space {space} makes {self.features:,} features (a choice makes "
+                f"one for each of its values), and must make from 1 to {MAX_FEATURES:,}."
+            )
+        self.size = 4 * self.features + pixels if pixels else self.features
+        self.dtype = np.dtype(np.uint8 if pixels else np.float32)
+        # Rare bits and choices would only be blown up by normalisation.
+        boxes = [isinstance(part, Box) for _, part in self.vector_parts]
+        self.is_continuous = np.repeat(np.array(boxes, bool), self._widths)
+        self._flat = isinstance(space, Box) and len(space.shape) == 1
+
+    def pack(self, observation: Any, batch: tuple[int, ...] = (), xp: ModuleType = np) -> Any:
+        """The row of one observation, or the rows of a batch. `xp` is NumPy or `jax.numpy`."""
+        if self._flat and getattr(observation, "shape", None) == (*batch, self.size):
+            return observation.astype(np.float32)
+        columns = [
+            _features(self._array(observation, path, part, batch, xp), path, part, batch, xp)
+            for path, part in self.vector_parts
+        ]
+        vector = xp.concatenate([xp.zeros((*batch, 0), np.float32), *columns], axis=-1)
+        if not self.image_parts:
+            return vector
+        rows = [vector.view(np.uint8)] if self.features else []
+        for path, part in self.image_parts:
+            image = self._array(observation, path, part, batch, xp).astype(np.uint8)
+            image = xp.moveaxis(image, -3, -1) if channels_first(part) else image
+            rows.append(image.reshape(*batch, -1))
+        return xp.concatenate(rows, axis=-1)
+
+    def vector(self, rows: Any) -> Any:
+        """The float32 features of packed rows."""
+        if not self.image_parts:
+            return rows
+        head = rows[..., : 4 * self.features]
+        return head.copy().view(np.float32) if self.features else head.astype(np.float32)
+
+    def images(self, rows: Any) -> tuple[Any, ...]:
+        """The uint8 images of packed rows, channels last."""
+        images, start = [], 4 * self.features
+        for shape in self.image_shapes:
+            end = start + math.prod(shape)
+            images.append(rows[..., start:end].reshape(*rows.shape[:-1], *shape))
+            start = end
+        return tuple(images)
+
+    def batch_shape(self, observation: Any) -> tuple[int, ...]:
+        """() for one observation, (n,) for a batch."""
+        path, part = self.parts[0]
+        shape = np.shape(_part_of(observation, path))
+        return shape[:1] if len(shape) == len(part.shape or ()) + 1 else ()
+
+    def feature_name(self, index: int) -> str:
+        for (path, _), width in zip(self.vector_parts, self._widths, strict=True):
+            if index < width:
+                return f"{dotted('observation', path)}[{index}]"
+            index -= width
+        raise IndexError(index)
+
+    @staticmethod
+    def _array(
+        observation: Any, path: Path, part: Part, batch: tuple[int, ...], xp: ModuleType
+    ) -> Any:
+        array = xp.asarray(_part_of(observation, path))
+        shape = (*batch, *(part.shape or ()))
+        # A number for a one-element Box, or the reverse, is common and cannot be misread.
+        fits = array.shape == shape or array.size == math.prod(shape) == 1
+        if not fits or array.dtype.kind not in "biuf":
+            raise InputError(
+                f"{dotted('observation', path)} has shape {array.shape} and dtype {array.dtype}, "
+                f"but its space, {part}, asks for numbers of shape {shape}."
+            )
+        return array.reshape(shape)
+
+
+def image_shape(part: Part) -> tuple[int, ...]:
+    """(height, width, channels) if `part` is an image, else ()."""
+    shape = part.shape or ()
+    if not (isinstance(part, Box) and part.dtype == np.uint8 and len(shape) in (2, 3)):
+        return ()
+    shape = (*shape[1:], shape[0]) if channels_first(part) else (*shape, 1)[:3]
+    return shape if min(shape[:2]) >= MIN_IMAGE_SIDE else ()
+
+
+def channels_first(part: Part) -> bool:
+    shape = part.shape or ()
+    return len(shape) == 3 and shape[0] < min(shape[1:])
+
+
+def _part_of(observation: Any, path: Path) -> Any:
+    try:
+        return pick(observation, path)
+    except (KeyError, IndexError, TypeError):
+        raise InputError(
+            f"{dotted('observation', path)} is in the observation space, but not in the "
+            f"{type(observation).__name__} that was given."
+        ) from None
+
+
+def _width(part: Part) -> int:
+    if isinstance(part, Discrete | MultiDiscrete):
+        return int(options(part)[1].sum())
+    return math.prod(part.shape)
+
+
+def _features(array: Any, path: Path, part: Part, batch: tuple[int, ...], xp: ModuleType) -> Any:
+    flat = array.reshape(*batch, math.prod(part.shape or ()))
+    if not isinstance(part, Discrete | MultiDiscrete):
+        return flat.astype(np.float32)
+    starts, counts = options(part)
+    values = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
+    hot = flat[..., np.repeat(np.arange(len(counts)), counts)] == values
+    if xp is np and hot.sum() != flat.size:
+        raise InputError(f"{dotted('observation', path)} is {array}, outside its space, {part}.")
+    return hot.astype(np.float32)

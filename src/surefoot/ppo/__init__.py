@@ -1,0 +1,1 @@
+"""Proximal policy optimisation: collect, update, train, and the resulting `Policy`."""

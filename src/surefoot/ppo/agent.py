@@ -1,0 +1,156 @@
+"""The agent: from packed observations to an action distribution and a value."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
+
+from surefoot.base.errors import InputError
+from surefoot.core.distributions import EXCLUDED, Categorical, Gaussian, Joint
+from surefoot.core.networks import ActorCritic, Ended, Inputs, Memory, Trunk, UserNetwork
+from surefoot.core.statistics import Moments
+from surefoot.ppo.blueprint import Blueprint
+
+NetworkLike = eqx.Module | Callable[[int, int, Any], eqx.Module] | str
+"""A module, a function `(inputs, outputs, key)` that builds one, or the name of either."""
+
+STD_RANGE = (-10.0, 2.0)
+"""How far a state-dependent log-std may lie from the learned constant one."""
+
+
+class Output(NamedTuple):
+    distribution: Joint
+    value: Float[Array, "*batch"]
+    memory: Memory
+
+
+class Agent(eqx.Module):
+    network: ActorCritic | UserNetwork
+    log_std: Float[Array, " continuous"]
+    moments: Moments | None
+    """Of the observations' features. They stand still from a rollout to the end of its update."""
+    return_moments: Moments
+    """Of the discounted return. The critic's values are in units of its spread."""
+    blueprint: Blueprint = eqx.field(static=True)
+
+    def __call__(
+        self,
+        observation: Shaped[Array, "*batch packed"],
+        action_mask: Bool[Array, "*batch options"] | None = None,
+        memory: Memory = None,
+        ended: Ended = None,
+    ) -> Output:
+        outputs, value, memory = self.network(self.inputs(observation), memory, ended)
+        return Output(self._distribution(outputs, action_mask), value, memory)
+
+    def inputs(self, observation: Shaped[Array, "*batch packed"]) -> Inputs:
+        layout = self.blueprint.observations
+        vector = layout.vector(observation)
+        if self.moments is not None:
+            vector = jnp.where(layout.is_continuous, self.moments.normalize(vector), vector)
+        images = zip(layout.images(observation), layout.image_maxima, strict=True)
+        return Inputs(vector, tuple(image.astype(jnp.float32) / top for image, top in images))
+
+    def blank_memory(self, *batch: int) -> Any:
+        """The memory at the start of an episode; None for an agent that has none."""
+        size = self.network.memory_size
+        return np.zeros((*batch, size), np.float32) if size else None
+
+    def _distribution(self, outputs: Array, mask: Array | None) -> Joint:
+        actions = self.blueprint.actions
+        first, last = actions.continuous, actions.continuous + actions.options
+        logits, log_std = outputs[..., first:last], self.log_std
+        if self.blueprint.state_dependent_std:
+            log_std = log_std + jnp.clip(outputs[..., last:], *STD_RANGE)
+        if mask is not None:
+            logits = jnp.where(mask, logits, EXCLUDED)
+        table = actions.option_table()
+        if (table < 0).any():
+            logits = jnp.where(table < 0, EXCLUDED, logits[..., table])
+        logits = logits.reshape(*outputs.shape[:-1], *table.shape)
+        return Joint(Gaussian(outputs[..., :first], log_std), Categorical(logits))
+
+
+def create_agent(
+    blueprint: Blueprint, rng: np.random.Generator, *, log_std: float = 0.0, network: Any = None
+) -> Agent:
+    layout = blueprint.observations
+    normalized = blueprint.normalize_observations and layout.is_continuous.any()
+    return Agent(
+        _built_in(blueprint, rng) if network is None else _adopt(network, blueprint, rng),
+        np.full(blueprint.actions.continuous, log_std, np.float32),  # type: ignore[arg-type]
+        Moments.empty(layout.features) if normalized else None,
+        Moments.empty(),
+        blueprint,
+    )
+
+
+def act(agent: Agent, observation: Array, mask: Any, memory: Memory, noise: Array) -> Any:
+    """The action rows and the next memory. The compiler drops the critic where it can."""
+    output = agent(observation, mask, memory)
+    return output.distribution.sample(noise), output.memory
+
+
+def bind(function: Callable[..., Any], agent: Agent) -> tuple[Any, list[Array]]:
+    """`function(agent, ...)` as a jitted function of the agent's leaves, and those leaves.
+
+    Taking a module apart on every call would cost more than a small network's step does.
+    """
+    leaves, structure = jax.tree.flatten(agent)
+    return _on_leaves(function, structure), leaves
+
+
+@cache
+def _on_leaves(function: Callable[..., Any], structure: Any) -> Any:
+    return jax.jit(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))
+
+
+def _built_in(blueprint: Blueprint, rng: np.random.Generator) -> ActorCritic:
+    def trunk() -> Trunk:
+        return Trunk.create(
+            rng,
+            blueprint.observations.features,
+            blueprint.observations.image_shapes,
+            hidden_sizes=blueprint.hidden_sizes,
+            activation=blueprint.activation,
+            lstm_size=blueprint.lstm_size if blueprint.recurrent else 0,
+        )
+
+    actor, critic = trunk(), None if blueprint.shared_trunk else trunk()
+    return ActorCritic.create(rng, actor, critic, blueprint.outputs)
+
+
+def _adopt(network: Any, blueprint: Blueprint, rng: np.random.Generator) -> UserNetwork:
+    """Build the user's network if need be, and check what it returns without running it."""
+    layout, outputs = blueprint.observations, blueprint.outputs
+    if callable(network) and not isinstance(network, eqx.Module):
+        network = network(layout.features, outputs, jax.random.key(rng.integers(2**31)))
+    if not isinstance(network, eqx.Module) or not callable(network):
+        raise InputError(
+            f"network={network!r} must be a callable Equinox module, or a function "
+            "(inputs, outputs, key) that returns one."
+        )
+    # Dropout would make the policy that is updated differ from the one that acted.
+    adopted = UserNetwork(eqx.nn.inference_mode(network))
+    size = adopted.memory_size
+    if blueprint.recurrent and not size:
+        raise InputError("recurrent=True needs a network with a `memory_size`. Add one, or unset it.")
+    images = tuple(np.zeros(shape, np.float32) for shape in layout.image_shapes)
+    vector: Any = np.zeros(layout.features, np.float32)
+    arguments = [Inputs(vector, images) if images else vector]  # type: ignore[arg-type]
+    arguments += [np.zeros(size, np.float32)] if size else []
+    result = eqx.filter_eval_shape(adopted.module, *arguments)
+    shapes = jax.tree.map(lambda leaf: getattr(leaf, "shape", leaf), result)
+    wanted = [((outputs,), value, *[(size,)] * bool(size)) for value in ((), (1,))]
+    if shapes not in wanted:
+        names = "(outputs, value, memory)" if size else "(outputs, value)"
+        raise InputError(
+            f"For one observation the network must return {names} with shapes {wanted[0]}, but "
+            f"it returns {shapes}."
+        )
+    return adopted

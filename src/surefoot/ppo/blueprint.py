@@ -1,0 +1,113 @@
+"""The shape of an agent: everything about it that training does not change."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from surefoot.base.errors import InputError
+from surefoot.envs.actions import ActionLayout
+from surefoot.envs.observations import ObservationLayout, image_shape
+from surefoot.envs.spaces import options, parts, space_from_json, space_to_json
+from surefoot.ppo.config import PPOConfig
+
+SHAPE_SETTINGS = (
+    "hidden_sizes",
+    "activation",
+    "shared_trunk",
+    "state_dependent_std",
+    "normalize_observations",
+    "rescale_actions",
+    "recurrent",
+    "lstm_size",
+)
+"""The settings that a set of weights is tied to."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """Hashable and equal by value, so that agents of one shape share their compiled code."""
+
+    observation_json: str
+    action_json: str
+    masked: bool
+    custom_network: bool
+    hidden_sizes: tuple[int, ...]
+    activation: str
+    shared_trunk: bool
+    state_dependent_std: bool
+    normalize_observations: bool
+    rescale_actions: bool
+    recurrent: bool
+    lstm_size: int
+
+    @classmethod
+    def of(
+        cls,
+        observation_space: Space[Any],
+        action_space: Space[Any],
+        config: PPOConfig,
+        *,
+        masked: bool = False,
+        custom_network: bool = False,
+    ) -> Self:
+        return cls(
+            observation_json=json.dumps(space_to_json(observation_space)),
+            action_json=json.dumps(space_to_json(action_space)),
+            masked=masked,
+            custom_network=custom_network,
+            **{name: getattr(config, name) for name in SHAPE_SETTINGS},
+        )
+
+    @cached_property
+    def observations(self) -> ObservationLayout:
+        return ObservationLayout(space_from_json(json.loads(self.observation_json)))
+
+    @cached_property
+    def actions(self) -> ActionLayout:
+        space = space_from_json(json.loads(self.action_json))
+        return ActionLayout(space, rescale=self.rescale_actions)
+
+    @property
+    def outputs(self) -> int:
+        """The actor's outputs: means, then logits, then any state-dependent log-stds."""
+        actions = self.actions
+        return actions.continuous * (2 if self.state_dependent_std else 1) + actions.options
+
+    def check_fits(self, observations: ObservationLayout, actions: ActionLayout, label: str) -> None:
+        """Refuse an environment whose spaces differ by more than their bounds."""
+        for role, ours, theirs in (
+            ("observation", self.observations.space, observations.space),
+            ("action", self.actions.space, actions.space),
+        ):
+            if outline(ours) != outline(theirs):
+                raise InputError(
+                    f"The policy's {role} space is {ours}, but that of {label} is {theirs}. "
+                    "Only the bounds may differ."
+                )
+
+    def to_json(self) -> dict[str, Any]:
+        fields = dataclasses.asdict(self)
+        for role in ("observation", "action"):
+            fields[f"{role}_space"] = json.loads(fields.pop(f"{role}_json"))
+        return fields
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        fields = saved | {"hidden_sizes": tuple(saved["hidden_sizes"])}
+        for role in ("observation", "action"):
+            fields[f"{role}_json"] = json.dumps(fields.pop(f"{role}_space"))
+        return cls(**fields)
+
+
+def outline(space: Space[Any]) -> list[Any]:
+    """What a network's inputs or outputs depend on: all of a space but its bounds and dtypes."""
+    return [
+        (path, part.shape, image_shape(part) if isinstance(part, Box) else np.array(options(part)).tolist())
+        for path, part in parts(space, "space")
+    ]

@@ -1,0 +1,109 @@
+"""Collecting from compiled environments: a whole rollout is one scan."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from surefoot.base.errors import InputError
+from surefoot.base.seeds import stream
+from surefoot.core.compiler import Compiler
+from surefoot.core.layers import forget
+from surefoot.envs.actions import ActionLayout
+from surefoot.envs.as_gymnasium import as_key, draw_keys
+from surefoot.envs.compiled import CompiledEnv, Outcome
+from surefoot.envs.faults import Inspector
+from surefoot.envs.masks import pack_mask
+from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.pool import PoolOptions, View
+from surefoot.ppo.agent import Agent, act
+from surefoot.ppo.batch import Batch, Cursor
+
+
+class CompiledCollector:
+    backend = "compiled"
+
+    def __init__(
+        self, env: CompiledEnv, size: int, options: PoolOptions, label: str, compiler: Compiler
+    ) -> None:
+        for name in ("observation_space", "action_space"):
+            if not hasattr(env, name):
+                raise InputError(f"{label} must have an attribute {name}, a Gymnasium space.")
+        self.env, self.size = env, size
+        self.observations = ObservationLayout(env.observation_space)
+        self.actions = ActionLayout(env.action_space, rescale=options.rescale_actions)
+        self._wants_masks = options.action_masks
+        self._params = jax.device_put(env.params)
+        self._inspector = Inspector(label, self.observations, self.actions)
+        self._start = compiler.compiled(jax.jit(jax.vmap(self._reset, (0, None))))
+        self._rollout = compiler.compiled(jax.jit(self._scan))
+
+    def start(self, seed: int, steps: int) -> Cursor:
+        keys = draw_keys(stream(seed, "training", steps), (self.size,))
+        cursor: Cursor = jax.device_get(self._start(keys, self._params))
+        self._inspector.check_view(View(cursor.observation, cursor.action_mask), steps)
+        return cursor
+
+    def collect(
+        self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int
+    ) -> tuple[Cursor, Batch]:
+        noise = self.actions.draw_noise(rng, (length, self.size))
+        keys = draw_keys(rng, (length, 2, self.size))
+        cursor, batch = self._rollout(agent, cursor, self._params, noise, keys)
+        self._inspector.check_rollout(
+            batch.observation, batch.action_mask, batch.successor, batch.reward, steps
+        )
+        return cursor, batch
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+    def _scan(
+        self, agent: Agent, cursor: Cursor, params: Any, noise: Array, keys: Array
+    ) -> tuple[Cursor, Batch]:
+        def step(cursor: Cursor, now: tuple[Array, Array]) -> tuple[Cursor, Batch]:
+            noise, (step_keys, reset_keys) = now
+            observation, mask, memory, env_state = cursor
+            action, remembered = act(agent, observation, mask, memory, noise)
+            going, reward, terminated, truncated = jax.vmap(self._step, (0, 0, 0, None))(
+                step_keys, env_state, action, params
+            )
+            ended = terminated | truncated
+            fresh = jax.vmap(self._reset, (0, None))(reset_keys, params)
+            cursor = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(ended, a, b), fresh, going)
+            cursor = cursor._replace(memory=None if memory is None else forget(remembered, ended))
+            result = (going.observation, reward, terminated, truncated, jnp.ones_like(ended))
+            return cursor, Batch(observation, mask, memory, action, *result)
+
+        return jax.lax.scan(step, cursor, (noise, keys))
+
+    def _reset(self, key: Array, params: Any) -> Cursor:
+        state, observation = self.env.reset(as_key(key), params)
+        return self._cursor(state, observation, jnp.int32(0), params)
+
+    def _step(self, key: Array, env_state: Any, row: Array, params: Any) -> tuple[Cursor, Any, Any, Any]:
+        state, length = env_state
+        action = self.actions.decode(row, jnp)
+        outcome = Outcome(*self.env.step(as_key(key), state, action, params))
+        cursor = self._cursor(outcome.state, outcome.observation, length + 1, params)
+        if _signature(cursor.env_state) != _signature(env_state):
+            raise InputError(
+                f"{type(self.env).__name__}.step must return a state with the shapes and dtypes "
+                f"of reset's, {_signature(state)}, but it returns {_signature(outcome.state)}."
+            )
+        truncated = jnp.asarray(outcome.truncated, bool).reshape(())
+        if self.env.max_episode_steps:
+            truncated |= length + 1 >= self.env.max_episode_steps
+        reward = jnp.asarray(outcome.reward, jnp.float32).reshape(())
+        return cursor, reward, jnp.asarray(outcome.terminated, bool).reshape(()), truncated
+
+    def _cursor(self, state: Any, observation: Any, length: Array, params: Any) -> Cursor:
+        mask = self.env.action_masks(state, params) if self._wants_masks else None
+        packed_mask = None if mask is None else pack_mask(mask, self.actions, xp=jnp)
+        return Cursor(self.observations.pack(observation, xp=jnp), packed_mask, None, (state, length))
+
+
+def _signature(tree: Any) -> Any:
+    return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)

@@ -1,0 +1,154 @@
+"""A trained policy, on raw observations and valid actions."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import jax
+import numpy as np
+from gymnasium import Space
+
+from surefoot.base.errors import InputError
+from surefoot.base.user_code import resolve
+from surefoot.core.distributions import EXCLUDED
+from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.envs.masks import blocked, pack_mask
+from surefoot.ppo.agent import Agent, NetworkLike, act, bind, create_agent
+from surefoot.ppo.blueprint import Blueprint
+from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
+
+KIND = "ppo"
+
+
+class Policy:
+    """What `train` and `load` return. Every method takes one observation or a batch.
+
+    `state` is a recurrent policy's memory, as `predict` returned it; None starts afresh, and so
+    does each entry that `episode_start` marks. Other policies take and return None.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        self.agent = agent
+        self._rng: np.random.Generator | None = None
+        self._bound: dict[Any, tuple[Any, Any]] = {}
+
+    @property
+    def observation_space(self) -> Space[Any]:
+        return self.agent.blueprint.observations.space
+
+    @property
+    def action_space(self) -> Space[Any]:
+        return self.agent.blueprint.actions.space
+
+    def predict(
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        *,
+        action_mask: Any = None,
+    ) -> tuple[Any, Any]:
+        """The likeliest action, or a sampled one, and the next state."""
+        actions = self.agent.blueprint.actions
+        batch, inputs = self._inputs(observation, state, episode_start, action_mask)
+        count = (len(inputs[0]),)
+        if not deterministic and self._rng is None:
+            self.seed(None)
+        noise = actions.no_noise(count) if deterministic else actions.draw_noise(self._rng, count)  # type: ignore[arg-type]
+        rows, memory = self._call(act, *inputs, noise)
+        rows = np.asarray(rows)
+        action = actions.decode(rows) if batch else actions.decode_each(rows)[0]
+        return action, None if memory is None else np.array(memory).reshape(*batch, -1)
+
+    def value(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
+        """The critic's estimate of the discounted return, in the environment's own reward units."""
+        batch, inputs = self._inputs(observation, state, episode_start, None)
+        return np.array(self._call(_value, *inputs)).reshape(batch)[()]
+
+    def log_prob(
+        self,
+        observation: Any,
+        action: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        *,
+        action_mask: Any = None,
+    ) -> Any:
+        """The log-probability of `action`; for a Box, its log-density before any clipping."""
+        actions = self.agent.blueprint.actions
+        batch, inputs = self._inputs(observation, state, episode_start, action_mask)
+        rows = actions.encode(action, batch).reshape(-1, actions.size)
+        log_prob = np.asarray(self._call(_log_prob, *inputs, rows)) - actions.log_volume
+        return np.where(log_prob < EXCLUDED / 2, -np.inf, log_prob).reshape(batch)[()]
+
+    def seed(self, seed: int | None) -> None:
+        """Seed the private generator that `predict(deterministic=False)` samples with."""
+        self._rng = np.random.default_rng(seed)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write one safetensors file, which `surefoot.load` reads."""
+        write_checkpoint(Path(path), self.to_checkpoint())
+
+    def to_checkpoint(self) -> Checkpoint:
+        notes = {"kind": KIND, "policy": self.agent.blueprint.to_json()}
+        return Checkpoint(to_arrays(self.agent, "policy"), notes)
+
+    @classmethod
+    def from_checkpoint(cls, saved: Checkpoint, network: NetworkLike | None = None) -> Self:
+        blueprint = Blueprint.from_json(saved.notes["policy"])
+        if blueprint.custom_network != (network is not None):
+            raise InputError(
+                "This policy has a network of your own, and loading runs no code. Pass it again: "
+                "network=... in Python, or --network file.py:name."
+                if network is None
+                else "This policy has the built-in network. Leave out network."
+            )
+        like = create_agent(blueprint, np.random.default_rng(0), network=resolve(network))
+        return cls(jax.device_put(from_arrays(like, saved.arrays, "policy")))
+
+    def __repr__(self) -> str:
+        return f"Policy({self.observation_space} -> {self.action_space})"
+
+    def _call(self, function: Any, *arguments: Any) -> Any:
+        if function not in self._bound:
+            self._bound[function] = bind(function, self.agent)
+        jitted, weights = self._bound[function]
+        return jitted(weights, *arguments)
+
+    def _inputs(
+        self, observation: Any, state: Any, episode_start: Any, mask: Any
+    ) -> tuple[tuple[int, ...], tuple[Any, Any, Any]]:
+        """The batch shape, and the packed observations, masks and memory with one batch axis."""
+        observations, actions = self.agent.blueprint.observations, self.agent.blueprint.actions
+        batch = observations.batch_shape(observation)
+        rows = np.asarray(observations.pack(observation, batch)).reshape(-1, observations.size)
+        finite = np.isfinite(observations.vector(rows))
+        if not finite.all():
+            name = observations.feature_name(int(np.argwhere(~finite)[0, 1]))
+            raise InputError(f"{name} is not finite, so there is no action to give.")
+        if mask is not None:
+            mask = pack_mask(mask, actions, batch).reshape(len(rows), -1)
+            if blocked(mask, actions).any():
+                raise InputError("action_mask allows no action. It must allow at least one.")
+        return batch, (rows, mask, self._memory(len(rows), state, episode_start))
+
+    def _memory(self, count: int, state: Any, episode_start: Any) -> Any:
+        blank = self.agent.blank_memory(count)
+        if blank is None or state is None:
+            return blank
+        starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)
+        if np.size(state) != blank.size or len(starts) not in (1, count):
+            raise InputError(
+                f"For {count} observations, state must be None or have shape {blank.shape} and "
+                f"episode_start one flag each, not {np.shape(state)} and {np.shape(episode_start)}."
+            )
+        return np.where(starts, blank, np.asarray(state, np.float32).reshape(blank.shape))
+
+
+def _value(agent: Agent, observation: Any, mask: Any, memory: Any) -> Any:
+    return agent(observation, mask, memory).value * agent.return_moments.std
+
+
+def _log_prob(agent: Agent, observation: Any, mask: Any, memory: Any, action: Any) -> Any:
+    return agent(observation, mask, memory).distribution.log_prob(action)

@@ -1,0 +1,224 @@
+"""PPO as three steps, `init`, `collect` and `update`, for `train` and for loops of your own."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from surefoot.base.checks import whole_number
+from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.base.seeds import stream
+from surefoot.base.user_code import resolve
+from surefoot.core.compiler import Compiler, find_device
+from surefoot.core.optimizers import OptimizerSpec, UserOptimizer
+from surefoot.core.schedules import fade
+from surefoot.core.statistics import Moments
+from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.opening import open_for_training
+from surefoot.envs.pool import PoolOptions
+from surefoot.envs.recipe import EnvLike, Recipe
+from surefoot.envs.workers import Supervision
+from surefoot.ppo.agent import NetworkLike, create_agent
+from surefoot.ppo.batch import Batch, Cursor
+from surefoot.ppo.blueprint import SHAPE_SETTINGS, Blueprint
+from surefoot.ppo.collect_compiled import CompiledCollector
+from surefoot.ppo.collect_gymnasium import GymnasiumCollector
+from surefoot.ppo.config import PPOConfig
+from surefoot.ppo.loss import Dials
+from surefoot.ppo.policy import Policy
+from surefoot.ppo.presets import preset_or_defaults
+from surefoot.ppo.update import Learner, create_learner, shuffle, update
+from surefoot.runs.metrics import Row
+from surefoot.runs.progress import say
+
+
+class State(NamedTuple):
+    """A run between two steps. Every random number derives from `seed` and the two counters."""
+
+    learner: Learner
+    cursor: Cursor
+    seed: int
+    steps: int
+    updates: int
+
+
+class PPO:
+    """Holds what does not change over a run: the environments, the config and the compiled code.
+
+    The arguments are those of `surefoot.train`; `steps` is the length that schedules run over.
+    Use it in a `with` block, or `close` it, to release the environments.
+    """
+
+    def __init__(
+        self,
+        env: EnvLike | Recipe,
+        config: PPOConfig | None = None,
+        *,
+        steps: int | None = None,
+        init: Policy | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,
+        network: NetworkLike | None = None,
+        optimizer: UserOptimizer | str | None = None,
+        notify: Callable[[str], None] = say,
+    ) -> None:
+        recipe = env if isinstance(env, Recipe) else Recipe.of(env, env_kwargs)
+        preset = preset_or_defaults(recipe.label if recipe.spec else "")
+        self.steps = preset.steps if steps is None else whole_number("steps", steps, least=1)
+        if not isinstance(config, PPOConfig | None):
+            raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
+        self.config = config or PPOConfig(**preset.settings)
+        self._label, self._notify, self._init = recipe.label, notify, init
+        self._network = resolve(network)
+        if init is not None:
+            self._adopt_shape(init.agent.blueprint)
+        self._optimizer = OptimizerSpec(
+            self.config.learning_rate,
+            self.config.max_gradient_norm,
+            self.config.critic_learning_rate,
+            resolve(optimizer),
+        )
+        self._compiler = Compiler()
+        self._collector = self._open(recipe)
+        try:
+            self._adopt_count(keep_rollout_size=config is None)
+            on_python = self.backend == "gymnasium" and not self._collector.observations.image_parts
+            self._device = find_device(self.config.device, prefer_cpu=on_python)
+        except BaseException:
+            self.close()
+            raise
+        self._update = self._compiler.compiled(update, config=self.config, optimizer=self._optimizer)
+
+    @property
+    def backend(self) -> str:
+        """"compiled" or "gymnasium"."""
+        return self._collector.backend
+
+    @property
+    def compile_seconds(self) -> float:
+        return self._compiler.seconds
+
+    def init(self, seed: int = 0, *, _steps: int = 0) -> State:
+        """Reset the environments, and start from fresh weights or from the `init` policy's."""
+        seed, collector = whole_number("seed", seed, least=0), self._collector
+        with jax.default_device(self._device):
+            cursor = collector.start(seed, _steps)
+            agent = self._first_agent(seed, masked=cursor.action_mask is not None)
+            if agent.network.memory_size:
+                self.config.check_sequences()
+            learner = create_learner(agent, self._optimizer, collector.size)
+        cursor = cursor._replace(memory=agent.blank_memory(collector.size))
+        return State(jax.device_put(learner, self._device), cursor, seed, _steps, updates=0)
+
+    def collect(self, state: State) -> tuple[State, Batch]:
+        """Play one rollout with the current policy."""
+        rng = stream(state.seed, "actions", state.steps)
+        cursor, batch = self._collector.collect(
+            state.learner.agent, state.cursor, rng, self.config.rollout_steps, state.steps
+        )
+        steps = state.steps + int(np.count_nonzero(np.asarray(batch.valid)))
+        return state._replace(cursor=cursor, steps=steps), batch
+
+    def update(self, state: State, batch: Batch) -> tuple[State, Row]:
+        """Learn from the rollout that `state` has just collected."""
+        config, dials = self.config, self._dials(state)
+        rng = stream(state.seed, "minibatches", state.updates)
+        order = shuffle(rng, config, sequences=batch.memory is not None)
+        learner, arrays = self._update(state.learner, batch, order, Dials(*np.float32(dials)))
+        metrics: Row = {"step": state.steps, "update": state.updates + 1}
+        metrics |= {name: np.asarray(value).item() for name, value in arrays.items()}
+        self._check_finite(metrics, learner)
+        if not metrics["episodes"]:
+            metrics |= {"episode_return": None, "episode_length": None}
+        metrics |= {
+            "learning_rate": config.learning_rate * dials.rate_share,
+            "entropy_weight": dials.entropy_weight,
+        }
+        return state._replace(learner=learner, updates=state.updates + 1), metrics
+
+    def policy(self, state: State) -> Policy:
+        return Policy(state.learner.agent)
+
+    def close(self) -> None:
+        self._collector.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open(self, recipe: Recipe) -> CompiledCollector | GymnasiumCollector:
+        config = self.config
+        options = PoolOptions(config.rescale_actions, config.action_masks)
+        supervision = Supervision(
+            config.workers, config.step_timeout, config.worker_restarts, self._notify
+        )
+        opened = open_for_training(recipe, config.num_envs, options, supervision, config.backend)
+        if not isinstance(opened, CompiledEnv):
+            return GymnasiumCollector(opened, recipe.label, self._compiler)
+        if recipe.spec is not None and recipe.spec.namespace != "surefoot":
+            unused = ", which needs no workers" if config.workers else ""
+            self._notify(
+                f"Training on the compiled twin of {recipe.label}{unused} "
+                "(--backend gymnasium declines it)."
+            )
+        return CompiledCollector(opened, config.num_envs, options, recipe.label, self._compiler)
+
+    def _adopt_shape(self, blueprint: Blueprint) -> None:
+        saved = {name: getattr(blueprint, name) for name in SHAPE_SETTINGS}
+        changes = {name: v for name, v in saved.items() if v != getattr(self.config, name)}
+        if changes:
+            listed = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+            self._notify(f"Keeping the shape of the initial policy: {listed}.")
+            self.config = dataclasses.replace(self.config, **changes)
+
+    def _adopt_count(self, *, keep_rollout_size: bool) -> None:
+        """A live or vector environment has as many copies as it has."""
+        config, count = self.config, self._collector.size
+        if count == config.num_envs:
+            return
+        length = config.rollout_steps
+        if keep_rollout_size:
+            unit = config.minibatch_size // math.gcd(config.minibatch_size, count)
+            length = unit * max(round(config.rollout_size / count / unit), 1)
+        self._notify(f"{self._label} sets num_envs={count}; each takes {length} steps an update.")
+        self.config = dataclasses.replace(config, num_envs=count, rollout_steps=length)
+
+    def _first_agent(self, seed: int, *, masked: bool) -> Any:
+        observations, actions = self._collector.observations, self._collector.actions
+        source = self._init.agent if self._init else None
+        custom = source.blueprint.custom_network if source else self._network is not None
+        blueprint = Blueprint.of(
+            observations.space, actions.space, self.config, masked=masked, custom_network=custom
+        )
+        if source is not None:
+            source.blueprint.check_fits(observations, actions, self._label)
+            scale = source.return_moments if self.config.normalize_rewards else Moments.empty()
+            return dataclasses.replace(source, return_moments=scale, blueprint=blueprint)
+        rng, log_std = stream(seed, "weights"), self.config.initial_log_std
+        return create_agent(blueprint, rng, log_std=log_std, network=self._network)
+
+    def _dials(self, state: State) -> Dials:
+        config = self.config
+        progress = (state.steps - config.rollout_size) / self.steps  # When the rollout began.
+        entropy_share = fade(config.entropy_schedule, progress) * config.entropy_decay**state.updates
+        return Dials(
+            rate_share=fade(config.learning_rate_schedule, progress),
+            clip=config.clip * fade(config.clip_schedule, progress),
+            entropy_weight=config.entropy_weight * entropy_share,
+        )
+
+    def _check_finite(self, metrics: Row, learner: Learner) -> None:
+        """Bad weights show in the losses, which are measured again after the update."""
+        moments = {"observation": learner.agent.moments, "return": learner.agent.return_moments}
+        checked = {f"the {name} variance": np.max(np.asarray(m.variance)) for name, m in moments.items() if m}
+        checked |= {name: metrics[name] for name in ("policy_loss", "value_loss")} | metrics
+        for name, value in checked.items():
+            if not math.isfinite(value):
+                raise NonFiniteError(
+                    f"{self._label}, step {metrics['step']}: {name} is {value}. Try a lower "
+                    "learning_rate, and check that observations and rewards are not enormous."
+                )

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, metrics, progress and the report. Imports no JAX."""

@@ -1,0 +1,50 @@
+"""Writing files so that a crash or a full disk leaves the old one whole."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from surefoot.base.errors import InputError, StorageError
+
+FORMAT_VERSION = 1
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn the system's refusal to write `path` into an error that says so."""
+    try:
+        yield
+    except OSError as error:
+        raise StorageError(
+            f"Cannot write {path}: {error.strerror or error}. What was saved before is unchanged."
+        ) from error
+
+
+def replace_file(path: Path, data: bytes) -> None:
+    """Write `path` atomically, making its folder if need be."""
+    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with partial.open("wb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def damaged(path: Path, why: object) -> InputError:
+    return InputError(f"{path} is damaged, or is not Surefoot's: {why}. Nothing has been changed.")
+
+
+def check_format(path: Path, version: object) -> None:
+    if not isinstance(version, int):
+        raise damaged(path, "it has no format version")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this Surefoot reads up to "
+            f"{FORMAT_VERSION}. Upgrade Surefoot."
+        )

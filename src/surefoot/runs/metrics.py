@@ -1,0 +1,74 @@
+"""`metrics.jsonl`: one JSON object a line."""
+
+import json
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from surefoot.runs.files import damaged, writing
+
+Row = dict[str, Any]
+
+
+class MetricsLog:
+    """Appends rows after the first `size` bytes.
+
+    A checkpoint records the size. What lies past it was written by a run that was then killed,
+    and is about to be written again, so it is dropped.
+    """
+
+    def __init__(self, path: Path, size: int) -> None:
+        found = path.stat().st_size if path.exists() else 0
+        if found < size:
+            raise damaged(path, f"it has {found} bytes, and had {size} at the last checkpoint")
+        self.path, self.size = path, size
+        with writing(path):
+            self._file = path.open("ab", buffering=0)
+            self._file.truncate(size)
+
+    def append(self, row: Row) -> None:
+        line = json.dumps({name: _tidy(value) for name, value in row.items()}).encode() + b"\n"
+        with writing(self.path):
+            try:
+                rest = memoryview(line)
+                while rest:
+                    rest = rest[self._file.write(rest) :]
+            except OSError:
+                self._file.truncate(self.size)
+                raise
+        self.size += len(line)
+
+    def sync(self) -> None:
+        with writing(self.path):
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """The rows so far. A last line that a live or killed run has not finished is passed over."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for number, line in enumerate(file, 1):
+            if not line.strip():
+                continue
+            try:
+                row = json.loads(line)
+            except ValueError:
+                if not line.endswith(b"\n"):
+                    return
+                row = None
+            if not isinstance(row, dict) or not isinstance(row.get("step"), int):
+                raise damaged(path, f"line {number} is not a JSON object with a step")
+            yield row
+
+
+def _tidy(value: Any) -> Any:
+    """Floats to float32's precision; JSON has no NaN."""
+    if isinstance(value, float):
+        return float(f"{value:.7g}") if math.isfinite(value) else None
+    return value
