@@ -1,9 +1,8 @@
 """Sums along time. Time is the first axis; any further axes are independent environments."""
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Bool, Float
 
+from surefoot.core.arrays import Array, namespace
 from surefoot.core.statistics import Valid
 
 
@@ -23,29 +22,34 @@ def generalized_advantage(
     `next_value` is the value of the true successor, never of a reset observation: a time limit
     cuts the sum but still bootstraps. Padding gets 0, so the step before it counts as truncated.
     """
-    error = reward + gamma * jnp.where(terminated, 0.0, next_value) - value
-    decay = jnp.where(terminated | truncated, 0.0, gamma * lam)
+    xp = namespace(reward, value, next_value, terminated, truncated, valid)
+    error = reward + gamma * xp.where(terminated, 0, next_value) - value
+    goes_on = ~(terminated | truncated)
     if valid is not None:
-        error, decay = jnp.where(valid, error, 0.0), jnp.where(valid, decay, 0.0)
-
-    def step(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        advantage = now[0] + now[1] * later
-        return advantage, advantage
-
-    return jax.lax.scan(step, jnp.zeros_like(error[0]), (error, decay), reverse=True)[1]
+        error, goes_on = xp.where(valid, error, 0), goes_on & valid
+    return _accumulate(error[::-1], gamma * lam * goes_on[::-1].astype(error.dtype))[::-1]
 
 
 def running_sum(
-    carry: Float[ArrayLike, "*envs"],
+    carry: Float[Array, "*envs"],
     values: Float[Array, "time *envs"],
     ended: Bool[Array, "time *envs"],
     *,
-    discount: ArrayLike = 1.0,
+    discount: float | Array = 1.0,
 ) -> tuple[Float[Array, "*envs"], Float[Array, "time *envs"]]:
     """u_t = discount · u_{t-1} + values_t, started afresh after each end. Returns (carry, u)."""
+    xp = namespace(carry, values, ended)
+    goes_on = xp.concatenate([xp.ones_like(ended[:1]), ~ended[:-1]]).astype(values.dtype)
+    values = xp.concatenate([values[:1] + discount * carry, values[1:]])
+    sums = _accumulate(values, discount * goes_on)
+    return xp.where(ended[-1], 0, sums[-1]), sums
 
-    def step(total: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
-        total = discount * total + now[0]
-        return jnp.where(now[1], 0.0, total), total
 
-    return jax.lax.scan(step, jnp.asarray(carry), (values, ended))
+def _accumulate(x: Array, decay: Array) -> Array:
+    """y_t = x_t + decay_t · y_{t-1}, in log2(time) whole-array passes (Hillis and Steele 1986)."""
+    xp, reach = namespace(x, decay), 1
+    while reach < len(x):
+        x = xp.concatenate([x[:reach], x[reach:] + decay[reach:] * x[:-reach]])
+        decay = xp.concatenate([decay[:reach], decay[reach:] * decay[:-reach]])
+        reach *= 2
+    return x

@@ -22,6 +22,10 @@ def find_device(name: str, *, prefer_cpu: bool) -> Any:
         ) from None
 
 
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA stops at 256 bits unless told otherwise; processors without AVX-512 are not affected."""
+
+
 class Compiler:
     """Compiles jitted functions ahead of their first call, and adds up the time."""
 
@@ -36,7 +40,7 @@ class Compiler:
             nonlocal executable
             if executable is None:
                 start = time.perf_counter()
-                executable = jitted.lower(*arguments, **static).compile()
+                executable = jitted.lower(*arguments, **static).compile(_OPTIONS)
                 self.seconds += time.perf_counter() - start
             return executable(*arguments)
 

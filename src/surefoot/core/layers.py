@@ -30,7 +30,7 @@ def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -
 
 
 class Dense(NamedTuple):
-    weight: Float[Array, "inputs outputs"]
+    weight: Float[Array, "outputs inputs"]
     bias: Float[Array, " outputs"]
 
     @classmethod
@@ -38,10 +38,30 @@ class Dense(NamedTuple):
         cls, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
     ) -> Self:
         bias: Any = np.zeros(outputs, np.float32)
-        return cls(orthogonal(rng, inputs, outputs, gain), bias)
+        return cls(orthogonal(rng, outputs, inputs, gain), bias)
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
-        return x @ self.weight + self.bias
+        return x @ self.weight.T + self.bias
+
+    def on_columns(self, x: Float[Array, "inputs batch"]) -> Any:
+        """The faster layout on a CPU, whose vectors then run along the batch."""
+        return _product(self.weight, x) + self.bias[:, None]
+
+
+@jax.custom_vjp
+def _product(weight: Array, x: Array) -> Array:
+    return weight @ x
+
+
+def _product_gradient(saved: tuple[Array, Array], cotangent: Array) -> tuple[Array, Array]:
+    """The usual gradient. XLA on a CPU takes twice as long over a product whose left side is
+    transposed, so the barrier makes it transpose that small matrix first."""
+    weight, x = saved
+    transposed, cotangent = jax.lax.optimization_barrier((weight.T, cotangent))
+    return cotangent @ x.T, transposed @ cotangent
+
+
+_product.defvjp(lambda weight, x: (weight @ x, (weight, x)), _product_gradient)
 
 
 def dense_stack(rng: np.random.Generator, sizes: Sequence[int]) -> tuple[Dense, ...]:
@@ -52,12 +72,12 @@ class LSTM(NamedTuple):
     """An LSTM whose memory is one row: the output, then the cell. Gates are in the order i, f, g, o."""
 
     input: Dense
-    recurrent: Float[Array, "size gates"]
+    recurrent: Float[Array, "gates size"]
 
     @classmethod
     def create(cls, rng: np.random.Generator, inputs: int, size: int) -> Self:
         # A gain of 2 gives each of the four gates the spread of a square orthogonal matrix.
-        return cls(Dense.create(rng, inputs, 4 * size, 2.0), orthogonal(rng, size, 4 * size, 1.0))
+        return cls(Dense.create(rng, inputs, 4 * size, 2.0), orthogonal(rng, 4 * size, size, 1.0))
 
     def __call__(
         self,
@@ -81,7 +101,7 @@ class LSTM(NamedTuple):
 
     def _cell(self, state: tuple[Array, ...], drive: Array) -> tuple[Array, Array]:
         output, cell = state
-        i, f, g, o = jnp.split(drive + output @ self.recurrent, 4, axis=-1)
+        i, f, g, o = jnp.split(drive + output @ self.recurrent.T, 4, axis=-1)
         cell = jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(cell), cell
 
@@ -105,7 +125,7 @@ class ConvNet(NamedTuple):
         kernels = []
         for side, outputs in ((8 if min(height, width) >= 48 else 4, 16), (4, 32)):
             flat = Dense.create(rng, side * side * channels, outputs)
-            kernels.append(Dense(flat.weight.reshape(side, side, channels, outputs), flat.bias))
+            kernels.append(Dense(flat.weight.T.reshape(side, side, channels, outputs), flat.bias))
             height, width = ((length - side) // (side // 2) + 1 for length in (height, width))
             channels = outputs
         return cls(tuple(kernels), Dense.create(rng, height * width * channels, features))

@@ -1,8 +1,8 @@
 """PPO's losses. They take arrays, not networks; `valid` leaves padding out of every mean."""
 
-import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Float
 
+from surefoot.core.arrays import Array, namespace
 from surefoot.core.statistics import Valid, masked_mean
 
 # exp(20) is far past any clip, yet its square still fits in float32.
@@ -13,7 +13,7 @@ def policy_loss(
     log_ratio: Float[Array, "*batch"],
     advantage: Float[Array, "*batch"],
     *,
-    clip: ArrayLike,
+    clip: float | Array,
     dual_clip: float | None = None,
     valid: Valid = None,
 ) -> Float[Array, ""]:
@@ -21,11 +21,11 @@ def policy_loss(
 
     `dual_clip` (Ye et al. 2020) also bounds what one sample with a negative advantage can cost.
     """
-    ratio = _ratio(log_ratio)
-    harmful = jnp.maximum(ratio, 1 - clip)
+    xp, ratio = namespace(log_ratio, advantage), _ratio(log_ratio)
+    harmful = xp.maximum(ratio, 1 - clip)
     if dual_clip is not None:
-        harmful = jnp.minimum(harmful, dual_clip)
-    capped = jnp.where(advantage > 0, jnp.minimum(ratio, 1 + clip), harmful)
+        harmful = xp.minimum(harmful, dual_clip)
+    capped = xp.where(advantage > 0, xp.minimum(ratio, 1 + clip), harmful)
     return -masked_mean(capped * advantage, valid)
 
 
@@ -38,25 +38,28 @@ def value_loss(
     valid: Valid = None,
 ) -> Float[Array, ""]:
     """Half the squared error. With `clip`, no sample gains by moving further from `old_value`."""
-    error = jnp.square(value - target)
+    xp = namespace(value, old_value, target)
+    error = xp.square(value - target)
     if clip is not None:
-        held = old_value + jnp.clip(value - old_value, -clip, clip)
-        error = jnp.maximum(error, jnp.square(held - target))
+        held = old_value + xp.clip(value - old_value, -clip, clip)
+        error = xp.maximum(error, xp.square(held - target))
     return 0.5 * masked_mean(error, valid)
 
 
 def kl_estimate(log_ratio: Float[Array, "*batch"], valid: Valid = None) -> Float[Array, ""]:
     """KL(old ‖ new) from the old policy's samples: mean(ρ - 1 - log ρ), which is never negative."""
-    log_ratio = jnp.minimum(log_ratio, _MAX_LOG_RATIO)
-    return masked_mean(jnp.maximum(jnp.expm1(log_ratio) - log_ratio, 0.0), valid)
+    xp = namespace(log_ratio)
+    log_ratio = xp.minimum(log_ratio, _MAX_LOG_RATIO)
+    return masked_mean(xp.maximum(xp.expm1(log_ratio) - log_ratio, 0.0), valid)
 
 
 def clip_fraction(
-    log_ratio: Float[Array, "*batch"], *, clip: ArrayLike, valid: Valid = None
+    log_ratio: Float[Array, "*batch"], *, clip: float | Array, valid: Valid = None
 ) -> Float[Array, ""]:
     """The share of samples whose ratio lies outside 1 ± `clip`."""
-    return masked_mean((jnp.abs(_ratio(log_ratio) - 1) > clip).astype(log_ratio.dtype), valid)
+    return masked_mean((abs(_ratio(log_ratio) - 1) > clip).astype(log_ratio.dtype), valid)
 
 
 def _ratio(log_ratio: Array) -> Array:
-    return jnp.exp(jnp.minimum(log_ratio, _MAX_LOG_RATIO))
+    xp = namespace(log_ratio)
+    return xp.exp(xp.minimum(log_ratio, _MAX_LOG_RATIO))

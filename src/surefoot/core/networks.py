@@ -1,9 +1,9 @@
 """Actor-critic networks: the built-in one, and the adapter for a user's own."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -24,13 +24,15 @@ class Inputs(NamedTuple):
     images: tuple[Float[Array, "*batch height width channels"], ...]
 
 
-class Trunk(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Trunk:
     """Convolutions for images, then an LSTM if there is memory, then dense layers."""
 
     eyes: tuple[ConvNet, ...]
     lstm: LSTM | None
     layers: tuple[Dense, ...]
-    activation: str = eqx.field(static=True)
+    activation: str = field(metadata={"static": True})
 
     @classmethod
     def create(
@@ -50,13 +52,15 @@ class Trunk(eqx.Module):
 
     def __call__(
         self, inputs: Inputs, memory: Memory = None, ended: Ended = None
-    ) -> tuple[Array, Memory]:
+    ) -> tuple[Float[Array, "width samples"], Memory]:
+        """One column of features for each sample, with the batch axes flattened."""
         seen = [eye(image) for eye, image in zip(self.eyes, inputs.images, strict=True)]
         x = jnp.concatenate([inputs.vector, *seen], axis=-1)
         if self.lstm is not None and memory is not None:
             x, memory = self.lstm(x, memory, ended)
+        x = x.reshape(-1, x.shape[-1]).T
         for layer in self.layers:
-            x = ACTIVATIONS[self.activation](layer(x))
+            x = ACTIVATIONS[self.activation](layer.on_columns(x))
         return x, memory
 
 
@@ -66,7 +70,7 @@ class Head(NamedTuple):
     output: Dense
 
 
-class ActorCritic(eqx.Module):
+class ActorCritic(NamedTuple):
     """The built-in network. With two trunks, memory holds the actor's half and then the critic's."""
 
     actor: Head
@@ -86,7 +90,7 @@ class ActorCritic(eqx.Module):
     @property
     def memory_size(self) -> int:
         trunks = [trunk for trunk in (self.actor.trunk, self.critic.trunk) if trunk is not None]
-        return sum(2 * len(trunk.lstm.recurrent) for trunk in trunks if trunk.lstm is not None)
+        return sum(2 * trunk.lstm.recurrent.shape[1] for trunk in trunks if trunk.lstm is not None)
 
     def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
         assert self.actor.trunk is not None
@@ -99,7 +103,9 @@ class ActorCritic(eqx.Module):
             judging, second = self.critic.trunk(inputs, second, ended)
             if first is not None and second is not None:
                 memory = jnp.concatenate([first, second], axis=-1)
-        return self.actor.output(acting), self.critic.output(judging)[..., 0], memory
+        batch = inputs.vector.shape[:-1]
+        outputs = self.actor.output.on_columns(acting).T.reshape(*batch, -1)
+        return outputs, self.critic.output.on_columns(judging).reshape(batch), memory
 
 
 class UserNetwork(ArraysOnly):

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import numpy as np
 import optax
 
 from surefoot.base.errors import InputError
@@ -22,6 +23,13 @@ class OptimizerSpec:
     critic_learning_rate: float | None = None
     """If set, weights under an attribute named `critic` get their own optimiser and clipping."""
     user: UserOptimizer | None = None
+
+    def init(self, weights: Any) -> optax.OptState:
+        init = self.build().init
+        if self.user is not None:
+            return jax.jit(init)(weights)
+        # Adam starts from zeros, which is not worth a compilation.
+        return jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), jax.eval_shape(init, weights))
 
     def build(self) -> optax.GradientTransformation:
         if self.critic_learning_rate is None:

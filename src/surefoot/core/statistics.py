@@ -1,10 +1,11 @@
 """Means and variances: over a padded batch, and running over a whole run."""
 
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Bool, Float
+from jaxtyping import Bool, Float
+
+from surefoot.core.arrays import Array, namespace
 
 Valid = Bool[Array, "*batch"] | None
 """False where a sample is padding; None if there is no padding."""
@@ -17,35 +18,38 @@ LIMIT = 10.0
 def masked_mean(values: Float[Array, "*batch"], valid: Valid = None) -> Float[Array, ""]:
     """The mean of the valid entries; 0 if there are none."""
     if valid is None:
-        return jnp.mean(values)
-    return jnp.sum(jnp.where(valid, values, 0.0)) / jnp.maximum(jnp.sum(valid), 1)
+        return values.sum() / values.size
+    xp = namespace(values, valid)
+    return xp.where(valid, values, 0).sum() / xp.maximum(valid.sum(dtype=values.dtype), 1)
 
 
 def masked_variance(values: Float[Array, "*batch"], valid: Valid = None) -> Float[Array, ""]:
-    return masked_mean(jnp.square(values - masked_mean(values, valid)), valid)
+    return masked_mean((values - masked_mean(values, valid)) ** 2, valid)
 
 
 def standardize(values: Float[Array, "*batch"], valid: Valid = None) -> Float[Array, "*batch"]:
     """Zero mean and unit variance. A lone sample is left alone: centring would erase it."""
-    count = values.size if valid is None else jnp.sum(valid)
-    spread = jnp.sqrt(masked_variance(values, valid)) + EPSILON
-    return jnp.where(count > 1, (values - masked_mean(values, valid)) / spread, values)
+    xp = namespace(values, valid)
+    count = values.size if valid is None else valid.sum(dtype=values.dtype)
+    spread = xp.sqrt(masked_variance(values, valid)) + EPSILON
+    return xp.where(count > 1, (values - masked_mean(values, valid)) / spread, values)
 
 
 def explained_variance(
     prediction: Float[Array, "*batch"], target: Float[Array, "*batch"], valid: Valid = None
 ) -> Float[Array, ""]:
     """1 for a perfect prediction, 0 for a constant one, and 0 where the target does not vary."""
-    total = masked_variance(target, valid)
-    return jnp.where(total > 0, 1 - masked_variance(target - prediction, valid) / total, 0.0)
+    xp = namespace(prediction, target, valid)
+    total, left = masked_variance(target, valid), masked_variance(target - prediction, valid)
+    return xp.where(total > 0, 1 - left / xp.maximum(total, 1e-20), 0)
 
 
 class Moments(NamedTuple):
     """The mean and variance of everything seen so far."""
 
-    count: Float[ArrayLike, ""]
-    mean: Float[ArrayLike, "*feature"]
-    variance: Float[ArrayLike, "*feature"]
+    seen: Float[Array, ""]
+    mean: Float[Array, "*feature"]
+    variance: Float[Array, "*feature"]
 
     @classmethod
     def empty(cls, *shape: int) -> Self:
@@ -53,31 +57,26 @@ class Moments(NamedTuple):
         zeros = np.zeros(shape, np.float32)
         return cls(np.zeros((), np.float32), zeros, np.ones_like(zeros))
 
-    def merge(self, samples: Float[Array, "*batch_feature"], valid: Bool[Array, "*batch"]) -> Self:
+    def merge(self, samples: Float[Array, "..."], valid: Bool[Array, "*batch"]) -> Self:
         """Take in a batch, by the pairwise formula of Chan, Golub and LeVeque (1979)."""
-        axes = tuple(range(valid.ndim))
-        keep = valid.reshape(valid.shape + (1,) * (samples.ndim - valid.ndim))
-        count = jnp.sum(valid).astype(samples.dtype)
-
-        def average(values: Array) -> Array:
-            return jnp.sum(jnp.where(keep, values, 0.0), axes) / jnp.maximum(count, 1)
-
-        shift = average(samples - self.mean)
-        variance = average(jnp.square(samples - self.mean - shift))
-        share = count / jnp.maximum(self.count + count, 1)
-        return type(self)(
-            self.count + count,
-            self.mean + share * shift,
-            (1 - share) * self.variance + share * variance + share * (1 - share) * shift**2,
-        )
+        xp = namespace(samples, valid, self.mean)
+        weights = valid.reshape(-1).astype(samples.dtype)
+        count = weights.sum()
+        weights = weights / xp.maximum(count, 1)
+        offsets = samples.reshape(valid.size, *self.mean.shape) - self.mean
+        shift = weights @ offsets
+        variance = weights @ (offsets - shift) ** 2
+        share = count / xp.maximum(self.seen + count, 1)
+        variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
+        return self._make(map(xp.asarray, (self.seen + count, self.mean + share * shift, variance)))
 
     @property
     def std(self) -> Float[Array, "*feature"]:
-        return jnp.sqrt(self.variance + EPSILON)
+        return (self.variance + EPSILON) ** 0.5
 
-    def normalize(self, values: Array) -> Array:
-        return jnp.clip((values - self.mean) / self.std, -LIMIT, LIMIT)
+    def normalize(self, values: Array) -> Any:
+        return self.scale(values - self.mean)
 
-    def scale(self, values: Array) -> Array:
+    def scale(self, values: Array) -> Any:
         """Divide by the spread without centring, which would change what a reward asks for."""
-        return jnp.clip(values / self.std, -LIMIT, LIMIT)
+        return (values / self.std).clip(-LIMIT, LIMIT)

@@ -32,7 +32,9 @@ class Slot(NamedTuple):
 
     def decode(self, rows: Any, xp: ModuleType) -> Any:
         values = rows[..., self.columns]
-        dtype: Any = self.space.dtype if xp is np else xp.result_type(self.space.dtype)
+        dtype: Any = self.space.dtype
+        if xp is not np:  # JAX works in 32 bits.
+            dtype = np.dtype(f"{dtype.kind}{min(dtype.itemsize, 4)}")
         if isinstance(self.space, Box):
             values = self.offset + self.scale * values
             values = values if dtype.kind == "f" else xp.round(values)
@@ -111,15 +113,32 @@ class ActionLayout:
         gumbel = rng.gumbel(size=(*batch, len(self.counts) * self.widest))
         return np.concatenate([normal, gumbel], axis=-1, dtype=np.float32)
 
+    def draw_uniform(self, rng: np.random.Generator, count: int, masks: Any) -> np.ndarray:
+        """Rows of random actions: uniform where the space is bounded, among the allowed options."""
+        rows = rng.standard_normal((count, self.size))
+        for slot in self.slots.values():
+            if isinstance(slot.space, Box):
+                low, high = (np.clip(b, -_NO_BOUND, _NO_BOUND) for b in (slot.low, slot.high))
+                uniform = (rng.uniform(low, high, (count, len(low))) - slot.offset) / slot.scale
+                bounded = np.maximum(-low, high) < _NO_BOUND
+                rows[:, slot.columns] = np.where(bounded, uniform, rows[:, slot.columns])
+        table = self.option_table()
+        allowed = (table >= 0) & (True if masks is None else masks[:, table])
+        rows[:, self.continuous :] = np.where(
+            allowed, rng.random((count, *table.shape)), -1
+        ).argmax(2)
+        return rows.astype(np.float32)
+
     def no_noise(self, batch: tuple[int, ...]) -> np.ndarray:
         return np.zeros((*batch, self.continuous + len(self.counts) * self.widest), np.float32)
 
 
 def _split(slot: Slot, rows: np.ndarray) -> list[Any]:
+    if type(slot.space) is Discrete:  # Python's ints, which environments check quickest.
+        start = int(slot.offset[0])
+        return [start + int(index) for index in rows[:, slot.columns.start].tolist()]
     batch = slot.decode(rows, np)
-    if batch.ndim == 1 and not isinstance(slot.space, Discrete):
-        return [np.asarray(entry) for entry in batch]  # A Box of shape () holds arrays too.
-    return [batch[i] for i in range(len(batch))]
+    return [batch[i, ...] for i in range(len(batch))]
 
 
 def _mapping(part: Part, rescale: bool) -> tuple[np.ndarray, ...]:
@@ -129,7 +148,9 @@ def _mapping(part: Part, rescale: bool) -> tuple[np.ndarray, ...]:
         return starts, np.ones_like(counts), starts, starts + counts - 1
     # Keep within what the dtype holds, and what float64 rounds back into it.
     limit = float(np.finfo(part.dtype).max) if part.low.dtype.kind == "f" else 2.0**53
-    low, high = (np.clip(b.ravel().astype(np.float64), -limit, limit) for b in (part.low, part.high))
+    low, high = (
+        np.clip(b.ravel().astype(np.float64), -limit, limit) for b in (part.low, part.high)
+    )
     if not rescale:
         return np.zeros_like(low), np.ones_like(low), low, high
     has_low = part.bounded_below.ravel() & (low > -_NO_BOUND)

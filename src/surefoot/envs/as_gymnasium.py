@@ -1,5 +1,6 @@
 """A compiled environment played as an ordinary Gymnasium one."""
 
+from functools import lru_cache
 from typing import Any
 
 import gymnasium
@@ -27,11 +28,11 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
-        self.state, observation, mask = _reset(self.compiled, self._key(), self._params)
+        self.state, observation, mask = _reset(_Static(self.compiled), self._key(), self._params)
         return self._observation(observation), _info(None, mask)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        outcome, mask = _step(self.compiled, self._key(), self.state, action, self._params)
+        outcome, mask = _step(_Static(self.compiled), self._key(), self.state, action, self._params)
         self.state = outcome.state
         return (
             self._observation(outcome.observation),
@@ -53,9 +54,15 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         return assemble(self.observation_space, convert)
 
 
-def make(compiled: str, render_mode: None = None, **kwargs: Any) -> AsGymnasium:
+def make(compiled: str, **kwargs: Any) -> AsGymnasium:
     """The entry point of the `surefoot/` ids."""
-    return AsGymnasium(load_object(compiled)(**kwargs))
+    return AsGymnasium(_built(compiled, **kwargs))
+
+
+@lru_cache(maxsize=32)
+def _built(name: str, **kwargs: Any) -> CompiledEnv:
+    env: CompiledEnv = load_object(name)(**kwargs)
+    return env
 
 
 def draw_keys(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -63,19 +70,34 @@ def draw_keys(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
 
 
-def as_key(data: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+def as_key(env: CompiledEnv, data: Any) -> Any:
+    return jax.random.wrap_key_data(data, impl=env.generator)
+
+
+class _Static:
+    """An environment compared by identity, so that all views of it share their compiled code."""
+
+    def __init__(self, env: CompiledEnv) -> None:
+        self.env = env
+
+    def __hash__(self) -> int:
+        return id(self.env)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and other.env is self.env
 
 
 @jax.jit(static_argnums=0)
-def _reset(env: CompiledEnv, key: Any, params: Any) -> tuple[Any, Any, Any]:
-    state, observation = env.reset(as_key(key), params)
+def _reset(static: _Static, key: Any, params: Any) -> tuple[Any, Any, Any]:
+    env = static.env
+    state, observation = env.reset(as_key(env, key), params)
     return state, observation, env.action_masks(state, params)
 
 
 @jax.jit(static_argnums=0)
-def _step(env: CompiledEnv, key: Any, state: Any, action: Any, params: Any) -> tuple[Outcome, Any]:
-    outcome = Outcome(*env.step(as_key(key), state, action, params))
+def _step(static: _Static, key: Any, state: Any, action: Any, params: Any) -> tuple[Outcome, Any]:
+    env = static.env
+    outcome = Outcome(*env.step(as_key(env, key), state, action, params))
     return outcome, env.action_masks(outcome.state, params)
 
 

@@ -28,7 +28,11 @@ def wrap_angle(angle: Array) -> Array:
     return (angle + math.pi) % (2 * math.pi) - math.pi
 
 
-class CartPole(CompiledEnv):
+class Twin(CompiledEnv):
+    generator = "philox4x32"
+
+
+class CartPole(Twin):
     """Balance a pole on a cart (Barto, Sutton and Anderson 1983)."""
 
     MAX_POSITION, MAX_ANGLE = 2.4, math.radians(12)
@@ -51,7 +55,9 @@ class CartPole(CompiledEnv):
         standing_reward, fallen_reward = params
         _, speed, angle, spin = state
         sin, cos = jnp.sin(angle), jnp.cos(angle)
-        push = (jnp.where(action == 1, 10.0, -10.0) + pole_mass * half_length * spin**2 * sin) / mass
+        push = (
+            jnp.where(action == 1, 10.0, -10.0) + pole_mass * half_length * spin**2 * sin
+        ) / mass
         turn = (gravity * sin - cos * push) / (half_length * (4 / 3 - pole_mass * cos**2 / mass))
         thrust = push - pole_mass * half_length * turn * cos / mass
         state = state + dt * jnp.stack([speed, thrust, spin, turn])
@@ -60,7 +66,7 @@ class CartPole(CompiledEnv):
         return Outcome(state, self.observe(state), reward, fallen)
 
 
-class Pendulum(CompiledEnv):
+class Pendulum(Twin):
     """Swing a weak pendulum up and hold it there. The angle is 0 at the top."""
 
     observation_space = symmetric_box(1, 1, 8)
@@ -85,7 +91,7 @@ class Pendulum(CompiledEnv):
         return Outcome(state, self.observe(state), -cost, False)
 
 
-class Acrobot(CompiledEnv):
+class Acrobot(Twin):
     """Swing the tip of a two-link arm above a line (Sutton 1996)."""
 
     MAX_SPINS = (4 * math.pi, 9 * math.pi)
@@ -128,7 +134,7 @@ class Acrobot(CompiledEnv):
         return jnp.stack([shoulder_spin, elbow_spin, shoulder_turn, elbow_turn])
 
 
-class MountainCar(CompiledEnv):
+class MountainCar(Twin):
     """Rock a weak car out of a valley (Moore 1990)."""
 
     observation_space = box([-1.2, -0.07], [0.6, 0.07])

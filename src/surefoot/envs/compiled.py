@@ -30,6 +30,8 @@ class CompiledEnv(ABC):
     action_space: Space[Any]
     max_episode_steps: int | None = None
     params: Any = None
+    generator: str = "threefry2x32"
+    """The kind of the keys. "philox4x32" compiles a second sooner, but lacks a few samplers."""
 
     @abstractmethod
     def reset(self, key: Any, params: Any) -> tuple[Any, Any]:

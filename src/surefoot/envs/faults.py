@@ -20,7 +20,10 @@ class Inspector:
 
     def check_view(self, view: View, step: int) -> None:
         self._check_observation(view.observation, step)
-        if view.action_mask is not None and (stuck := blocked(view.action_mask, self._actions)).any():
+        if (
+            view.action_mask is not None
+            and (stuck := blocked(view.action_mask, self._actions)).any()
+        ):
             raise RunError(
                 f"{self._where(int(stuck.argmax()), step)}: the action mask allows no action. "
                 "Allow at least one, such as doing nothing, or end the episode there."
@@ -32,10 +35,10 @@ class Inspector:
             self._check_observation(result.successor, step)
         self.check_view(result.view, step)
 
-    def check_rollout(self, observation: Any, mask: Any, successor: Any, reward: Any, step: int) -> None:
+    def check_rollout(
+        self, observation: Any, masks: Any, successor: Any, reward: Any, step: int
+    ) -> None:
         """Check arrays over time and copies, and report the earliest fault."""
-        observation, successor, reward = map(np.asarray, (observation, successor, reward))
-        masks = None if mask is None else np.asarray(mask)
         vector = self._observations.vector
         if all(np.isfinite(x).all() for x in (vector(observation), vector(successor), reward)) and (
             masks is None or not blocked(masks, self._actions).any()

@@ -47,7 +47,9 @@ class LocalPool:
 
     def step(self, rows: np.ndarray) -> Step:
         pack = self.observations.pack
-        successor = following = np.empty((self.size, self.observations.size), self.observations.dtype)
+        successor = following = np.empty(
+            (self.size, self.observations.size), self.observations.dtype
+        )
         reward = np.empty(self.size, np.float32)
         terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
         masks, restarts, final_info = [], {}, {}

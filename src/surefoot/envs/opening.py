@@ -54,7 +54,10 @@ def open_pool(
                 "cannot move to another process. Try workers=0."
             )
         return WorkerPool(recipe, indices, options, supervision)
-    env = as_gymnasium(recipe.make(indices[0]) if first is None else first)
+    first = recipe.make(indices[0]) if first is None else first
+    if isinstance(first, CompiledEnv):  # It holds no state, so one serves all and compiles once.
+        recipe = Recipe.of(first)
+    env = as_gymnasium(first)
     with contextlib.ExitStack() as on_failure:
         if copyable:
             on_failure.callback(env.close)

@@ -5,7 +5,7 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
@@ -37,7 +37,9 @@ class Recipe:
     """What a later process can rebuild it from, with `kwargs`; None if nothing."""
 
     @classmethod
-    def of(cls, env: EnvLike, kwargs: Mapping[str, Any] | None = None) -> Self:
+    def of(cls, env: "EnvLike | Recipe", kwargs: Mapping[str, Any] | None = None) -> "Recipe":
+        if isinstance(env, Recipe):
+            return env
         kwargs = dict(kwargs or {})
         source: Any = env
         name = None
@@ -107,7 +109,11 @@ class Recipe:
         return envs
 
     def to_json(self) -> dict[str, Any]:
-        return {"label": self.label, "name": self.name, "kwargs": self.kwargs if self.name else {}}
+        return {
+            "label": self.label,
+            "name": self.name,
+            "kwargs": self.kwargs if _survives_json(self.kwargs) else {},
+        }
 
     def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> Instance:
         limit = kwargs.pop("max_episode_steps", None)
@@ -140,6 +146,10 @@ class Recipe:
                 f"It takes {takes}."
             ) from None
         return kwargs
+
+
+def is_instance(env: object) -> bool:
+    return isinstance(env, _INSTANCES)
 
 
 def as_gymnasium(env: Instance) -> gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]:

@@ -6,6 +6,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from surefoot.base.checks import whole_number
 from surefoot.base.user_code import load_object
 from surefoot.envs.compiled import CompiledEnv
 
@@ -51,6 +52,8 @@ def find_twin(spec: EnvSpec, kwargs: dict[str, Any]) -> CompiledEnv | None:
     if name is None or spec.additional_wrappers:
         return None
     build = load_object(name)
+    if limit not in (None, -1):
+        limit = whole_number("max_episode_steps", limit, least=1)
     if not kwargs.keys() <= inspect.signature(build).parameters.keys():
         return None
     twin: CompiledEnv = build(**kwargs)

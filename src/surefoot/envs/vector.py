@@ -15,7 +15,9 @@ from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
 
 
 class VectorPool:
-    def __init__(self, envs: VectorEnv[Any, Any, Any], options: PoolOptions, *, owned: bool) -> None:
+    def __init__(
+        self, envs: VectorEnv[Any, Any, Any], options: PoolOptions, *, owned: bool
+    ) -> None:
         self.envs, self.size = envs, envs.num_envs
         self.observations = ObservationLayout(envs.single_observation_space)
         self.actions = ActionLayout(envs.single_action_space, rescale=options.rescale_actions)
@@ -30,7 +32,9 @@ class VectorPool:
         if self._pending.any():
             # Some vector environments keep a pending reset across `reset`, and would swallow
             # the first action. Let it happen now.
-            self.envs.step(self.actions.decode(np.zeros((self.size, self.actions.size), np.float32)))
+            self.envs.step(
+                self.actions.decode(np.zeros((self.size, self.actions.size), np.float32))
+            )
             self._pending[:] = False
         observation, info = self.envs.reset(seed=derive_seed(seed, "environment"))
         if self._wants_masks:

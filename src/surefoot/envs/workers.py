@@ -104,7 +104,9 @@ class Worker:
         self.stop(time.monotonic() + CLOSE_SECONDS)
         code = self._process.returncode
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        return WorkerError(f"{self.name} died ({how}). To carry on after that, set worker_restarts.")
+        return WorkerError(
+            f"{self.name} died ({how}). To carry on after that, set worker_restarts."
+        )
 
 
 class WorkerPool:

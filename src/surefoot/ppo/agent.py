@@ -1,7 +1,8 @@
 """The agent: from packed observations to an action distribution and a value."""
 
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -29,14 +30,16 @@ class Output(NamedTuple):
     memory: Memory
 
 
-class Agent(eqx.Module):
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Agent:
     network: ActorCritic | UserNetwork
     log_std: Float[Array, " continuous"]
     moments: Moments | None
     """Of the observations' features. They stand still from a rollout to the end of its update."""
     return_moments: Moments
     """Of the discounted return. The critic's values are in units of its spread."""
-    blueprint: Blueprint = eqx.field(static=True)
+    blueprint: Blueprint = field(metadata={"static": True})
 
     def __call__(
         self,
@@ -96,13 +99,13 @@ def act(agent: Agent, observation: Array, mask: Any, memory: Memory, noise: Arra
     return output.distribution.sample(noise), output.memory
 
 
-def bind(function: Callable[..., Any], agent: Agent) -> tuple[Any, list[Array]]:
-    """`function(agent, ...)` as a jitted function of the agent's leaves, and those leaves.
+def bind(function: Callable[..., Any], agent: Agent) -> Callable[..., Any]:
+    """`function(agent, ...)`, jitted, as a function of the remaining arguments.
 
-    Taking a module apart on every call would cost more than a small network's step does.
+    The agent is taken apart once: doing so on every call would cost more than a small network's step does.
     """
     leaves, structure = jax.tree.flatten(agent)
-    return _on_leaves(function, structure), leaves
+    return partial(_on_leaves(function, structure), leaves)
 
 
 @cache
@@ -139,7 +142,9 @@ def _adopt(network: Any, blueprint: Blueprint, rng: np.random.Generator) -> User
     adopted = UserNetwork(eqx.nn.inference_mode(network))
     size = adopted.memory_size
     if blueprint.recurrent and not size:
-        raise InputError("recurrent=True needs a network with a `memory_size`. Add one, or unset it.")
+        raise InputError(
+            "recurrent=True needs a network with a `memory_size`. Add one, or unset it."
+        )
     images = tuple(np.zeros(shape, np.float32) for shape in layout.image_shapes)
     vector: Any = np.zeros(layout.features, np.float32)
     arguments = [Inputs(vector, images) if images else vector]  # type: ignore[arg-type]

@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Bool, Float, Shaped
+
+from surefoot.core.arrays import Array
 
 
 class Batch(NamedTuple):
@@ -35,3 +37,5 @@ class Cursor(NamedTuple):
     memory: Any
     env_state: Any = None
     """For compiled environments, their state and how long each episode has run."""
+    ended: Any = None
+    """For compiled environments, which of them reset before their next step."""

@@ -79,7 +79,9 @@ class Blueprint:
         actions = self.actions
         return actions.continuous * (2 if self.state_dependent_std else 1) + actions.options
 
-    def check_fits(self, observations: ObservationLayout, actions: ActionLayout, label: str) -> None:
+    def check_fits(
+        self, observations: ObservationLayout, actions: ActionLayout, label: str
+    ) -> None:
         """Refuse an environment whose spaces differ by more than their bounds."""
         for role, ours, theirs in (
             ("observation", self.observations.space, observations.space),
@@ -108,6 +110,10 @@ class Blueprint:
 def outline(space: Space[Any]) -> list[Any]:
     """What a network's inputs or outputs depend on: all of a space but its bounds and dtypes."""
     return [
-        (path, part.shape, image_shape(part) if isinstance(part, Box) else np.array(options(part)).tolist())
+        (
+            path,
+            part.shape,
+            image_shape(part) if isinstance(part, Box) else np.array(options(part)).tolist(),
+        )
         for path, part in parts(space, "space")
     ]

@@ -8,16 +8,14 @@ import numpy as np
 from jaxtyping import Array
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
 from surefoot.core.compiler import Compiler
-from surefoot.core.layers import forget
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.as_gymnasium import as_key, draw_keys
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.faults import Inspector
 from surefoot.envs.masks import pack_mask
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import PoolOptions, View
+from surefoot.envs.pool import PoolOptions
 from surefoot.ppo.agent import Agent, act
 from surefoot.ppo.batch import Batch, Cursor
 
@@ -37,21 +35,22 @@ class CompiledCollector:
         self._wants_masks = options.action_masks
         self._params = jax.device_put(env.params)
         self._inspector = Inspector(label, self.observations, self.actions)
-        self._start = compiler.compiled(jax.jit(jax.vmap(self._reset, (0, None))))
         self._rollout = compiler.compiled(jax.jit(self._scan))
 
     def start(self, seed: int, steps: int) -> Cursor:
-        keys = draw_keys(stream(seed, "training", steps), (self.size,))
-        cursor: Cursor = jax.device_get(self._start(keys, self._params))
-        self._inspector.check_view(View(cursor.observation, cursor.action_mask), steps)
-        return cursor
+        """Blanks that the first step resets, which saves compiling the reset on its own."""
+        keys = np.zeros((self.size, 2), np.uint32)
+        shapes = jax.eval_shape(jax.vmap(self._reset, (0, None)), keys, self._params)
+        blank: Cursor = jax.tree.map(_zeros, shapes)
+        return blank._replace(ended=np.ones(self.size, bool))
 
     def collect(
         self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int
     ) -> tuple[Cursor, Batch]:
         noise = self.actions.draw_noise(rng, (length, self.size))
-        keys = draw_keys(rng, (length, 2, self.size))
+        keys = draw_keys(rng, (2, length, self.size))
         cursor, batch = self._rollout(agent, cursor, self._params, noise, keys)
+        batch = jax.tree.map(np.asarray, batch)
         self._inspector.check_rollout(
             batch.observation, batch.action_mask, batch.successor, batch.reward, steps
         )
@@ -63,30 +62,34 @@ class CompiledCollector:
     def _scan(
         self, agent: Agent, cursor: Cursor, params: Any, noise: Array, keys: Array
     ) -> tuple[Cursor, Batch]:
-        def step(cursor: Cursor, now: tuple[Array, Array]) -> tuple[Cursor, Batch]:
-            noise, (step_keys, reset_keys) = now
-            observation, mask, memory, env_state = cursor
-            action, remembered = act(agent, observation, mask, memory, noise)
-            going, reward, terminated, truncated = jax.vmap(self._step, (0, 0, 0, None))(
-                step_keys, env_state, action, params
+        def step(cursor: Cursor, now: tuple[Array, Array, Cursor]) -> tuple[Cursor, Batch]:
+            noise, keys, fresh = now
+            fresh = fresh._replace(memory=agent.blank_memory(self.size), ended=cursor.ended)
+            observation, mask, memory, env_state, _ = jax.tree.map(
+                lambda new, old: jax.vmap(jnp.where)(cursor.ended, new, old), fresh, cursor
             )
-            ended = terminated | truncated
-            fresh = jax.vmap(self._reset, (0, None))(reset_keys, params)
-            cursor = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(ended, a, b), fresh, going)
-            cursor = cursor._replace(memory=None if memory is None else forget(remembered, ended))
-            result = (going.observation, reward, terminated, truncated, jnp.ones_like(ended))
-            return cursor, Batch(observation, mask, memory, action, *result)
+            action, remembered = act(agent, observation, mask, memory, noise)
+            after, reward, terminated, truncated = jax.vmap(self._step, (0, 0, 0, None))(
+                keys, env_state, action, params
+            )
+            result = (after.observation, reward, terminated, truncated, jnp.ones_like(terminated))
+            after = after._replace(memory=remembered, ended=terminated | truncated)
+            return after, Batch(observation, mask, memory, action, *result)
 
-        return jax.lax.scan(step, cursor, (noise, keys))
+        # A start for every step, in case it is needed: drawn at once, they cost next to nothing.
+        starts = jax.vmap(jax.vmap(self._reset, (0, None)), (0, None))(keys[0], params)
+        return jax.lax.scan(step, cursor, (noise, keys[1], starts))
 
     def _reset(self, key: Array, params: Any) -> Cursor:
-        state, observation = self.env.reset(as_key(key), params)
+        state, observation = self.env.reset(as_key(self.env, key), params)
         return self._cursor(state, observation, jnp.int32(0), params)
 
-    def _step(self, key: Array, env_state: Any, row: Array, params: Any) -> tuple[Cursor, Any, Any, Any]:
+    def _step(
+        self, key: Array, env_state: Any, row: Array, params: Any
+    ) -> tuple[Cursor, Any, Any, Any]:
         state, length = env_state
         action = self.actions.decode(row, jnp)
-        outcome = Outcome(*self.env.step(as_key(key), state, action, params))
+        outcome = Outcome(*self.env.step(as_key(self.env, key), state, action, params))
         cursor = self._cursor(outcome.state, outcome.observation, length + 1, params)
         if _signature(cursor.env_state) != _signature(env_state):
             raise InputError(
@@ -102,7 +105,14 @@ class CompiledCollector:
     def _cursor(self, state: Any, observation: Any, length: Array, params: Any) -> Cursor:
         mask = self.env.action_masks(state, params) if self._wants_masks else None
         packed_mask = None if mask is None else pack_mask(mask, self.actions, xp=jnp)
-        return Cursor(self.observations.pack(observation, xp=jnp), packed_mask, None, (state, length))
+        return Cursor(
+            self.observations.pack(observation, xp=jnp), packed_mask, None, (state, length)
+        )
+
+
+def _zeros(like: Any) -> Any:
+    is_key = jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key)
+    return (jnp if is_key else np).zeros(like.shape, like.dtype)
 
 
 def _signature(tree: Any) -> Any:

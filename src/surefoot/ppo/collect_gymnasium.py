@@ -1,14 +1,12 @@
 """Collecting from environments that are stepped from Python."""
 
-from typing import Any
-
 import numpy as np
 
 from surefoot.base.seeds import derive_seed
-from surefoot.core.compiler import Compiler
 from surefoot.envs.faults import Inspector
 from surefoot.envs.pool import Pool
-from surefoot.ppo.agent import Agent, act, bind
+from surefoot.ppo.actor import make_actor
+from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch, Cursor
 
 
@@ -17,12 +15,10 @@ class GymnasiumCollector:
 
     backend = "gymnasium"
 
-    def __init__(self, pool: Pool, label: str, compiler: Compiler) -> None:
+    def __init__(self, pool: Pool, label: str) -> None:
         self.pool, self.size = pool, pool.size
         self.observations, self.actions = pool.observations, pool.actions
         self._inspector = Inspector(label, self.observations, self.actions)
-        self._compiler = compiler
-        self._act: Any = None
 
     def start(self, seed: int, steps: int) -> Cursor:
         view = self.pool.reset(derive_seed(seed, "training", steps))
@@ -32,13 +28,11 @@ class GymnasiumCollector:
     def collect(
         self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int
     ) -> tuple[Cursor, Batch]:
-        jitted, weights = bind(act, agent)
-        self._act = self._act or self._compiler.compiled(jitted)
+        actor = make_actor(agent)
         observation, mask, memory = cursor[:3]
         rows = []
         for time, noise in enumerate(self.actions.draw_noise(rng, (length, self.size))):
-            action, remembered = self._act(weights, observation, mask, memory, noise)
-            action = np.asarray(action)
+            action, remembered = actor(observation, mask, memory, noise)
             step = self.pool.step(action)
             self._inspector.check_step(step, steps + time * self.size)
             rows.append((observation, mask, memory, action, *step[1:-1]))

@@ -189,7 +189,12 @@ _RANGES: list[tuple[str, Callable[[float], bool], str, float]] = [
     ("dual_clip", lambda x: x > 1, "be above 1", 3),
     ("initial_log_std", lambda x: -20 <= x <= 20, "be from -20 to 20", 0),
     ("value_weight entropy_weight kl_weight", lambda x: x >= 0, "be at least 0", 0),
-    ("workers worker_restarts checkpoint_seconds eval_episodes", lambda x: x >= 0, "be at least 0", 0),
+    (
+        "workers worker_restarts checkpoint_seconds eval_episodes",
+        lambda x: x >= 0,
+        "be at least 0",
+        0,
+    ),
 ]
 
 

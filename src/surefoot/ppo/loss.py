@@ -2,10 +2,11 @@
 
 from typing import Any, NamedTuple
 
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Float
 
 from surefoot.core import losses
-from surefoot.core.statistics import masked_mean, standardize
+from surefoot.core.arrays import Array
+from surefoot.core.statistics import Valid, explained_variance, masked_mean, standardize
 from surefoot.ppo.agent import Output
 from surefoot.ppo.config import PPOConfig
 
@@ -17,7 +18,7 @@ class Targets(NamedTuple):
     value: Float[Array, "*batch"]
     advantage: Float[Array, "*batch"]
     value_target: Float[Array, "*batch"]
-    valid: Bool[Array, "*batch"]
+    valid: Valid
 
 
 class Scores(NamedTuple):
@@ -41,6 +42,21 @@ class Dials(NamedTuple):
     entropy_weight: Any
 
 
+class LossSpec(NamedTuple):
+    """The settings that are compiled into the loss; runs that agree on them share the code."""
+
+    normalize_advantages: str
+    dual_clip: float | None
+    value_weight: float
+    value_clip: float | None
+    kl_weight: float
+    target_kl: float | None
+
+    @classmethod
+    def of(cls, config: PPOConfig) -> "LossSpec":
+        return cls._make(getattr(config, name) for name in cls._fields)
+
+
 class Losses(NamedTuple):
     loss: Float[Array, ""]
     policy_loss: Float[Array, ""]
@@ -50,20 +66,47 @@ class Losses(NamedTuple):
     clip_fraction: Float[Array, ""]
 
 
-def ppo_loss(scores: Scores, targets: Targets, dials: Dials, config: PPOConfig) -> Losses:
-    valid, advantage = targets.valid, targets.advantage
-    if config.normalize_advantages == "minibatch":
-        advantage = standardize(advantage, valid)
-    log_ratio = scores.log_prob - targets.log_prob
-    policy = losses.policy_loss(
-        log_ratio, advantage, clip=dials.clip, dual_clip=config.dual_clip, valid=valid
-    )
-    value = losses.value_loss(
-        scores.value, targets.value, targets.value_target, clip=config.value_clip, valid=valid
-    )
+def ppo_loss(scores: Scores, targets: Targets, dials: Dials, spec: LossSpec) -> Losses:
+    targets = _standardized(targets, spec)
+    valid, log_ratio = targets.valid, scores.log_prob - targets.log_prob
+    policy, value = _policy_and_value(scores, targets, dials, spec)
     entropy, kl = masked_mean(scores.entropy, valid), losses.kl_estimate(log_ratio, valid)
-    total = policy + config.value_weight * value - dials.entropy_weight * entropy
-    if config.kl_weight:
-        total += config.kl_weight * kl
+    total = policy + spec.value_weight * value - dials.entropy_weight * entropy
+    if spec.kl_weight:
+        total += spec.kl_weight * kl
     clipped = losses.clip_fraction(log_ratio, clip=dials.clip, valid=valid)
     return Losses(total, policy, value, entropy, kl, clipped)
+
+
+def review(
+    before: Scores, after: Scores, targets: Targets, dials: Dials, spec: LossSpec
+) -> dict[str, Array]:
+    """What an update did, measured on its whole rollout."""
+    if targets.valid is not None and targets.valid.all():
+        targets = targets._replace(valid=None)  # The same means, sooner.
+    targets = _standardized(targets, spec)
+    old, new = (_policy_and_value(scores, targets, dials, spec) for scores in (before, after))
+    return {
+        "explained_variance": explained_variance(before.value, targets.value_target, targets.valid),
+        "policy_loss_change": new[0] - old[0],
+        "value_loss_change": new[1] - old[1],
+    }
+
+
+def _standardized(targets: Targets, spec: LossSpec) -> Targets:
+    if spec.normalize_advantages != "minibatch":
+        return targets
+    return targets._replace(advantage=standardize(targets.advantage, targets.valid))
+
+
+def _policy_and_value(
+    scores: Scores, targets: Targets, dials: Dials, spec: LossSpec
+) -> tuple[Array, Array]:
+    valid, log_ratio = targets.valid, scores.log_prob - targets.log_prob
+    policy = losses.policy_loss(
+        log_ratio, targets.advantage, clip=dials.clip, dual_clip=spec.dual_clip, valid=valid
+    )
+    value = losses.value_loss(
+        scores.value, targets.value, targets.value_target, clip=spec.value_clip, valid=valid
+    )
+    return policy, value

@@ -1,10 +1,10 @@
 """A trained policy, on raw observations and valid actions."""
 
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import jax
 import numpy as np
 from gymnasium import Space
 
@@ -13,11 +13,11 @@ from surefoot.base.user_code import resolve
 from surefoot.core.distributions import EXCLUDED
 from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.envs.masks import blocked, pack_mask
-from surefoot.ppo.agent import Agent, NetworkLike, act, bind, create_agent
+from surefoot.ppo.actor import Actor, make_actor, values
+from surefoot.ppo.agent import Agent, NetworkLike, bind, create_agent
 from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.job import KIND
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
-
-KIND = "ppo"
 
 
 class Policy:
@@ -30,7 +30,6 @@ class Policy:
     def __init__(self, agent: Agent) -> None:
         self.agent = agent
         self._rng: np.random.Generator | None = None
-        self._bound: dict[Any, tuple[Any, Any]] = {}
 
     @property
     def observation_space(self) -> Space[Any]:
@@ -56,15 +55,15 @@ class Policy:
         if not deterministic and self._rng is None:
             self.seed(None)
         noise = actions.no_noise(count) if deterministic else actions.draw_noise(self._rng, count)  # type: ignore[arg-type]
-        rows, memory = self._call(act, *inputs, noise)
-        rows = np.asarray(rows)
+        rows, memory = self._actor(*inputs, noise)
         action = actions.decode(rows) if batch else actions.decode_each(rows)[0]
         return action, None if memory is None else np.array(memory).reshape(*batch, -1)
 
     def value(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
         """The critic's estimate of the discounted return, in the environment's own reward units."""
-        batch, inputs = self._inputs(observation, state, episode_start, None)
-        return np.array(self._call(_value, *inputs)).reshape(batch)[()]
+        batch, (rows, _, memory) = self._inputs(observation, state, episode_start, None)
+        scaled = values(self.agent, rows, memory) * self.agent.return_moments.std
+        return scaled.reshape(batch)[()]
 
     def log_prob(
         self,
@@ -79,7 +78,7 @@ class Policy:
         actions = self.agent.blueprint.actions
         batch, inputs = self._inputs(observation, state, episode_start, action_mask)
         rows = actions.encode(action, batch).reshape(-1, actions.size)
-        log_prob = np.asarray(self._call(_log_prob, *inputs, rows)) - actions.log_volume
+        log_prob = np.asarray(bind(_log_prob, self.agent)(*inputs, rows)) - actions.log_volume
         return np.where(log_prob < EXCLUDED / 2, -np.inf, log_prob).reshape(batch)[()]
 
     def seed(self, seed: int | None) -> None:
@@ -105,16 +104,14 @@ class Policy:
                 else "This policy has the built-in network. Leave out network."
             )
         like = create_agent(blueprint, np.random.default_rng(0), network=resolve(network))
-        return cls(jax.device_put(from_arrays(like, saved.arrays, "policy")))
+        return cls(from_arrays(like, saved.arrays, "policy"))
 
     def __repr__(self) -> str:
         return f"Policy({self.observation_space} -> {self.action_space})"
 
-    def _call(self, function: Any, *arguments: Any) -> Any:
-        if function not in self._bound:
-            self._bound[function] = bind(function, self.agent)
-        jitted, weights = self._bound[function]
-        return jitted(weights, *arguments)
+    @cached_property
+    def _actor(self) -> Actor:
+        return make_actor(self.agent)
 
     def _inputs(
         self, observation: Any, state: Any, episode_start: Any, mask: Any
@@ -144,10 +141,6 @@ class Policy:
                 f"episode_start one flag each, not {np.shape(state)} and {np.shape(episode_start)}."
             )
         return np.where(starts, blank, np.asarray(state, np.float32).reshape(blank.shape))
-
-
-def _value(agent: Agent, observation: Any, mask: Any, memory: Any) -> Any:
-    return agent(observation, mask, memory).value * agent.return_moments.std
 
 
 def _log_prob(agent: Agent, observation: Any, mask: Any, memory: Any, action: Any) -> Any:

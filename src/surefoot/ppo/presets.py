@@ -12,7 +12,21 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
-PRESETS: dict[str, Preset] = {}
+PRESETS: dict[str, Preset] = {
+    "CartPole-v1": Preset(
+        60_000,
+        dict(
+            num_envs=16,
+            rollout_steps=64,
+            minibatch_size=256,
+            epochs=10,
+            learning_rate=1e-3,
+            learning_rate_schedule="linear",
+            gamma=0.98,
+            gae_lambda=0.8,
+        ),
+    ),
+}
 
 
 def find_preset(env: str) -> Preset:

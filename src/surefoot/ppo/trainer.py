@@ -3,7 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, Self
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -22,7 +24,7 @@ from surefoot.envs.pool import PoolOptions
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.envs.workers import Supervision
 from surefoot.ppo.agent import NetworkLike, create_agent
-from surefoot.ppo.batch import Batch, Cursor
+from surefoot.ppo.batch import Batch
 from surefoot.ppo.blueprint import SHAPE_SETTINGS, Blueprint
 from surefoot.ppo.collect_compiled import CompiledCollector
 from surefoot.ppo.collect_gymnasium import GymnasiumCollector
@@ -30,19 +32,11 @@ from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.loss import Dials
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.presets import preset_or_defaults
-from surefoot.ppo.update import Learner, create_learner, shuffle, update
+from surefoot.ppo.state import State
+from surefoot.ppo.update import Learner, Updater
+from surefoot.runs.folder import read_policy
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import say
-
-
-class State(NamedTuple):
-    """A run between two steps. Every random number derives from `seed` and the two counters."""
-
-    learner: Learner
-    cursor: Cursor
-    seed: int
-    steps: int
-    updates: int
 
 
 class PPO:
@@ -58,23 +52,23 @@ class PPO:
         config: PPOConfig | None = None,
         *,
         steps: int | None = None,
-        init: Policy | None = None,
+        init: Policy | str | PathLike[str] | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
         network: NetworkLike | None = None,
         optimizer: UserOptimizer | str | None = None,
         notify: Callable[[str], None] = say,
     ) -> None:
-        recipe = env if isinstance(env, Recipe) else Recipe.of(env, env_kwargs)
+        recipe = Recipe.of(env, env_kwargs)
         preset = preset_or_defaults(recipe.label if recipe.spec else "")
         self.steps = preset.steps if steps is None else whole_number("steps", steps, least=1)
         if not isinstance(config, PPOConfig | None):
             raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
         self.config = config or PPOConfig(**preset.settings)
-        self._label, self._notify, self._init = recipe.label, notify, init
-        self._network = resolve(network)
-        if init is not None:
-            self._adopt_shape(init.agent.blueprint)
-        self._optimizer = OptimizerSpec(
+        self._label, self._notify, self._network = recipe.label, notify, resolve(network)
+        self._init = None if init is None else _initial_policy(init, self._network)
+        if self._init is not None:
+            self._adopt_shape(self._init.agent.blueprint)
+        optimizer_spec = OptimizerSpec(
             self.config.learning_rate,
             self.config.max_gradient_norm,
             self.config.critic_learning_rate,
@@ -89,49 +83,50 @@ class PPO:
         except BaseException:
             self.close()
             raise
-        self._update = self._compiler.compiled(update, config=self.config, optimizer=self._optimizer)
+        self._updater = Updater(self.config, optimizer_spec, self._compiler)
 
     @property
     def backend(self) -> str:
-        """"compiled" or "gymnasium"."""
+        """ "compiled" or "gymnasium"."""
         return self._collector.backend
 
     @property
     def compile_seconds(self) -> float:
         return self._compiler.seconds
 
-    def init(self, seed: int = 0, *, _steps: int = 0) -> State:
-        """Reset the environments, and start from fresh weights or from the `init` policy's."""
+    def init(self, seed: int = 0, *, steps: int = 0) -> State:
+        """Reset the environments, and start from fresh weights or from the `init` policy's.
+
+        `steps` is how many to count as taken already.
+        """
         seed, collector = whole_number("seed", seed, least=0), self._collector
         with jax.default_device(self._device):
-            cursor = collector.start(seed, _steps)
+            cursor = collector.start(seed, steps)
             agent = self._first_agent(seed, masked=cursor.action_mask is not None)
             if agent.network.memory_size:
                 self.config.check_sequences()
-            learner = create_learner(agent, self._optimizer, collector.size)
+            learner = self._updater.start(agent)
         cursor = cursor._replace(memory=agent.blank_memory(collector.size))
-        return State(jax.device_put(learner, self._device), cursor, seed, _steps, updates=0)
+        return State(learner, cursor, seed, steps, updates=0)
 
     def collect(self, state: State) -> tuple[State, Batch]:
         """Play one rollout with the current policy."""
         rng = stream(state.seed, "actions", state.steps)
-        cursor, batch = self._collector.collect(
-            state.learner.agent, state.cursor, rng, self.config.rollout_steps, state.steps
-        )
-        steps = state.steps + int(np.count_nonzero(np.asarray(batch.valid)))
+        with jax.default_device(self._device):
+            cursor, batch = self._collector.collect(
+                state.learner.agent, state.cursor, rng, self.config.rollout_steps, state.steps
+            )
+        steps = state.steps + int(np.count_nonzero(batch.valid))
         return state._replace(cursor=cursor, steps=steps), batch
 
     def update(self, state: State, batch: Batch) -> tuple[State, Row]:
         """Learn from the rollout that `state` has just collected."""
         config, dials = self.config, self._dials(state)
         rng = stream(state.seed, "minibatches", state.updates)
-        order = shuffle(rng, config, sequences=batch.memory is not None)
-        learner, arrays = self._update(state.learner, batch, order, Dials(*np.float32(dials)))
-        metrics: Row = {"step": state.steps, "update": state.updates + 1}
-        metrics |= {name: np.asarray(value).item() for name, value in arrays.items()}
+        with jax.default_device(self._device):
+            learner, measured = self._updater(state.learner, batch, Dials(*np.float32(dials)), rng)
+        metrics = {"step": state.steps, "update": state.updates + 1} | measured
         self._check_finite(metrics, learner)
-        if not metrics["episodes"]:
-            metrics |= {"episode_return": None, "episode_length": None}
         metrics |= {
             "learning_rate": config.learning_rate * dials.rate_share,
             "entropy_weight": dials.entropy_weight,
@@ -158,7 +153,7 @@ class PPO:
         )
         opened = open_for_training(recipe, config.num_envs, options, supervision, config.backend)
         if not isinstance(opened, CompiledEnv):
-            return GymnasiumCollector(opened, recipe.label, self._compiler)
+            return GymnasiumCollector(opened, recipe.label)
         if recipe.spec is not None and recipe.spec.namespace != "surefoot":
             unused = ", which needs no workers" if config.workers else ""
             self._notify(
@@ -204,7 +199,9 @@ class PPO:
     def _dials(self, state: State) -> Dials:
         config = self.config
         progress = (state.steps - config.rollout_size) / self.steps  # When the rollout began.
-        entropy_share = fade(config.entropy_schedule, progress) * config.entropy_decay**state.updates
+        entropy_share = (
+            fade(config.entropy_schedule, progress) * config.entropy_decay**state.updates
+        )
         return Dials(
             rate_share=fade(config.learning_rate_schedule, progress),
             clip=config.clip * fade(config.clip_schedule, progress),
@@ -214,11 +211,21 @@ class PPO:
     def _check_finite(self, metrics: Row, learner: Learner) -> None:
         """Bad weights show in the losses, which are measured again after the update."""
         moments = {"observation": learner.agent.moments, "return": learner.agent.return_moments}
-        checked = {f"the {name} variance": np.max(np.asarray(m.variance)) for name, m in moments.items() if m}
+        checked = {f"the {name} variance": m.variance.max() for name, m in moments.items() if m}
         checked |= {name: metrics[name] for name in ("policy_loss", "value_loss")} | metrics
         for name, value in checked.items():
-            if not math.isfinite(value):
+            if value is not None and not math.isfinite(value):
                 raise NonFiniteError(
                     f"{self._label}, step {metrics['step']}: {name} is {value}. Try a lower "
                     "learning_rate, and check that observations and rewards are not enormous."
                 )
+
+
+def _initial_policy(init: object, network: Any) -> Policy:
+    if isinstance(init, str | PathLike):
+        return Policy.from_checkpoint(read_policy(Path(init)), network)
+    if not isinstance(init, Policy):
+        raise InputError(f"init={init!r} must be a Policy, or the path of a run or a policy file.")
+    if network is not None and not init.agent.blueprint.custom_network:
+        raise InputError("The initial policy has the built-in network. Leave out network, or init.")
+    return init

@@ -1,0 +1,87 @@
+"""What spans the methods: opening, continuing and reporting on runs, by their kind."""
+
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from surefoot.base.errors import InputError
+from surefoot.runs.folder import REPORT, find_runs, read_policy, read_record
+
+if TYPE_CHECKING:
+    from surefoot.envs.recipe import EnvLike
+    from surefoot.ppo.agent import NetworkLike
+    from surefoot.ppo.loop import Callback
+    from surefoot.ppo.policy import Policy
+    from surefoot.ppo.training import Result
+
+StrPath = str | PathLike[str]
+
+
+def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = False) -> "Policy":
+    """A run's latest policy, its `best` one in evaluation, or a file from `Policy.save`.
+
+    No code is run or imported, so a network of your own has to be passed again.
+    """
+    saved = read_policy(Path(path), best=best)
+    _check_kind(saved.notes.get("kind"), path)
+    from surefoot.ppo.policy import Policy
+
+    return Policy.from_checkpoint(saved, network)
+
+
+def resume(
+    path: StrPath,
+    steps: int | None = None,
+    env: "EnvLike | None" = None,
+    network: "NetworkLike | None" = None,
+    optimizer: Any = None,
+    *,
+    eval_env: "EnvLike | None" = None,
+    callback: "Callback | None" = None,
+    progress: bool = True,
+) -> "Policy":
+    """Go on from a run's last checkpoint, to its end or to a new total of `steps`.
+
+    This imports the environment, network and optimiser that the run names. Pass again whatever
+    had no importable name, such as a lambda or a live environment.
+    """
+    stand_ins = {"env": env, "eval_env": eval_env, "network": network, "optimizer": optimizer}
+    return resume_run(
+        Path(path), steps=steps, callback=callback, progress=progress, **stand_ins
+    ).policy
+
+
+def report(*paths: StrPath, out: StrPath | None = None) -> Path:
+    """Write an HTML report on runs, or on folders of runs, and return its path.
+
+    It goes into the folder if there is one, and otherwise to `report.html` in the current one.
+    """
+    if not paths:
+        raise InputError("A report needs at least one run folder.")
+    runs = list({run.resolve(): run for path in paths for run in find_runs(Path(path))}.values())
+    for run in runs:
+        _check_kind(read_record(run)["kind"], run)
+    target = Path(paths[0] if len(paths) == 1 else "", REPORT) if out is None else Path(out)
+    target = target / REPORT if target.is_dir() else target
+    if target.suffix.lower() not in (".html", ".htm"):
+        raise InputError(
+            f"out={str(target)!r} must end in .html. Try {target.with_suffix('.html')}."
+        )
+    from surefoot.ppo.report import write_report
+
+    write_report(runs, target)
+    return target
+
+
+def resume_run(path: Path, **arguments: Any) -> "Result":
+    _check_kind(read_record(path)["kind"], path)
+    from surefoot.ppo.training import proceed
+
+    return proceed(path, **arguments)
+
+
+def _check_kind(kind: object, path: StrPath) -> None:
+    if kind != "ppo":
+        raise InputError(
+            f"{path} is of a kind, {kind!r}, that this Surefoot does not know. Upgrade it."
+        )

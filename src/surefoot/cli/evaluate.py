@@ -1,0 +1,136 @@
+"""`surefoot evaluate`."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import tyro
+
+from surefoot import api
+from surefoot.base.checks import whole_number
+from surefoot.base.config_file import parse_pairs
+from surefoot.base.errors import InputError
+from surefoot.base.text import number
+from surefoot.cli.common import Command, Output, Pairs, parse_as, table
+from surefoot.envs.recipe import Recipe
+from surefoot.ppo.job import read_job_record, recorded, recorded_env
+from surefoot.runs.folder import Record
+from surefoot.runs.progress import say
+
+if TYPE_CHECKING:
+    from surefoot.ppo.evaluation import Evaluation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(Command):
+    """Play episodes on the original environment. This imports the code that the run names."""
+
+    path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
+    """A run; or a policy file, with --env."""
+    episodes: int = 20
+    """How many to play."""
+    seed: int = 0
+    """Picks the episodes."""
+    best: bool = False
+    """Play the policy that did best in periodic evaluation, not the latest."""
+    deterministic: bool = True
+    """Take the likeliest actions, rather than sample them."""
+    baseline: bool = True
+    """Also play random actions, for comparison."""
+    env: str | None = None
+    """Play here, not where the policy was trained."""
+    env_kwargs: Pairs = ()
+    """Keyword arguments for making the environment."""
+    info_keys: tuple[str, ...] = ()
+    """Entries of each episode's last info to show. By default the run's."""
+    max_steps: int | None = None
+    """Cut an episode that has not ended here. By default the run's eval_max_steps."""
+    video: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[FILE.gif]")] = None
+    """Save the first episode as a GIF; with no name, as video.gif beside the policy."""
+    network: str | None = None
+    """Your own network, if the run could not name it."""
+
+    def run(self) -> Output:
+        record = None if self.path.is_file() else read_job_record(self.path)
+        config = record["config"] if record else {"info_keys": (), "eval_max_steps": 10_000}
+        recipe, video = self._recipe(record), self._video_path()
+        whole_number("episodes", self.episodes, least=1)
+        network = recorded(record["network"] if record else None, self.network, "network")
+        policy = api.load(self.path, network, best=self.best)
+        from surefoot.ppo.evaluation import evaluate
+        from surefoot.ppo.validation import caveats
+        from surefoot.ppo.video import save_video
+
+        if video:
+            save_video(policy, recipe, video, seed=whole_number("seed", self.seed, least=0))
+        result = evaluate(
+            policy,
+            recipe,
+            self.episodes,
+            seed=self.seed,
+            deterministic=self.deterministic,
+            baseline=self.baseline,
+            max_steps=config["eval_max_steps"] if self.max_steps is None else self.max_steps,
+        )
+        keys = self.info_keys or tuple(config["info_keys"])
+        for warning in caveats(result, keys, "--max-steps"):
+            say(warning)
+        data = _data(result, keys) | {"env": recipe.label, "video": video and str(video)}
+        data["random"] = result.random and _data(result.random, keys)
+        lines = [f"{recipe.label}, {self.episodes} episodes", _table(data, keys)]
+        return Output(data, "\n".join(lines + [f"Video: {video}"] * bool(video)))
+
+    def _recipe(self, record: Record | None) -> Recipe:
+        kwargs = parse_pairs(self.env_kwargs)
+        if self.env is not None:
+            return Recipe.of(self.env, kwargs)
+        if record is None:
+            raise InputError(
+                f"{self.path} is a policy alone, which names no environment. Add --env."
+            )
+        own = recorded_env(record["env"], None, "env")
+        return Recipe.of(record["env"]["name"], own.kwargs | kwargs)
+
+    def _video_path(self) -> Path | None:
+        if self.video is None:
+            return None
+        beside = self.path if self.path.is_dir() else self.path.parent
+        path, *more = self.video or (beside / "video.gif",)
+        if more or path.suffix.lower() != ".gif":
+            names = " ".join(map(str, self.video))
+            raise InputError(f"--video {names} must name one .gif file. Try --video episode.gif.")
+        return path
+
+
+def _data(result: "Evaluation", keys: Sequence[str]) -> dict[str, Any]:
+    return {
+        "mean_return": result.mean_return,
+        "interval": result.interval,
+        "returns": result.returns,
+        "mean_length": result.mean_length,
+        "success_rate": result.success_rate,
+        "info": {k: v if math.isfinite(v) else None for k, v in result.info.items() if k in keys},
+    }
+
+
+def _table(data: dict[str, Any], keys: Sequence[str]) -> str:
+    def cells(scores: dict[str, Any]) -> dict[str, str]:
+        extras = {"success": scores["success_rate"]} | {
+            key: scores["info"].get(key) for key in keys
+        }
+        return {
+            "return": number(scores["mean_return"]),
+            "95% interval": " to ".join(map(number, scores["interval"])),
+            "length": number(scores["mean_length"]),
+        } | {name: number(value) for name, value in extras.items() if value is not None}
+
+    players = {name: cells(s) for name, s in (("policy", data), ("random", data["random"])) if s}
+    header = list(players["policy"])
+    rows = [[name, *(row.get(column, "") for column in header)] for name, row in players.items()]
+    return table([["", *header], *rows])
+
+
+def parse(arguments: Sequence[str]) -> Evaluate:
+    return parse_as(Evaluate, "evaluate", arguments)

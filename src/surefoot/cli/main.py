@@ -1,0 +1,74 @@
+"""The `surefoot` command: choosing a subcommand, and turning errors into exit codes."""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import NoReturn
+
+import surefoot
+from surefoot.base.errors import InputError, SurefootError, did_you_mean
+from surefoot.runs.progress import say
+
+COMMANDS = {
+    "train": "Train a policy with PPO.",
+    "resume": "Go on with a run from its last checkpoint.",
+    "evaluate": "Play episodes with a trained policy, beside a random one.",
+    "report": "Write an HTML report on one run, or compare several.",
+}
+
+
+def main() -> NoReturn:
+    sys.path.append(str(Path.cwd()))  # For users' package.module:name.
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line, and return its exit code. Errors in users' code pass through."""
+    name, *rest = arguments or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"surefoot {surefoot.__version__}" if name == "--version" else _usage())
+        return 0
+    try:
+        if name not in COMMANDS:
+            hint = did_you_mean(name, COMMANDS) or " See surefoot --help."
+            raise InputError(f"There is no command {name!r}.{hint}")
+        command = import_module(f"surefoot.cli.{name.replace('-', '_')}").parse(rest)
+        with _stdout_to_stderr() if command.json else contextlib.nullcontext():
+            output = command.run()
+    except SurefootError as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        return 130
+    print(json.dumps(output.data) if command.json else output.text)
+    return 0
+
+
+def _usage() -> str:
+    lines = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
+    return (
+        "usage: surefoot COMMAND [OPTIONS]\n\n"
+        "Improve things that can only be tried, not differentiated.\n\n"
+        f"commands:\n{lines}\n\n"
+        "Start with `surefoot train CartPole-v1`. For a command's options: surefoot COMMAND --help"
+    )
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep stdout for the JSON, whatever users' Python, C libraries or workers print."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        ctypes.CDLL(None).fflush(None)  # C's own buffer would otherwise come out at exit.
+        os.dup2(saved, 1)
+        os.close(saved)

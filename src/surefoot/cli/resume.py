@@ -1,0 +1,56 @@
+"""`surefoot resume`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from surefoot import api
+from surefoot.cli.common import Command, Count, Output, parse_as
+from surefoot.cli.summary import one_run, several_runs
+from surefoot.runs.folder import find_runs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Resume(Command):
+    """Go on with a run from its last checkpoint. This imports the code that the run names."""
+
+    path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
+    """A run, or a folder of runs such as --seeds makes."""
+    steps: Count = None
+    """A new total. Schedules stretch to it."""
+    max_seconds: float | None = None
+    """A time limit in place of the run's own."""
+    workers: int | None = None
+    """A worker count in place of the run's own."""
+    env: str | None = None
+    """The environment, if the run could not name it or it has moved."""
+    eval_env: str | None = None
+    """Likewise, evaluation's environment."""
+    network: str | None = None
+    """Likewise, your own network."""
+    optimizer: str | None = None
+    """Likewise, your own optimiser."""
+
+    def run(self) -> Output:
+        changes = {"max_seconds": self.max_seconds, "workers": self.workers}
+        summaries = [
+            api.resume_run(
+                run,
+                steps=self.steps,
+                changes={name: value for name, value in changes.items() if value is not None},
+                env=self.env,
+                eval_env=self.eval_env,
+                network=self.network,
+                optimizer=self.optimizer,
+            ).summary
+            for run in find_runs(self.path)
+        ]
+        single = summaries[0]["path"] == str(self.path)
+        return one_run(summaries[0]) if single else several_runs(self.path, summaries)
+
+
+def parse(arguments: Sequence[str]) -> Resume:
+    return parse_as(Resume, "resume", arguments)

@@ -1,0 +1,38 @@
+"""What `train` and `resume` print."""
+
+import shlex
+from pathlib import Path
+from typing import Any
+
+from surefoot import api
+from surefoot.base.text import number
+from surefoot.cli.common import Output
+from surefoot.runs.folder import REPORT
+from surefoot.runs.intervals import mean_and_margin
+
+
+def one_run(summary: dict[str, Any]) -> Output:
+    path = summary["path"]
+    lines = [
+        f"Reached {summary['steps']:,} steps in {summary['seconds']:.1f} s, of which "
+        f"{summary['compile_seconds']:.1f} s compiling ({summary['backend']} backend)."
+    ]
+    if summary["eval_return"] is not None:
+        lines.append(f"Evaluation return: {number(summary['eval_return'])}")
+    if summary["stopped_by"] == "max_seconds":
+        lines.append(f"Time ran out. To go on: surefoot resume {shlex.quote(path)}")
+    return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
+
+
+def several_runs(folder: Path, summaries: list[dict[str, Any]]) -> Output:
+    """Also writes the report that compares them."""
+    totals = {
+        key: sum(run[key] for run in summaries) for key in ("steps", "seconds", "compile_seconds")
+    }
+    data = totals | {"backend": summaries[0]["backend"], "path": str(folder), "runs": summaries}
+    lines = [f"{len(summaries)} runs took {totals['seconds']:.1f} s."]
+    if scores := [run["eval_return"] for run in summaries if run["eval_return"] is not None]:
+        mean, margin = mean_and_margin(scores)
+        each = ", ".join(map(number, scores))
+        lines.append(f"Evaluation return: {number(mean)} ± {number(margin)} (95% interval; {each})")
+    return Output(data, "\n".join([*lines, f"Runs: {folder}", f"Report: {api.report(folder)}"]))

@@ -1,0 +1,169 @@
+"""Playing whole episodes with a policy, to measure it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from surefoot.base.checks import whole_number
+from surefoot.base.errors import InputError
+from surefoot.base.seeds import derive_seed, stream
+from surefoot.envs.faults import Inspector
+from surefoot.envs.opening import open_pool
+from surefoot.envs.pool import Pool, PoolOptions
+from surefoot.envs.recipe import EnvLike, Recipe
+from surefoot.envs.workers import Supervision
+from surefoot.ppo.actor import make_actor
+from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.policy import Policy
+from surefoot.runs.intervals import mean_and_margin
+
+SUCCESS_KEYS = ("is_success", "success")
+
+Player = Callable[[np.ndarray, Any, Any], tuple[np.ndarray, Any]]
+"""From packed observations, masks and memory (None at first) to action rows and new memory."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """How a policy did, episode by episode."""
+
+    returns: list[float]
+    lengths: list[int]
+    infos: list[dict[str, float]]
+    """The numbers in each episode's last `info`."""
+    cut: int
+    """How many episodes had not ended by `max_steps`."""
+    random: "Evaluation | None" = None
+    """How uniformly random actions did from the same starts, if that was asked for."""
+
+    @property
+    def mean_return(self) -> float:
+        return float(np.mean(self.returns))
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% interval of `mean_return`."""
+        mean, margin = mean_and_margin(self.returns)
+        return float(mean - margin), float(mean + margin)
+
+    @property
+    def mean_length(self) -> float:
+        return float(np.mean(self.lengths))
+
+    @property
+    def success_rate(self) -> float | None:
+        """The share of episodes whose last `info` has a true `is_success` or `success`."""
+        key = next((key for key in SUCCESS_KEYS if key in self.info), None)
+        return None if key is None else float(np.mean([bool(i.get(key)) for i in self.infos]))
+
+    @property
+    def info(self) -> dict[str, float]:
+        """The mean of each number in the last `info`, over the episodes that have it."""
+        keys = dict.fromkeys(key for info in self.infos for key in info)
+        return {key: float(np.mean([i[key] for i in self.infos if key in i])) for key in keys}
+
+    def __repr__(self) -> str:
+        low, high = self.interval
+        spread = f"interval=({low:.6g}, {high:.6g}), episodes={len(self.returns)}"
+        return f"Evaluation(mean_return={self.mean_return:.6g}, {spread})"
+
+
+def evaluate(
+    policy: Policy,
+    env: EnvLike | Recipe,
+    episodes: int = 20,
+    *,
+    seed: int = 0,
+    deterministic: bool = True,
+    baseline: bool = False,
+    max_steps: int = 10_000,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> Evaluation:
+    """Play `episodes` episodes on the original environment, never on a compiled twin.
+
+    An episode that has not ended by `max_steps` is cut. `baseline` plays random actions as well.
+    """
+    if not isinstance(policy, Policy):
+        raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
+    episodes = whole_number("episodes", episodes, least=1)
+    seed, max_steps = (
+        whole_number("seed", seed, least=0),
+        whole_number("max_steps", max_steps, least=1),
+    )
+    recipe = Recipe.of(env, env_kwargs)
+    with contextlib.closing(open_for(policy.agent.blueprint, recipe, range(1))) as pool:
+        rng = stream(seed, "evaluation actions")
+        player = policy_player(policy, None if deterministic else rng)
+        result = play(player, pool, recipe.label, episodes, seed, max_steps)
+        if not baseline:
+            return result
+
+        def flail(observation: np.ndarray, mask: Any, _: None) -> tuple[np.ndarray, None]:
+            return pool.actions.draw_uniform(rng, len(observation), mask), None
+
+        return dataclasses.replace(
+            result, random=play(flail, pool, recipe.label, episodes, seed, max_steps)
+        )
+
+
+def open_for(
+    blueprint: Blueprint, recipe: Recipe, indices: range, supervision: Supervision | None = None
+) -> Pool:
+    """A pool that policies of this shape can play in."""
+    options = PoolOptions(blueprint.rescale_actions, blueprint.masked)
+    pool = open_pool(recipe, indices, options, supervision)
+    try:
+        blueprint.check_fits(pool.observations, pool.actions, recipe.label)
+    except InputError:
+        pool.close()
+        raise
+    return pool
+
+
+def policy_player(policy: Policy, rng: np.random.Generator | None = None) -> Player:
+    """Plays the likeliest actions; or, given `rng`, sampled ones."""
+    actor, actions = make_actor(policy.agent), policy.agent.blueprint.actions
+
+    def player(observation: np.ndarray, mask: Any, memory: Any) -> tuple[np.ndarray, Any]:
+        batch = (len(observation),)
+        noise = actions.no_noise(batch) if rng is None else actions.draw_noise(rng, batch)
+        memory = policy.agent.blank_memory(*batch) if memory is None else memory
+        return actor(observation, mask, memory, noise)
+
+    return player
+
+
+def play(
+    player: Player, pool: Pool, label: str, episodes: int, seed: int, max_steps: int
+) -> Evaluation:
+    """Rounds of one episode in each environment. Taking whichever end first would favour short ones."""
+    inspector = Inspector(f"{label} in evaluation", pool.observations, pool.actions)
+    played: list[tuple[float, int, dict[str, float] | None]] = []
+    steps = 0
+    while len(played) < episodes:
+        view, memory = pool.reset(derive_seed(seed, "evaluation", len(played))), None
+        inspector.check_view(view, steps)
+        count = min(pool.size, episodes - len(played))
+        playing = np.arange(pool.size) < count
+        returns, lengths, infos = np.zeros(pool.size), np.zeros(pool.size, int), {}
+        while np.count_nonzero(playing):
+            rows, memory = player(*view, memory)
+            step = pool.step(rows)
+            inspector.check_step(step, steps)
+            view, steps = step.view, steps + pool.size
+            returns += playing * step.reward
+            lengths += playing
+            for index in np.flatnonzero(playing > step.valid):  # Its worker crashed: start over.
+                returns[index] = lengths[index] = 0
+                memory = None if memory is None else np.where(step.valid[:, None], memory, 0)
+            for index, info in step.final_info.items():
+                if playing[index]:
+                    infos[index], playing[index] = info, False
+            playing &= lengths < max_steps
+        played += [(float(returns[i]), int(lengths[i]), infos.get(i)) for i in range(count)]
+    totals, durations, lasts = map(list, zip(*played, strict=True))
+    return Evaluation(totals, durations, [last or {} for last in lasts], cut=lasts.count(None))

@@ -1,0 +1,116 @@
+"""All that defines a PPO run, and its form in `run.json`."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from surefoot.base.checks import check_names
+from surefoot.base.errors import InputError
+from surefoot.base.user_code import importable_name
+from surefoot.envs.recipe import EnvLike, Recipe, is_instance
+from surefoot.ppo.config import PPOConfig
+from surefoot.runs.files import damaged
+from surefoot.runs.folder import RECORD, Record, read_record
+
+KIND = "ppo"
+UNNAMED = "(no importable name)"
+_KEYS = {
+    "env",
+    "eval_env",
+    "seed",
+    "steps",
+    "config",
+    "backend",
+    "network",
+    "optimizer",
+    "init",
+    "versions",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    env: Recipe
+    eval_env: Recipe | None = None
+    seed: int = 0
+    steps: int | None = None
+    config: PPOConfig | None = None
+    network: Any = None
+    optimizer: Any = None
+    init: Any = None
+    """A policy, or the path of one."""
+
+    def to_record(
+        self, *, steps: int, config: PPOConfig, backend: str, custom_network: bool
+    ) -> Record:
+        """The record, given what the trainer settled."""
+        return {
+            "kind": KIND,
+            "env": self.env.to_json(),
+            "eval_env": self.eval_env and self.eval_env.to_json(),
+            "seed": int(self.seed),
+            "steps": steps,
+            "backend": backend,
+            "network": (importable_name(self.network) or UNNAMED) if custom_network else None,
+            "optimizer": None
+            if self.optimizer is None
+            else importable_name(self.optimizer) or UNNAMED,
+            "init": None if self.init is None else str(self.init),
+            "config": dataclasses.asdict(config),
+        }
+
+    @classmethod
+    def from_record(
+        cls,
+        record: Record,
+        *,
+        env: EnvLike | None = None,
+        eval_env: EnvLike | None = None,
+        network: Any = None,
+        optimizer: Any = None,
+    ) -> Self:
+        """The job again. The arguments stand in for what the record names, or could not name."""
+        check_names(record["config"], PPOConfig.names(), where=f"The config in {RECORD}")
+        evaluates = eval_env is not None or record["eval_env"] is not None
+        return cls(
+            env=recorded_env(record["env"], env, "env"),
+            eval_env=recorded_env(record["eval_env"], eval_env, "eval_env") if evaluates else None,
+            seed=record["seed"],
+            steps=record["steps"],
+            config=PPOConfig(**record["config"] | {"backend": record["backend"]}),
+            network=recorded(record["network"], network, "network"),
+            optimizer=recorded(record["optimizer"], optimizer, "optimizer"),
+        )
+
+
+def read_job_record(path: Path) -> Record:
+    record = read_record(path)
+    if missing := _KEYS - record.keys():
+        raise damaged(path / RECORD, f"it lacks {', '.join(sorted(missing))}")
+    return record
+
+
+def recorded(name: str | None, given: Any, argument: str) -> Any:
+    """`given`, or else the name that the run recorded for it."""
+    if given is None and name == UNNAMED:
+        raise InputError(
+            f"This run's {argument} had no importable name, so pass it again: {argument}=... in "
+            f"Python, or --{argument.replace('_', '-')} file.py:name."
+        )
+    return name if given is None else given
+
+
+def recorded_env(saved: Record | None, given: EnvLike | None, argument: str) -> Recipe:
+    saved = saved or {"name": None, "kwargs": {}}
+    env = recorded(saved["name"] or UNNAMED, given, argument)
+    return Recipe.of(env, None if is_instance(env) else saved["kwargs"])
+
+
+def evaluation_recipe(
+    env: EnvLike, env_kwargs: Any, eval_env: EnvLike | None, eval_kwargs: Any
+) -> Recipe | None:
+    """Where evaluation plays; None for copies of the training environment."""
+    if eval_env is not None and (eval_env is not env or eval_kwargs or env_kwargs):
+        return Recipe.of(eval_env, eval_kwargs)
+    return Recipe.of(env, {**(env_kwargs or {}), **eval_kwargs}) if eval_kwargs else None

@@ -1,0 +1,100 @@
+"""Evaluation at intervals during training."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+from surefoot.base.errors import did_you_mean
+from surefoot.base.seeds import derive_seed
+from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.pool import Pool
+from surefoot.envs.recipe import Recipe
+from surefoot.envs.workers import Supervision
+from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.config import PPOConfig
+from surefoot.ppo.evaluation import Evaluation, open_for, play, policy_player
+from surefoot.ppo.policy import Policy
+from surefoot.runs.metrics import Row
+
+MIN_INTERVAL = 20_000
+
+
+class Validator:
+    """Plays the same episodes each time, in environments of its own, so training is undisturbed.
+
+    `shared` says that `recipe` is the training environment's. If that cannot be copied, it is
+    played only once training is over.
+    """
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        blueprint: Blueprint,
+        config: PPOConfig,
+        *,
+        shared: bool,
+        steps: int,
+        seed: int,
+        use_workers: bool,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._config, self._label, self._notify = config, recipe.label, notify
+        self._seed = derive_seed(seed, "validation")  # Not the episodes that `evaluate` plays.
+        self._interval = config.eval_every or max(steps // 10, MIN_INTERVAL)
+        self._warned: set[str] = set()
+        self._pool: Pool | None = None
+        single = not isinstance(recipe.live, CompiledEnv | None)
+        self._only_last = shared and single
+        if not config.eval_episodes:
+            return
+        if self._only_last:
+            notify(
+                f"{recipe.label} cannot be copied, so it is evaluated only at the end. Give an eval_env for more."
+            )
+        rounds = math.ceil(config.eval_episodes / config.num_envs)
+        indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
+        workers = config.workers if use_workers and not single else 0
+        supervision = Supervision(workers, config.step_timeout, config.worker_restarts, notify)
+        self._pool = open_for(blueprint, recipe, indices, supervision)
+
+    def due(self, before: int, after: int, *, last: bool) -> bool:
+        """Whether the update that went from step `before` to step `after` is evaluated."""
+        crossed = after // self._interval > before // self._interval
+        return self._pool is not None and (last or (crossed and not self._only_last))
+
+    def measure(self, policy: Policy) -> Row:
+        assert self._pool is not None
+        config, player = self._config, policy_player(policy)
+        result = play(
+            player, self._pool, self._label, config.eval_episodes, self._seed, config.eval_max_steps
+        )
+        for warning in caveats(result, config.info_keys, "eval_max_steps"):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._notify(warning)
+        row = {"eval_return": result.mean_return, "eval_length": result.mean_length}
+        if result.success_rate is not None:
+            row["eval_success_rate"] = result.success_rate
+        return row | {f"eval_info/{k}": v for k, v in result.info.items() if k in config.info_keys}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._pool is not None:
+            self._pool.close()
+
+
+def caveats(result: Evaluation, info_keys: tuple[str, ...], limit_name: str) -> list[str]:
+    """What the user should know before trusting `result`."""
+    warnings = [
+        f"No evaluation episode ended with a number under info[{key!r}].{did_you_mean(key, map(str, result.info))}"
+        for key in info_keys
+        if key not in result.info
+    ]
+    if result.cut:
+        warnings.append(
+            f"Evaluation episodes were cut at {max(result.lengths):,} steps. Give the environment "
+            f"a time limit, or raise {limit_name}."
+        )
+    return warnings

@@ -1,0 +1,59 @@
+"""Charts as inline SVG. Titles and legends are left to the page, where users' names stay text."""
+
+import io
+from collections.abc import Mapping
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from surefoot.runs.curves import Curve
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
+_DASHES = ("solid", "dashed", "dotted")
+_STYLE: dict = {
+    "svg.fonttype": "none",
+    "font.size": 10,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#999999",
+    "axes.formatter.useoffset": False,
+    "axes.formatter.limits": (-4, 6),
+    "axes.grid": True,
+    "grid.color": "#ececec",
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+}
+
+
+def line_style(index: int) -> tuple[str, str]:
+    """The colour and dash of the `index`th line, in words that matplotlib and CSS both know."""
+    return COLORS[index % len(COLORS)], _DASHES[index // len(COLORS) % len(_DASHES)]
+
+
+def line_chart(curves: Mapping[int, Curve], *, large: bool = False) -> str:
+    """Curves against steps, each in the style of its index and with its interval shaded."""
+    width, height = (6.0, 3.4) if large else (4.0, 2.5)
+    with matplotlib.rc_context(_STYLE):
+        figure = Figure(figsize=(width, height))
+        axes = figure.add_axes((0.7 / width, 0.5 / height, 1 - 0.9 / width, 1 - 0.7 / height))
+        for index, (steps, values, margins) in curves.items():
+            color, dash = line_style(index)
+            marker = "o" if len(steps) <= 20 else ""
+            axes.plot(steps, values, color=color, linestyle=dash, marker=marker, markersize=3.5)
+            if margins is not None:
+                axes.fill_between(
+                    steps, values - margins, values + margins, color=color, alpha=0.15, lw=0
+                )
+        axes.set_xlim(left=0)
+        axes.set_xlabel("steps")
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(5 if large else 4, steps=[1, 2, 2.5, 5, 10]))
+        svg = io.StringIO()
+        figure.savefig(
+            svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        )
+    text = svg.getvalue()
+    return text[text.index("<svg") :]

@@ -1,0 +1,156 @@
+"""The run folder: making one, finding one, and being its only writer."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import platform
+import re
+import shutil
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Self
+
+from surefoot.base.errors import InputError, did_you_mean
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from surefoot.runs.files import FORMAT_VERSION, check_format, damaged, replace_file, writing
+
+RECORD = "run.json"
+CHECKPOINT = "checkpoint.safetensors"
+BEST = "best.safetensors"
+METRICS = "metrics.jsonl"
+REPORT = "report.html"
+_LOCK = ".lock"
+
+Record = dict[str, Any]
+"""What `run.json` holds: the kind of run, and all that is needed to go on with it."""
+
+
+class RunFolder:
+    """A run folder, locked against other writers until it is closed or the process ends."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with writing(path):
+            self._lock = (path / _LOCK).open("ab")
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._lock.close()
+            raise InputError(
+                f"Another process is writing to {path}. Wait for it, or stop it."
+            ) from None
+
+    @classmethod
+    def create(cls, path: Path, record: Record, first: Checkpoint) -> Self:
+        """Make a run. A new folder appears all at once, so that it can always be resumed."""
+        check_vacant(path)
+        staging = path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}.partial")
+        with contextlib.ExitStack() as on_failure, writing(path):
+            staging.mkdir(parents=True, exist_ok=True)
+            if staging != path:
+                on_failure.callback(shutil.rmtree, staging, ignore_errors=True)
+            folder = on_failure.enter_context(cls(staging))
+            check_vacant(path)  # Again, now that nobody else can be part of the way in.
+            write_checkpoint(staging / CHECKPOINT, first)
+            folder.write_record(record | {"versions": _versions()})
+            if staging != path:
+                folder.path = staging.rename(path)
+            on_failure.pop_all()
+        return folder
+
+    def write_record(self, record: Record) -> None:
+        text = json.dumps({"format": FORMAT_VERSION} | record, indent=2)
+        replace_file(self.path / RECORD, text.encode() + b"\n")
+
+    def read_checkpoint(self) -> Checkpoint:
+        try:
+            return read_checkpoint(self.path / CHECKPOINT)
+        except InputError as error:
+            best = self.path / BEST
+            way_out = f" A new run can start from the best policy: --init {best}" * best.exists()
+            raise InputError(f"{error}{way_out}") from None
+
+    def sweep(self) -> None:
+        """Remove the half-written files that a killed writer left."""
+        for partial in self.path.glob(".*.partial"):
+            partial.unlink(missing_ok=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.close()
+
+
+def check_vacant(path: Path) -> None:
+    """Refuse a place where a new run would overwrite something, or could not be made."""
+    if (path / RECORD).exists():
+        raise InputError(f"{path} already holds a run. Resume it, or choose another folder.")
+    nearest = next(place for place in (path, *path.parents) if place.exists())
+    if not nearest.is_dir():
+        raise InputError(f"{nearest} is a file, so {path} cannot be a run folder. Choose another.")
+    if path.exists() and any(entry.name != _LOCK for entry in path.iterdir()):
+        raise InputError(f"{path} is not empty. Choose a new or an empty folder.")
+
+
+def vacant_path(label: str) -> Path:
+    """The first of runs/<label>-1, -2 and so on that does not exist."""
+    stem = re.sub(r"[^\w.-]+", "-", label.rpartition("/")[2]).strip("-.")
+    paths = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
+
+
+def find_runs(path: Path) -> list[Path]:
+    """`path` if it is a run; otherwise the runs below it, such as those of `--seeds`."""
+    if (path / RECORD).is_file():
+        return [path]
+    records = [*path.glob(f"[!.]*/{RECORD}"), *path.glob(f"[!.]*/[!.]*/{RECORD}")]
+    if not records:
+        raise _not_a_run(path)
+    return sorted((record.parent for record in records), key=_natural_order)
+
+
+def read_record(path: Path) -> Record:
+    file = path / RECORD
+    if not file.is_file():
+        inner = find_runs(path)
+        raise InputError(f"{path} holds {len(inner)} runs. Name one of them, such as {inner[0]}.")
+    try:
+        record = json.loads(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise damaged(file, error) from None
+    if not isinstance(record, dict) or "kind" not in record:
+        raise damaged(file, "it names no kind of run")
+    check_format(file, record.get("format"))
+    return record
+
+
+def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
+    """A policy file; or a run's latest or `best` policy."""
+    if path.is_file():
+        return read_checkpoint(path)
+    read_record(path)
+    if best and not (path / BEST).exists():
+        raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
+    return read_checkpoint(path / (BEST if best else CHECKPOINT))
+
+
+def _not_a_run(path: Path) -> InputError:
+    if path.exists():
+        return InputError(f"{path} is not a run folder: it has no {RECORD}.")
+    near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+    return InputError(f"There is no run or policy at {path}.{near}")
+
+
+def _natural_order(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy"):
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,78 @@
+"""The report builder: one self-contained HTML page. All text that goes in is escaped."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from surefoot.runs.charts import line_chart, line_style
+from surefoot.runs.curves import Curve
+from surefoot.runs.files import replace_file
+
+_CSS = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1180px; margin: 2em auto;
+       padding: 0 1em; background: #fff }
+h1 { font-size: 1.6em; overflow-wrap: anywhere } h2 { font-size: 1.2em; margin-top: 1.8em }
+p, small { color: #555 } .scroll { overflow-x: auto }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3em .9em; border-bottom: 1px solid #e4e4e4; text-align: right }
+th:first-child, td:first-child { text-align: left; padding-left: 0 }
+.charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
+.large { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+figure { margin: 0 } figure svg { width: 100%; height: auto } small { display: block }
+.legend span { margin-right: 1.5em; display: inline-block }
+.legend i { display: inline-block; width: 1.6em; margin-right: .4em; vertical-align: middle }
+"""
+
+
+class Chart(NamedTuple):
+    title: str
+    note: str
+    curves: Mapping[int, Curve]
+    """By position in the legend."""
+
+
+class Page:
+    def __init__(self, title: str) -> None:
+        self._title = escape(title)
+        self._parts = [f"<h1>{self._title}</h1>"]
+
+    def heading(self, text: str) -> None:
+        self._parts.append(f"<h2>{escape(text)}</h2>")
+
+    def paragraph(self, text: str) -> None:
+        self._parts.append(f"<p>{escape(text)}</p>")
+
+    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+        def line(tag: str, cells: Sequence[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        lines = [line("th", header), *(line("td", row) for row in rows)]
+        self._parts.append(f'<div class="scroll"><table>{"".join(lines)}</table></div>')
+
+    def legend(self, names: Iterable[str]) -> None:
+        entries = (
+            '<span><i style="border-top: 3px {} {}"></i>{}</span>'.format(
+                *line_style(index), escape(name)
+            )
+            for index, name in enumerate(names)
+        )
+        self._parts.append(f'<p class="legend">{"".join(entries)}</p>')
+
+    def charts(self, charts: Iterable[Chart], *, large: bool = False) -> None:
+        figures = (
+            f"<figure><figcaption><b>{escape(title)}</b><small>{escape(note)}</small></figcaption>"
+            f"{line_chart(curves, large=large)}</figure>"
+            for title, note, curves in charts
+            if curves
+        )
+        self._parts.append(f'<div class="charts{" large" * large}">{"".join(figures)}</div>')
+
+    def write(self, path: Path) -> None:
+        head = (
+            '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            f"<title>{self._title}</title><style>{_CSS}</style><body>"
+        )
+        html = "\n".join([head, *self._parts, "</body></html>\n"])
+        replace_file(path, html.encode(errors="replace"))

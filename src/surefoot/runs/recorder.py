@@ -1,0 +1,67 @@
+"""What a training loop writes to its run folder as it goes."""
+
+import math
+import time
+from typing import Self
+
+from surefoot.base.errors import InputError
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, RunFolder
+from surefoot.runs.metrics import MetricsLog, Row
+from surefoot.runs.tensorboard import TensorBoard
+
+
+class Recorder:
+    """Goes on from the checkpoint `last`. Each checkpoint notes how far the metrics had got."""
+
+    def __init__(
+        self, folder: RunFolder, last: Checkpoint, *, checkpoint_seconds: float, tensorboard: bool
+    ) -> None:
+        self.path, self._interval = folder.path, checkpoint_seconds
+        self._best_score = self._read_best_score()
+        self._log = MetricsLog(self.path / METRICS, last.notes.get("metrics_bytes", 0))
+        self._board = TensorBoard(self.path, last.notes["steps"]) if tensorboard else None
+        self._saved_at = time.monotonic()
+        self._began = self._saved_at - last.notes.get("seconds", 0.0)
+        folder.sweep()
+
+    @property
+    def checkpoint_due(self) -> bool:
+        return time.monotonic() - self._saved_at >= self._interval
+
+    def log(self, row: Row) -> None:
+        self._log.append(row | {"seconds": self._seconds()})
+        if self._board is not None:
+            self._board.write(row)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        self._log.sync()  # The rows must be on the disk before a checkpoint that counts on them.
+        notes = checkpoint.notes | {"metrics_bytes": self._log.size, "seconds": self._seconds()}
+        write_checkpoint(self.path / CHECKPOINT, checkpoint._replace(notes=notes))
+        self._saved_at = time.monotonic()
+
+    def offer_best(self, policy: Checkpoint, score: float, step: int) -> None:
+        """Keep `policy` unless an earlier one scored higher."""
+        if score >= self._best_score:
+            notes = policy.notes | {"score": score, "steps": step}
+            write_checkpoint(self.path / BEST, policy._replace(notes=notes))
+            self._best_score = score
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._log.close()
+        if self._board is not None:
+            self._board.close()
+
+    def _seconds(self) -> float:
+        return round(time.monotonic() - self._began, 3)
+
+    def _read_best_score(self) -> float:
+        if not (self.path / BEST).exists():
+            return -math.inf
+        try:
+            return float(read_checkpoint(self.path / BEST).notes["score"])
+        except InputError as error:
+            raise InputError(f"{error} Move that file away to go on without it.") from None
