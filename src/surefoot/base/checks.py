@@ -1,7 +1,6 @@
 """Checks on settings. Every error gives the value, the rule and a way out."""
 
 import dataclasses
-import math
 from collections.abc import Iterable
 from numbers import Real
 from types import NoneType, UnionType
@@ -34,8 +33,14 @@ def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> No
             raise InputError(f"{where} has no setting {name!r}.{hint}")
 
 
+def finite_number(name: str, value: Any) -> float:
+    number = _convert(value, float)
+    require(number is not _WRONG, name, value, "be a finite number", 1.0)
+    return float(number)
+
+
 def convert_fields(config: Any) -> None:
-    """Give each field of a frozen dataclass its declared type: 1e5 for an int, a list for a tuple."""
+    """Give each field of a frozen dataclass its declared type; 1e5 will do for an int."""
     hints = get_type_hints(type(config))
     for field in dataclasses.fields(config):
         value, hint = getattr(config, field.name), hints[field.name]
@@ -63,7 +68,7 @@ def _convert(value: Any, hint: Any) -> Any:
         return bool(value) if hint is bool else _WRONG
     if hint in (int, float):
         fits = (
-            isinstance(value, Real) and math.isfinite(value) and (hint is float or value % 1 == 0)
+            isinstance(value, Real) and -1e300 < value < 1e300 and (hint is float or value % 1 == 0)
         )
         return hint(value) if fits else _WRONG
     return value if isinstance(value, hint) else _WRONG

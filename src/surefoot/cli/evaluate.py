@@ -15,6 +15,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.text import number
 from surefoot.cli.common import Command, Output, Pairs, parse_as, table
 from surefoot.envs.recipe import Recipe
+from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import read_job_record, recorded, recorded_env
 from surefoot.runs.folder import Record
 from surefoot.runs.progress import say
@@ -54,7 +55,7 @@ class Evaluate(Command):
 
     def run(self) -> Output:
         record = None if self.path.is_file() else read_job_record(self.path)
-        config = record["config"] if record else {"info_keys": (), "eval_max_steps": 10_000}
+        config = PPOConfig(**record["config"]) if record else PPOConfig()
         recipe, video = self._recipe(record), self._video_path()
         whole_number("episodes", self.episodes, least=1)
         network = recorded(record["network"] if record else None, self.network, "network")
@@ -72,9 +73,9 @@ class Evaluate(Command):
             seed=self.seed,
             deterministic=self.deterministic,
             baseline=self.baseline,
-            max_steps=config["eval_max_steps"] if self.max_steps is None else self.max_steps,
+            max_steps=config.eval_max_steps if self.max_steps is None else self.max_steps,
         )
-        keys = self.info_keys or tuple(config["info_keys"])
+        keys = self.info_keys or config.info_keys
         for warning in caveats(result, keys, "--max-steps"):
             say(warning)
         data = _data(result, keys) | {"env": recipe.label, "video": video and str(video)}

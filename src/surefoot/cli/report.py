@@ -13,7 +13,7 @@ from surefoot.cli.common import Command, Output, parse_as
 
 @dataclass(frozen=True, kw_only=True)
 class Report(Command):
-    """Write an HTML report. Runs that differ only in their seed are shown as a mean and interval."""
+    """Write an HTML report. Runs that differ only in their seed show as a mean and interval."""
 
     paths: Annotated[tyro.conf.Positional[tuple[Path, ...]], tyro.conf.arg(metavar="DIR [DIR ...]")]
     """Runs, or folders of runs."""

@@ -22,7 +22,7 @@ from surefoot.runs.folder import check_vacant, vacant_path
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(PPOConfig):
-    """Flags win over --config, and that over the task's preset. Defaults shown are for a task with none."""
+    """Flags win over --config, and that over the task's preset, and that over these defaults."""
 
     def __post_init__(self) -> None:
         """Unchecked, since only preset, file and flags together need to make sense."""

@@ -4,13 +4,16 @@ XLA spends about ten milliseconds compiling each small operation. So what happen
 is done in NumPy, and only what happens once a minibatch is compiled, from the same source.
 """
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-Array = jax.Array | np.ndarray
+if TYPE_CHECKING:
+    Array = Any  # The two libraries' stubs agree on too little.
+else:
+    Array = jax.Array | np.ndarray
 
 
 def namespace(*arrays: Any) -> Any:

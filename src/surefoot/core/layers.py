@@ -69,7 +69,7 @@ def dense_stack(rng: np.random.Generator, sizes: Sequence[int]) -> tuple[Dense, 
 
 
 class LSTM(NamedTuple):
-    """An LSTM whose memory is one row: the output, then the cell. Gates are in the order i, f, g, o."""
+    """An LSTM whose memory is one row, the output and then the cell. Gates go i, f, g, o."""
 
     input: Dense
     recurrent: Float[Array, "gates size"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,7 +72,7 @@ class Head(NamedTuple):
 
 
 class ActorCritic(NamedTuple):
-    """The built-in network. With two trunks, memory holds the actor's half and then the critic's."""
+    """The built-in network. With two trunks, memory is the actor's half and then the critic's."""
 
     actor: Head
     critic: Head
@@ -115,6 +116,10 @@ class UserNetwork(ArraysOnly):
     `(outputs, value, memory)`. `x` is the feature vector, or `Inputs` where there are images.
     """
 
+    def __init__(self, module: Any) -> None:
+        # Dropout would make the policy that is updated differ from the one that acted.
+        super().__init__(eqx.nn.inference_mode(module))
+
     @property
     def memory_size(self) -> int:
         return int(getattr(self.module, "memory_size", 0))
@@ -123,12 +128,12 @@ class UserNetwork(ArraysOnly):
         if ended is None or memory is None:
             return self._batched(inputs, memory)
 
-        def step(memory: Array, now: tuple[Inputs, Array]) -> tuple[Array, tuple[Array, Array]]:
+        def step(memory: Any, now: Any) -> tuple[Any, tuple[Array, Array]]:
             outputs, value, memory = self._batched(now[0], memory)
             return forget(memory, now[1]), (outputs, value)
 
-        memory, (outputs, value) = jax.lax.scan(step, memory, (inputs, ended))
-        return outputs, value, memory
+        last, (outputs, value) = jax.lax.scan(step, memory, (inputs, ended))
+        return outputs, value, last
 
     def _batched(self, inputs: Inputs, memory: Memory) -> Any:
         call = self._single

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -10,7 +10,9 @@ import optax
 
 from surefoot.base.errors import InputError
 
-UserOptimizer = optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
+UserOptimizer: TypeAlias = (
+    optax.GradientTransformation | Callable[[float], optax.GradientTransformation]
+)
 """A ready optimiser, or a function from a learning rate to one, such as `optax.adamw`."""
 
 

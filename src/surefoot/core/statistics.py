@@ -68,7 +68,9 @@ class Moments(NamedTuple):
         variance = weights @ (offsets - shift) ** 2
         share = count / xp.maximum(self.seen + count, 1)
         variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
-        return self._make(map(xp.asarray, (self.seen + count, self.mean + share * shift, variance)))
+        return type(self)(
+            *map(xp.asarray, (self.seen + count, self.mean + share * shift, variance))
+        )
 
     @property
     def std(self) -> Float[Array, "*feature"]:

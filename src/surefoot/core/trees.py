@@ -49,7 +49,7 @@ def from_arrays(like: Tree, arrays: Mapping[str, np.ndarray], prefix: str) -> Tr
             )
 
     def restore(path: tuple[Any, ...], leaf: Any) -> Any:
-        array = arrays[_name(prefix, path)]
+        array: Any = arrays[_name(prefix, path)]
         return (
             jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
             if _is_key(leaf)

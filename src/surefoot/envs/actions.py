@@ -147,7 +147,8 @@ def _mapping(part: Part, rescale: bool) -> tuple[np.ndarray, ...]:
         starts, counts = options(part)
         return starts, np.ones_like(counts), starts, starts + counts - 1
     # Keep within what the dtype holds, and what float64 rounds back into it.
-    limit = float(np.finfo(part.dtype).max) if part.low.dtype.kind == "f" else 2.0**53
+    dtype: Any = part.dtype
+    limit = float(np.finfo(dtype).max) if dtype.kind == "f" else 2.0**53
     low, high = (
         np.clip(b.ravel().astype(np.float64), -limit, limit) for b in (part.low, part.high)
     )

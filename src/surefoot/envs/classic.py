@@ -13,6 +13,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 from jaxtyping import Array
 
+from surefoot.base.checks import finite_number
 from surefoot.envs.compiled import CompiledEnv, Outcome
 
 
@@ -74,7 +75,7 @@ class Pendulum(Twin):
     max_episode_steps = 200
 
     def __init__(self, g: float = 10.0) -> None:
-        self.params = np.float32(g)
+        self.params = np.float32(finite_number("g", g))
 
     def observe(self, state: Array) -> Array:
         return jnp.stack([jnp.cos(state[0]), jnp.sin(state[0]), state[1]])
@@ -142,7 +143,7 @@ class MountainCar(Twin):
     max_episode_steps = 200
 
     def __init__(self, goal_velocity: float = 0.0) -> None:
-        self.params = np.float32(goal_velocity)
+        self.params = np.float32(finite_number("goal_velocity", goal_velocity))
 
     def reset(self, key: Array, params: Any) -> tuple[Array, Array]:
         state = jnp.array([jax.random.uniform(key, minval=-0.6, maxval=-0.4), 0.0])

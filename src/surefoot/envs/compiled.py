@@ -39,7 +39,7 @@ class CompiledEnv(ABC):
 
     @abstractmethod
     def step(self, key: Any, state: Any, action: Any, params: Any) -> Outcome:
-        """Apply an action, which always lies in `action_space`. Do not reset at an episode's end."""
+        """Apply an action, which always lies in `action_space`. Do not reset when done."""
 
     def action_masks(self, state: Any, params: Any) -> Any:
         """Flags for the options that are allowed in `state`; None if all always are."""

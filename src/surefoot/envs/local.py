@@ -55,10 +55,10 @@ class LocalPool:
         masks, restarts, final_info = [], {}, {}
         for index, action in enumerate(self.actions.decode_each(rows)):
             env = self.envs[index]
-            result = env.step(action)
+            result: Any = env.step(action)
             try:
                 observation, gain, terminal, cut, info = result
-                reward[index] = gain if isinstance(gain, float) else np.reshape(gain, ())
+                reward[index] = gain if isinstance(gain, float) else float(np.asarray(gain).item())
             except (TypeError, ValueError):
                 raise InputError(
                     f"{env}.step must return (observation, reward, terminated, truncated, info) "

@@ -58,7 +58,7 @@ def pack_mask(
     return flags
 
 
-def blocked(masks: np.ndarray, actions: ActionLayout) -> np.ndarray:
+def blocked(masks: np.ndarray, actions: ActionLayout) -> Any:
     """For each packed mask, whether it leaves some choice with no option."""
     starts = np.cumsum([0, *actions.counts[:-1]])
     return ~np.logical_or.reduceat(masks, starts, axis=-1).all(axis=-1)

@@ -18,7 +18,7 @@ def open_for_training(
     recipe: Recipe, count: int, options: PoolOptions, supervision: Supervision, backend: str
 ) -> Pool | CompiledEnv:
     """The compiled environment where `backend` allows and there is one; otherwise a pool."""
-    first = None
+    first: Instance | None = None
     if backend != "gymnasium":
         if recipe.spec is not None:
             first = find_twin(recipe.spec, recipe.kwargs)

@@ -176,7 +176,8 @@ def _find_spec(name: str) -> EnvSpec:
     spec = gymnasium.registry[env_id]
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         # A worker has another __main__, so it needs the class itself.
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

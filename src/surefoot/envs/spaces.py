@@ -64,6 +64,7 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
         return {"type": "Tuple", "items": [space_to_json(child) for child in space]}
     if isinstance(space, MultiBinary):
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist()}
+    fields: dict[str, Any]
     if isinstance(space, Box):
         low, high = _bound_to_json(space.low), _bound_to_json(space.high)
         fields = {"type": "Box", "shape": list(space.shape), "low": low, "high": high}

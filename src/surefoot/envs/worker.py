@@ -38,7 +38,7 @@ def serve(parent: Connection) -> None:
 
 def _next_request(parent: Connection) -> tuple[str, object] | None:
     try:
-        return parent.recv()  # type: ignore[no-any-return]
+        return parent.recv()
     except (EOFError, ConnectionError):
         return None
 

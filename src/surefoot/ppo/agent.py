@@ -102,7 +102,7 @@ def act(agent: Agent, observation: Array, mask: Any, memory: Memory, noise: Arra
 def bind(function: Callable[..., Any], agent: Agent) -> Callable[..., Any]:
     """`function(agent, ...)`, jitted, as a function of the remaining arguments.
 
-    The agent is taken apart once: doing so on every call would cost more than a small network's step does.
+    The agent is taken apart once; on every call, that would cost more than a small network.
     """
     leaves, structure = jax.tree.flatten(agent)
     return partial(_on_leaves(function, structure), leaves)
@@ -138,8 +138,7 @@ def _adopt(network: Any, blueprint: Blueprint, rng: np.random.Generator) -> User
             f"network={network!r} must be a callable Equinox module, or a function "
             "(inputs, outputs, key) that returns one."
         )
-    # Dropout would make the policy that is updated differ from the one that acted.
-    adopted = UserNetwork(eqx.nn.inference_mode(network))
+    adopted = UserNetwork(network)
     size = adopted.memory_size
     if blueprint.recurrent and not size:
         raise InputError(

@@ -101,7 +101,7 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        fields = saved | {"hidden_sizes": tuple(saved["hidden_sizes"])}
+        fields: dict[str, Any] = saved | {"hidden_sizes": tuple(saved["hidden_sizes"])}
         for role in ("observation", "action"):
             fields[f"{role}_json"] = json.dumps(fields.pop(f"{role}_space"))
         return cls(**fields)

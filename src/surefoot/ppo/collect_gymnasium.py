@@ -11,7 +11,7 @@ from surefoot.ppo.batch import Batch, Cursor
 
 
 class GymnasiumCollector:
-    """The loop computes only actions. Values and log-probabilities follow in the update, at once."""
+    """The loop computes only actions. Values and log-probabilities follow in the update."""
 
     backend = "gymnasium"
 

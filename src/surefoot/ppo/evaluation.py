@@ -140,7 +140,7 @@ def policy_player(policy: Policy, rng: np.random.Generator | None = None) -> Pla
 def play(
     player: Player, pool: Pool, label: str, episodes: int, seed: int, max_steps: int
 ) -> Evaluation:
-    """Rounds of one episode in each environment. Taking whichever end first would favour short ones."""
+    """Rounds of one episode an environment. Taking those that end first would favour short ones."""
     inspector = Inspector(f"{label} in evaluation", pool.observations, pool.actions)
     played: list[tuple[float, int, dict[str, float] | None]] = []
     steps = 0
@@ -157,7 +157,7 @@ def play(
             view, steps = step.view, steps + pool.size
             returns += playing * step.reward
             lengths += playing
-            for index in np.flatnonzero(playing > step.valid):  # Its worker crashed: start over.
+            for index in np.flatnonzero(playing > step.valid).tolist():  # A crash: start over.
                 returns[index] = lengths[index] = 0
                 memory = None if memory is None else np.where(step.valid[:, None], memory, 0)
             for index, info in step.final_info.items():

@@ -35,7 +35,7 @@ class Scores(NamedTuple):
 
 
 class Dials(NamedTuple):
-    """The settings that schedules move. They are arguments, so that moving them compiles nothing."""
+    """The settings that schedules move. As arguments, they change without a new compilation."""
 
     rate_share: Any
     clip: Any

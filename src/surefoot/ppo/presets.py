@@ -12,20 +12,36 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
-PRESETS: dict[str, Preset] = {
-    "CartPole-v1": Preset(
-        60_000,
-        dict(
-            num_envs=16,
-            rollout_steps=64,
-            minibatch_size=256,
-            epochs=10,
-            learning_rate=1e-3,
-            learning_rate_schedule="linear",
-            gamma=0.98,
-            gae_lambda=0.8,
-        ),
+_CLASSIC = {
+    "num_envs": 16,
+    "rollout_steps": 128,
+    "minibatch_size": 256,
+    "learning_rate": 1e-3,
+    "learning_rate_schedule": "linear",
+}
+_MUJOCO = {
+    "minibatch_size": 256,
+    "learning_rate": 4e-4,
+    "learning_rate_schedule": "linear",
+    "hidden_sizes": (128, 128),
+    "activation": "relu",
+    "initial_log_std": -0.5,
+}
+
+PRESETS = {
+    "CartPole-v1": Preset(80_000, _CLASSIC | {"rollout_steps": 64, "clip_schedule": "linear"}),
+    "Pendulum-v1": Preset(200_000, _CLASSIC | {"gamma": 0.95, "learning_rate": 2e-3}),
+    "Acrobot-v1": Preset(500_000, _CLASSIC | {"gae_lambda": 0.94, "epochs": 4}),
+    "MountainCar-v0": Preset(500_000, _CLASSIC | {"gae_lambda": 0.98, "epochs": 4}),
+    "MountainCarContinuous-v0": Preset(150_000, _CLASSIC | {"gamma": 0.999}),
+    "HalfCheetah-v5": Preset(
+        1_000_000,
+        _MUJOCO
+        | {"num_envs": 4, "rollout_steps": 512, "minibatch_size": 128, "learning_rate": 5e-4}
+        | {"gamma": 0.98, "gae_lambda": 0.9, "activation": "tanh", "initial_log_std": -1.0},
     ),
+    "Hopper-v5": Preset(1_000_000, _MUJOCO | {"gamma": 0.995}),
+    "Walker2d-v5": Preset(1_000_000, _MUJOCO | {"gae_lambda": 0.9}),
 }
 
 

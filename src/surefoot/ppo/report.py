@@ -112,7 +112,7 @@ def _summary(name: str, runs: list[Run]) -> list[str]:
 
 def _flat_settings(record: Record) -> dict[str, Any]:
     def described(env: Record | None) -> str | None:
-        return env and f"{env['label']} {env['kwargs'] or ''}".strip()
+        return f"{env['label']} {env['kwargs'] or ''}".strip() if env else None
 
     envs = {name: described(record[name]) for name in ("env", "eval_env")}
     own = {name: record[name] for name in ("steps", "network", "optimizer", "init")}

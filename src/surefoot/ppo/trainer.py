@@ -124,7 +124,9 @@ class PPO:
         config, dials = self.config, self._dials(state)
         rng = stream(state.seed, "minibatches", state.updates)
         with jax.default_device(self._device):
-            learner, measured = self._updater(state.learner, batch, Dials(*np.float32(dials)), rng)
+            learner, measured = self._updater(
+                state.learner, batch, Dials(*map(np.float32, dials)), rng
+            )
         metrics = {"step": state.steps, "update": state.updates + 1} | measured
         self._check_finite(metrics, learner)
         metrics |= {

@@ -22,7 +22,7 @@ from surefoot.ppo.state import State, restore, to_checkpoint
 from surefoot.ppo.trainer import PPO
 from surefoot.ppo.validation import Validator
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import REPORT, RunFolder, check_vacant
+from surefoot.runs.folder import REPORT, Record, RunFolder, check_vacant
 from surefoot.runs.progress import Progress, say
 from surefoot.runs.recorder import Recorder
 from surefoot.runs.tensorboard import import_tensorboard
@@ -125,9 +125,8 @@ def proceed(
         init = Policy.from_checkpoint(saved, job.network)
         job = dataclasses.replace(job, steps=total, config=config, init=init)
         with _Session.open(job, progress, saved) as session:
-            if total != record["steps"]:
-                folder.write_record(record | {"steps": total})
-            return session.record(folder, saved, callback)
+            changed = None if total == record["steps"] else record | {"steps": total}
+            return session.record(folder, saved, callback, changed)
 
 
 @dataclasses.dataclass
@@ -172,7 +171,13 @@ class _Session:
         )
         return RunFolder.create(out, record, to_checkpoint(self.state))
 
-    def record(self, folder: RunFolder, last: Checkpoint, callback: Callback | None) -> Result:
+    def record(
+        self,
+        folder: RunFolder,
+        last: Checkpoint,
+        callback: Callback | None,
+        changed: Record | None = None,
+    ) -> Result:
         """Train into `folder`, and leave a report there."""
         config = self.ppo.config
         with Recorder(
@@ -181,6 +186,8 @@ class _Session:
             checkpoint_seconds=config.checkpoint_seconds,
             tensorboard=config.tensorboard,
         ) as recorder:
+            if changed is not None:  # Only now is every file in the folder known to be sound.
+                folder.write_record(changed)
             try:
                 result = self.run(recorder, callback)
             except (KeyboardInterrupt, SystemExit):

@@ -49,7 +49,8 @@ class Validator:
             return
         if self._only_last:
             notify(
-                f"{recipe.label} cannot be copied, so it is evaluated only at the end. Give an eval_env for more."
+                f"{recipe.label} cannot be copied, so it is evaluated only at the end. "
+                "Give an eval_env for more."
             )
         rounds = math.ceil(config.eval_episodes / config.num_envs)
         indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
@@ -88,7 +89,8 @@ class Validator:
 def caveats(result: Evaluation, info_keys: tuple[str, ...], limit_name: str) -> list[str]:
     """What the user should know before trusting `result`."""
     warnings = [
-        f"No evaluation episode ended with a number under info[{key!r}].{did_you_mean(key, map(str, result.info))}"
+        f"No evaluation episode ended with a number under info[{key!r}]."
+        f"{did_you_mean(key, map(str, result.info))}"
         for key in info_keys
         if key not in result.info
     ]

@@ -51,7 +51,8 @@ class RunFolder:
             staging.mkdir(parents=True, exist_ok=True)
             if staging != path:
                 on_failure.callback(shutil.rmtree, staging, ignore_errors=True)
-            folder = on_failure.enter_context(cls(staging))
+            folder = cls(staging)
+            on_failure.push(folder)
             check_vacant(path)  # Again, now that nobody else can be part of the way in.
             write_checkpoint(staging / CHECKPOINT, first)
             folder.write_record(record | {"versions": _versions()})

@@ -11,9 +11,11 @@ def mean_and_margin(samples: ArrayLike) -> tuple[Any, Any]:
 
     NaN marks a missing sample. One sample has a margin of 0, as its spread is unknown.
     """
-    from scipy.special import stdtrit  # Slow to import, and most commands never get here.
-
     values = np.ma.masked_invalid(np.asarray(samples, float))
+    if len(values) == 1:
+        return values.filled(np.nan)[0], np.zeros(values.shape[1:])[()]
+    from scipy.special import stdtrit  # Slow to import, and a single run never gets here.
+
     count = values.count(axis=0)
     freedom = np.maximum(count - 1, 1)
     margin = stdtrit(freedom, 0.975) * values.std(axis=0) / np.sqrt(freedom)
