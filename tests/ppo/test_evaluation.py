@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+from PIL import Image
+from scipy import stats
+
+import surefoot
+from surefoot.envs.recipe import Recipe
+from surefoot.ppo.video import save_video
+
+from helpers import rows, same, train
+from tasks import Aim, Counter, Match
+
+
+def test_evaluation_equals_a_plain_loop_and_scipys_interval():
+    seen = []
+
+    class Watched(Aim):
+        def step(self, action):
+            seen.append(self.target)
+            return super().step(action)
+
+    policy = train(Aim)
+    result = surefoot.evaluate(policy, Watched, episodes=7)
+    expected = [-100 * abs(policy.predict(10 * target)[0] - target)[0] for target in seen]
+    np.testing.assert_allclose(result.returns, expected, rtol=1e-4)
+    assert result.interval == pytest.approx(
+        stats.t.interval(0.95, 6, np.mean(expected), stats.sem(expected)), rel=1e-4
+    )
+    assert len(set(result.returns)) == 7
+    assert surefoot.evaluate(policy, Aim, 7).returns == result.returns
+    assert surefoot.evaluate(policy, Aim, 7, seed=1).returns != result.returns
+
+
+def test_the_random_baseline_is_uniform():
+    choices = surefoot.evaluate(train(Match), Match, 900, baseline=True).random
+    assert choices.success_rate == pytest.approx(1 / 3, abs=0.05)
+    # For a ~ U(100, 300) and t ~ U(150, 250), the mean of |a - t| is 50 + 25 / 6.
+    aims = surefoot.evaluate(train(Aim), Aim, 900, baseline=True).random
+    assert aims.mean_return == pytest.approx(-100 * (50 + 25 / 6), rel=0.07)
+
+
+def test_an_endless_episode_is_cut():
+    result = surefoot.evaluate(
+        train(Counter), Counter, 2, max_steps=30, env_kwargs={"ending": None}
+    )
+    assert (result.returns, result.cut) == ([30, 30], 2)
+
+
+def test_periodic_evaluation_keeps_the_best_policy_not_the_last():
+    class Contrary(Match):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, -reward, *rest
+
+    policies = []
+    train(
+        Match, 1280, out="run", eval_env=Contrary, eval_every=64, eval_episodes=12, seed=1,
+        callback=lambda _, policy: policies.append(policy),
+    )  # fmt: skip
+    scores = np.array([row["eval_return"] for row in rows("run")])
+    assert scores[-1] < scores.max()
+    assert same(
+        surefoot.load("run", best=True), policies[np.flatnonzero(scores == scores.max())[-1]]
+    )
+    assert same(surefoot.load("run"), policies[-1])
+    assert [row["eval_success_rate"] for row in rows("run")] == pytest.approx(-scores)
+
+
+def test_evaluation_runs_on_its_schedule_with_its_own_arguments(capsys):
+    config = surefoot.PPOConfig(
+        num_envs=4, rollout_steps=16, eval_every=150, info_keys=["count", "cuont"]
+    )
+    surefoot.train(Counter, 400, out="run", config=config, eval_env_kwargs={"length": 9})
+    assert {row["step"]: row["eval_info/count"] for row in rows("run") if "eval_return" in row} == {
+        192: 9,
+        320: 9,
+        448: 9,
+    }
+    assert capsys.readouterr().err.count("info['cuont']. Did you mean count?") == 1
+
+
+def test_there_is_no_best_policy_without_evaluation():
+    train(Counter, out="run")
+    with pytest.raises(ValueError, match="never evaluated"):
+        surefoot.load("run", best=True)
+
+
+def test_a_video_shows_the_episode(tmp_path):
+    save_video(train("CartPole-v1"), Recipe.of("CartPole-v1"), tmp_path / "a.gif", seed=0)
+    with Image.open(tmp_path / "a.gif") as gif:
+        assert gif.n_frames > 2
+        assert gif.size == (480, 320)
+    with pytest.raises(ValueError, match="cannot be filmed"):
+        save_video(train(Counter), Recipe.of(Counter), tmp_path / "b.gif", seed=0)

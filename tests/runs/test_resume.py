@@ -1,0 +1,116 @@
+import os
+import shutil
+import signal
+import time
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import surefoot
+from surefoot.runs.checkpoint import read_checkpoint
+
+from helpers import contents, rows, same, same_checkpoint, train
+from tasks import Counter
+
+RUN = {
+    "learning_rate_schedule": "linear",
+    "eval_episodes": 2,
+    "eval_every": 128,
+    "entropy_decay": 0.9,
+    "entropy_weight": 0.1,
+}
+
+
+def at_update(number, action):
+    return lambda metrics, _: action() if metrics["update"] == number else None
+
+
+def test_a_stopped_run_ends_bit_for_bit_where_an_unbroken_one_does():
+    whole = train("CartPole-v1", 640, out="whole", **RUN)
+    train("CartPole-v1", 640, out="parts", callback=at_update(3, lambda: True), **RUN)
+    assert same(surefoot.resume("parts"), whole)
+    assert same_checkpoint("parts", "whole")
+    assert rows("parts") == rows("whole")
+    assert same(surefoot.resume("parts"), whole)  # There is nothing left to do.
+
+
+def test_what_a_killed_run_wrote_after_its_checkpoint_is_written_once():
+    def snapshot():
+        shutil.copytree("whole", "killed")
+        with Path("killed/metrics.jsonl").open("a") as file:
+            file.write('{"step": 38')
+        Path("killed/.checkpoint.safetensors.1.partial").write_text("half")
+
+    train(
+        "CartPole-v1",
+        640,
+        out="whole",
+        tensorboard=True,
+        callback=at_update(2, lambda: True),
+        **RUN,
+    )
+    surefoot.resume("whole", callback=at_update(5, snapshot))
+    assert surefoot.report("killed").exists()
+    surefoot.resume("killed")
+    assert rows("killed") == rows("whole")
+    assert contents("killed").keys() == contents("whole").keys()
+    assert contents("killed")["best.safetensors"] == contents("whole")["best.safetensors"]
+    events = EventAccumulator("killed/tensorboard").Reload().Scalars("value_loss")
+    assert [event.step for event in events] == [row["step"] for row in rows("whole")]
+    assert [event.value for event in events] == pytest.approx(
+        [row["value_loss"] for row in rows("whole")]
+    )
+
+
+@pytest.mark.parametrize(
+    ("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)]
+)
+def test_a_signal_saves_and_leaves_the_handlers_as_they_were(number, raised):
+    handler = signal.getsignal(number)
+    with pytest.raises(raised):
+        train(Counter, 640, out="run", callback=at_update(3, lambda: os.kill(os.getpid(), number)))
+    assert signal.getsignal(number) == handler
+    assert read_checkpoint(Path("run/checkpoint.safetensors")).notes["steps"] == 192
+    surefoot.resume("run")
+    assert [row["step"] for row in rows("run")] == list(range(64, 641, 64))
+
+
+def test_a_signal_does_not_wait_for_a_slow_step():
+    class Stuck(Counter):
+        def step(self, action):
+            os.kill(os.getpid(), signal.SIGINT)
+            time.sleep(600)
+
+    with pytest.raises(KeyboardInterrupt):
+        train(Stuck, out="run")
+    assert rows("run") == []
+
+
+def test_checkpoint_seconds_sets_how_often_it_saves():
+    for seconds, expected in ((0, [64, 128]), (1000, [0, 0])):
+        saved, file = [], Path(f"run{seconds}/checkpoint.safetensors")
+        train(
+            Counter,
+            out=file.parent,
+            checkpoint_seconds=seconds,
+            callback=lambda *_: saved.append(read_checkpoint(file).notes["steps"]),
+        )
+        assert saved == expected
+
+
+def test_max_seconds_stops_evaluates_and_can_be_resumed():
+    train(Counter, 10**9, out="run", max_seconds=1e-6, eval_episodes=1)
+    surefoot.resume("run")
+    assert [(row["step"], row["eval_return"]) for row in rows("run")] == [(64, 5), (128, 5)]
+
+
+def test_steps_is_the_new_total():
+    train(Counter, out="run", env_kwargs={"length": 3})
+    with pytest.raises(ValueError, match="at least the 128 already taken. Try steps=228"):
+        surefoot.resume("run", 100)
+    surefoot.resume("run", 320, callback=at_update(3, lambda: True))
+    surefoot.resume("run")
+    assert [(row["step"], row["episode_return"]) for row in rows("run")][-1] == (320, 3)
+    seconds = [row["seconds"] for row in rows("run", timed=True)]
+    assert seconds == sorted(seconds)

@@ -1,0 +1,126 @@
+"""Tiny Gymnasium tasks whose answers are known. Workers import this, so it imports no JAX."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Counter(gymnasium.Env):
+    """Observes its step number, in an array that it reuses, and pays 1 a step."""
+
+    observation_space = Box(0, 1000, (1,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=5, ending="terminated"):
+        self.length, self.ending, self.buffer = length, ending, np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.buffer[0] = 0
+        return self.buffer, {}
+
+    def step(self, action):
+        self.buffer[0] += 1
+        over = self.buffer[0] >= self.length
+        info = {"is_success": bool(action), "count": self.buffer[0], "note": "text"}
+        return (
+            self.buffer,
+            1.0,
+            over and self.ending == "terminated",
+            over and self.ending == "truncated",
+            info,
+        )
+
+
+class Blind(Counter):
+    """A Counter that cannot see the time."""
+
+    def step(self, action):
+        return np.zeros(1, np.float32), *super().step(action)[1:]
+
+
+class Aim(gymnasium.Env):
+    """One step: see a target, and be paid for an action near it. Its units are far from 1."""
+
+    observation_space = Box(1000, 3000, (1,))
+    action_space = Box(100, 300, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.target = self.np_random.uniform(150, 250, 1).astype(np.float32)
+        return 10 * self.target, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        return 10 * self.target, -float(abs(action - self.target)[0]) * 100, True, False, {}
+
+
+class Match(gymnasium.Env):
+    """One step: repeat the symbol that is shown, in spaces that do not start at 0."""
+
+    observation_space = Discrete(3, start=5)
+    action_space = Discrete(3, start=-1)
+
+    def __init__(self, bonus=0.0):
+        self.bonus = bonus
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.symbol = int(self.np_random.integers(3))
+        return self.symbol + 5, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action)
+        right = action + 1 == self.symbol
+        return self.symbol + 5, right + self.bonus, True, False, {"is_success": right}
+
+
+class Faulty(Counter):
+    """Environment 1 goes wrong at its step `at`: every time, or only until `marker` exists."""
+
+    def __init__(self, fault, at=20, marker=None, worker_index=0):
+        super().__init__()
+        self.fault, self.left, self.marker = fault, at if worker_index == 1 else -1, marker
+
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        self.left -= 1
+        if self.left == 0 and not (self.marker and Path(self.marker).exists()):
+            if self.marker:
+                Path(self.marker).write_text(str(os.getpid()))
+            if self.fault == "raise":
+                raise ZeroDivisionError("the simulator broke")
+            if self.fault == "die":
+                os._exit(7)
+            if self.fault == "hang":
+                time.sleep(600)
+            observation = np.array([np.nan]) if self.fault == "observation" else observation
+            reward = np.inf if self.fault == "reward" else reward
+        return observation, reward, *rest
+
+
+class Reporter(Counter):
+    """Observes its worker index, its process, and whether JAX is loaded there; and chatters."""
+
+    observation_space = Box(0, 1e9, (3,))
+
+    def __init__(self, worker_index):
+        super().__init__()
+        self.index = worker_index
+        print("hello from Python")
+        os.write(1, b"hello from C\n")
+
+    def reset(self, **options):
+        super().reset(**options)
+        return self.facts(), {}
+
+    def step(self, action):
+        return self.facts(), *super().step(action)[1:]
+
+    def facts(self):
+        return np.array([self.index, os.getpid(), "jax" in sys.modules], np.float32)
