@@ -1,0 +1,96 @@
+"""What the benchmarks share: measuring in fresh, pinned processes; resuming; printing tables."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+HERE = Path(__file__).parent
+CORES = sorted(os.sched_getaffinity(0))[:2]
+
+Row = Sequence[object]
+
+
+def command(arguments: Sequence[object], cores: Sequence[int]) -> tuple[Any, float]:
+    """Run Python on `cores`; return the JSON that it prints last, and the seconds that it took."""
+    pin = ["taskset", "-c", ",".join(map(str, cores))]
+    start = time.perf_counter()
+    done = subprocess.run(
+        [*pin, sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=HERE
+    )
+    if done.returncode:
+        sys.exit(f"{arguments} failed:\n{done.stderr}")
+    return json.loads(done.stdout.splitlines()[-1]), time.perf_counter() - start
+
+
+def launcher(function: str, **kwargs: Any) -> list[str]:
+    """Python's arguments for printing the result of `module.function(**kwargs)`."""
+    module = function.partition(".")[0]
+    return ["-c", f"import json, {module}; print(json.dumps({function}(**{kwargs!r})))"]
+
+
+def measure(function: str, cores: Sequence[int], **kwargs: Any) -> Any:
+    return command(launcher(function, **kwargs), cores)[0]
+
+
+class Bench:
+    """Keeps finished parts of a benchmark on disk until the whole of it has run."""
+
+    def __init__(self, name: str, quick: bool) -> None:
+        self.quick = quick
+        self._file = HERE / "results" / f"{name}{'-quick' * quick}.json"
+        self._file.parent.mkdir(exist_ok=True)
+        self._kept = json.loads(self._file.read_text()) if self._file.exists() else {}
+
+    def once(self, key: object, work: Callable[[], Any]) -> Any:
+        """A timing and its peers' must be one piece of `work`, so that they share a run."""
+        name = json.dumps(key, sort_keys=True)
+        if name not in self._kept:
+            self._kept[name] = work()
+            self._file.write_text(json.dumps(dict(self._kept), indent=1))
+        return self._kept[name]
+
+    def scores(self, function: str, jobs: Iterable[dict[str, Any]]) -> list[Any]:
+        """Results that are not timings, one job on each core at a time."""
+        free: SimpleQueue[int] = SimpleQueue()
+        for core in CORES:
+            free.put(core)
+
+        def run(job: dict[str, Any]) -> Any:
+            core = free.get()
+            try:
+                return self.once([function, job], lambda: measure(function, [core], **job))
+            finally:
+                free.put(core)
+
+        with ThreadPoolExecutor(len(CORES)) as pool:
+            return list(pool.map(run, jobs))
+
+    def finish(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+
+def main(name: str, about: str, cases: dict[str, Callable[[Bench], Iterable[Row]]]) -> None:
+    """Print a Markdown table for each case; its first row is the header."""
+    parser = argparse.ArgumentParser(description=about)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)}; by default all")
+    parser.add_argument("--quick", action="store_true", help="short runs on tuning seeds")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - cases.keys():
+        parser.error(f"no case is called {', '.join(unknown)}")
+    chosen = arguments.cases or list(cases)
+    bench = Bench("-".join([name, *arguments.cases]), arguments.quick)
+    for case in chosen:
+        print(f"\n## {case}\n", flush=True)
+        for index, row in enumerate(cases[case](bench)):
+            print("| " + " | ".join(map(str, row)) + " |", flush=True)
+            if index == 0:
+                print("|" + "---|" * len(row))
+    bench.finish()

@@ -1,0 +1,109 @@
+"""The peers' side of the PPO benchmarks. Each function runs in a process of its own."""
+
+import os
+import time
+from typing import Any
+
+
+def _use_cores() -> None:
+    import torch
+
+    torch.set_num_threads(len(os.sched_getaffinity(0)))
+
+
+def _speed(
+    algorithm: Any,
+    policy: str,
+    env: Any,
+    seed: int,
+    updates: int,
+    settings: dict[str, Any],
+    **more: Any,
+) -> dict[str, float]:
+    from stable_baselines3.common.env_util import make_vec_env
+
+    _use_cores()
+    model = algorithm(
+        policy,
+        make_vec_env(env, settings["num_envs"], seed=seed),
+        n_steps=settings["rollout_steps"],
+        batch_size=settings["minibatch_size"],
+        n_epochs=settings["epochs"],
+        seed=seed,
+        device="cpu",
+        **more,
+    )
+    size = settings["num_envs"] * settings["rollout_steps"]
+    model.learn(size)  # Warms up, and compiles SBX.
+    start = time.perf_counter()
+    model.learn(updates * size, reset_num_timesteps=False)
+    return {"rate": updates * size / (time.perf_counter() - start)}
+
+
+def sb3_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str, float]:
+    from stable_baselines3 import PPO
+
+    return _speed(PPO, "MlpPolicy", env, seed, updates, settings)
+
+
+def sbx_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str, float]:
+    from sbx import PPO
+
+    return _speed(PPO, "MlpPolicy", env, seed, updates, settings)
+
+
+def rejax_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str, float]:
+    import jax
+    from rejax import PPO
+
+    size = settings["num_envs"] * settings["rollout_steps"]
+    algorithm = PPO.create(
+        env=env,
+        num_envs=settings["num_envs"],
+        num_steps=settings["rollout_steps"],
+        num_minibatches=size // settings["minibatch_size"],
+        num_epochs=settings["epochs"],
+        max_grad_norm=0.5,
+        ent_coef=0.0,
+        total_timesteps=updates * size,
+        eval_freq=updates * size,
+        skip_initial_evaluation=True,
+        agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
+    ).replace(eval_callback=lambda *_: ())
+    key = jax.random.PRNGKey(seed)
+    start = time.perf_counter()
+    train = jax.jit(algorithm.train).lower(key).compile()
+    compiled = time.perf_counter()
+    jax.block_until_ready(train(key))
+    return {"rate": updates * size / (time.perf_counter() - compiled), "compile": compiled - start}
+
+
+def sb3_cartpole(seed: int, stop_early: bool) -> dict[str, float]:
+    """RL Baselines3 Zoo's tuned CartPole: all its 100k steps, or until an evaluation passes 475."""
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+
+    _use_cores()
+    model = PPO(
+        "MlpPolicy",
+        make_vec_env("CartPole-v1", 8, seed=100 * seed),
+        n_steps=32,
+        batch_size=256,
+        n_epochs=20,
+        gamma=0.98,
+        gae_lambda=0.8,
+        learning_rate=lambda left: 1e-3 * left,
+        clip_range=lambda left: 0.2 * left,
+        seed=seed,
+        device="cpu",
+    )
+    held_out = make_vec_env("CartPole-v1", 10, seed=10_000 + seed)
+    if not stop_early:
+        model.learn(100_000)
+        return {"eval_return": float(evaluate_policy(model, held_out, 10)[0])}
+    stop = StopTrainingOnRewardThreshold(475)
+    watch = EvalCallback(held_out, stop, n_eval_episodes=10, eval_freq=10_000 // 8, verbose=0)
+    model.learn(100_000, callback=watch)
+    return {"eval_return": float(watch.best_mean_reward)}
