@@ -8,8 +8,10 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from statistics import median
 from typing import Any
 
 HERE = Path(__file__).parent
@@ -75,6 +77,37 @@ class Bench:
 
     def finish(self) -> None:
         self._file.unlink(missing_ok=True)
+
+
+def seeds(bench: Bench, count: int) -> range:
+    """Tuning never sees the seeds that are reported."""
+    return range(100, 101) if bench.quick else range(count)
+
+
+def shape(envs: int, steps: int, minibatch: int, epochs: int) -> dict[str, Any]:
+    return {"num_envs": envs, "rollout_steps": steps, "minibatch_size": minibatch, "epochs": epochs}
+
+
+def race(
+    bench: Bench, cores: list[int], runners: dict[str, tuple[str, dict[str, Any]]]
+) -> dict[str, list[Any]]:
+    """Each runner once for each seed, taking turns, so that a slow spell hits them all."""
+
+    def lap(seed: int) -> dict[str, Any]:
+        return {
+            name: measure(f, cores, seed=seed, **kwargs) for name, (f, kwargs) in runners.items()
+        }
+
+    laps = [bench.once([runners, cores, seed], partial(lap, seed)) for seed in seeds(bench, 3)]
+    return {name: [lap[name] for lap in laps] for name in runners}
+
+
+def compare(ours: list[Any], theirs: list[Any], key: str = "rate") -> list[str]:
+    """Both medians, and the median and range of the seeds' ratios."""
+    ratios = [a[key] / b[key] for a, b in zip(ours, theirs, strict=True)]
+    style = ",.0f" if key == "rate" else ".1f"
+    medians = [format(median(run[key] for run in runs), style) for runs in (ours, theirs)]
+    return [*medians, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
 
 
 def main(name: str, about: str, cases: dict[str, Callable[[Bench], Iterable[Row]]]) -> None:

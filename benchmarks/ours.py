@@ -10,6 +10,7 @@ import gymnasium
 import numpy as np
 
 import surefoot
+from surefoot.ppo.presets import preset_or_defaults
 
 LIKE_SB3 = {"normalize_observations": False, "normalize_rewards": False, "rescale_actions": False}
 
@@ -57,28 +58,19 @@ def step_share(env: str, updates: int, **settings: Any) -> float:
     return float(stepping / total)
 
 
-class Waiting(gymnasium.Wrapper):
-    """CartPole behind a simulator that takes 10 ms to answer."""
-
-    def __init__(self) -> None:
-        super().__init__(gymnasium.make("CartPole-v1"))
-
-    def step(self, action: Any) -> Any:
-        time.sleep(0.01)
-        return self.env.step(action)
-
-
 def score(
     env: str,
     seed: int,
     steps: int | None,
     settings: dict[str, Any] | None = None,
+    preset: bool = True,
     episodes: int = 20,
 ) -> dict[str, float]:
     """The last policy's mean return on fresh episodes, and the process's peak memory."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
-        config = None if settings is None else surefoot.PPOConfig(**settings)
+        base = preset_or_defaults(env).settings if preset else {}
+        config = surefoot.PPOConfig(**base | (settings or {}))
         policy = surefoot.train(env, steps, seed, Path(out), config)
     seconds = time.perf_counter() - start
     result = surefoot.evaluate(policy, env, episodes, seed=seed)

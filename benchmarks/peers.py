@@ -107,3 +107,22 @@ def sb3_cartpole(seed: int, stop_early: bool) -> dict[str, float]:
     watch = EvalCallback(held_out, stop, n_eval_episodes=10, eval_freq=10_000 // 8, verbose=0)
     model.learn(100_000, callback=watch)
     return {"eval_return": float(watch.best_mean_reward)}
+
+
+def recurrent_speed(
+    seed: int, updates: int, lstm_size: int, hidden_sizes: list[int], **settings: Any
+) -> dict[str, float]:
+    from sb3_contrib import RecurrentPPO
+
+    from tasks import cartpole_without_velocities
+
+    network = {"lstm_hidden_size": lstm_size, "net_arch": hidden_sizes}
+    return _speed(
+        RecurrentPPO,
+        "MlpLstmPolicy",
+        cartpole_without_velocities,
+        seed,
+        updates,
+        settings,
+        policy_kwargs=network,
+    )

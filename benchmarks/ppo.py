@@ -3,10 +3,10 @@
 import tempfile
 from collections.abc import Iterator
 from functools import partial
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
-from harness import CORES, Bench, Row, command, launcher, main, measure
+from harness import CORES, Bench, Row, command, compare, launcher, main, measure, race, seeds, shape
 
 CORE_SETS = {"1": CORES[:1], "2": CORES}
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"]
@@ -18,37 +18,6 @@ SB3_RETURNS = {
     "Hopper-v5": [1494, 3394, 3585],
     "Walker2d-v5": [4298, 3612, 4893],
 }
-
-
-def seeds(bench: Bench, count: int) -> range:
-    """Tuning never sees the seeds that are reported."""
-    return range(100, 101) if bench.quick else range(count)
-
-
-def shape(envs: int, steps: int, minibatch: int, epochs: int) -> dict[str, Any]:
-    return {"num_envs": envs, "rollout_steps": steps, "minibatch_size": minibatch, "epochs": epochs}
-
-
-def race(
-    bench: Bench, cores: list[int], runners: dict[str, tuple[str, dict[str, Any]]]
-) -> dict[str, list[Any]]:
-    """Each runner once for each seed, taking turns, so that a slow spell hits them all."""
-
-    def lap(seed: int) -> dict[str, Any]:
-        return {
-            name: measure(f, cores, seed=seed, **kwargs) for name, (f, kwargs) in runners.items()
-        }
-
-    laps = [bench.once([runners, cores, seed], partial(lap, seed)) for seed in seeds(bench, 3)]
-    return {name: [lap[name] for lap in laps] for name in runners}
-
-
-def compare(ours: list[Any], theirs: list[Any], key: str = "rate") -> list[str]:
-    """Both medians, and the median and range of the seeds' ratios."""
-    ratios = [a[key] / b[key] for a, b in zip(ours, theirs, strict=True)]
-    style = ",.0f" if key == "rate" else ".1f"
-    medians = [format(median(run[key] for run in runs), style) for runs in (ours, theirs)]
-    return [*medians, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
 
 
 def throughput(bench: Bench) -> Iterator[Row]:
@@ -145,7 +114,7 @@ def cold(bench: Bench) -> Iterator[Row]:
 
 def workers(bench: Bench) -> Iterator[Row]:
     yield "Case", "16 workers, steps/s", "One, steps/s", "Ratio"
-    job = {"env": "ours:Waiting", "updates": 1 if bench.quick else 2, **shape(16, 16, 64, 10)}
+    job = {"env": "tasks:Waiting", "updates": 1 if bench.quick else 2, **shape(16, 16, 64, 10)}
     runners = {
         "many": ("ours.speed", job | {"workers": 16, "updates": 8 * job["updates"]}),
         "one": ("ours.speed", job | {"workers": 1}),
@@ -164,7 +133,7 @@ def scores(bench: Bench, envs: list[str], settings: dict[str, Any] | None) -> It
     steps = 20_000 if bench.quick else 1_000_000 if settings else None
     envs, chosen = envs[:1] if bench.quick else envs, seeds(bench, 3)
     jobs = [
-        {"env": env, "seed": s, "steps": steps, "settings": settings}
+        {"env": env, "seed": s, "steps": steps, "settings": settings, "preset": not settings}
         for env in envs
         for s in chosen
     ]

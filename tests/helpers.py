@@ -7,6 +7,8 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import onnxruntime
+from gymnasium.vector.utils import batch_space
 
 import surefoot
 from surefoot.runs.checkpoint import read_checkpoint
@@ -56,3 +58,42 @@ def contents(folder):
 def cli(*arguments, **options):
     line = [sys.executable, "-m", "surefoot", *map(str, arguments)]
     return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
+
+
+def run_onnx(path, observation, **inputs):
+    """The outputs, by name, for a batch of observations nested in any way."""
+    session = onnxruntime.InferenceSession(path)
+    feed = by_name("obs", observation) | {name: x for name, x in inputs.items() if x is not None}
+    return dict(zip((o.name for o in session.get_outputs()), session.run(None, feed), strict=True))
+
+
+def by_name(name, value):
+    if not isinstance(value, dict | tuple):
+        return {name: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {k: v for key, child in items for k, v in by_name(f"{name}.{key}", child).items()}
+
+
+def sample_batch(space, count=8):
+    batched = batch_space(space, count)
+    batched.seed(0)
+    return batched.sample()
+
+
+def assert_exports(policy, mask=None):
+    """Export, and compare with the policy on observations of this test's own."""
+    assert surefoot.export(policy, "policy.onnx") <= 1e-5
+    observation = sample_batch(policy.observation_space)
+    state = policy.predict(observation)[1]
+    action, following = policy.predict(observation, state, action_mask=mask)
+    expected = by_name("action", action) | ({} if state is None else {"next_state": following})
+    found = run_onnx("policy.onnx", observation, state=state, mask=mask)
+    assert found.keys() == expected.keys()
+    for name, value in expected.items():
+        np.testing.assert_allclose(
+            found[name],
+            value,
+            rtol=2e-3 if value.dtype == np.float16 else 1e-4,
+            atol=1e-5,
+            strict=True,
+        )

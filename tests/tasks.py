@@ -1,5 +1,6 @@
 """Tiny Gymnasium tasks whose answers are known. Workers import this, so it imports no JAX."""
 
+import copy
 import os
 import sys
 import time
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.spaces import Box, Discrete
 
 
@@ -124,3 +126,94 @@ class Reporter(Counter):
 
     def facts(self):
         return np.array([self.index, os.getpid(), "jax" in sys.modules], np.float32)
+
+
+class Anything(gymnasium.Env):
+    """Random observations and masks in any spaces. It fails on an invalid or a masked action."""
+
+    def __init__(self, observation_space, action_space, masks=None):
+        self.observation_space, self.action_space, self.masks = (
+            observation_space,
+            action_space,
+            masks,
+        )
+        if masks == "method":
+            self.action_masks = lambda: self.mask
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space = copy.deepcopy(self.observation_space)
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.look()
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        assert not self.masks or (self.mask >= self.options_of(action)).all()
+        observation, info = self.look()
+        return observation, self.np_random.normal(), self.np_random.random() < 0.1, False, info
+
+    def look(self):
+        if self.masks:
+            self.action_space = copy.deepcopy(self.action_space)
+            self.action_space.seed(int(self.np_random.integers(2**31)))
+            one_way = self.options_of(self.action_space.sample())
+            self.mask = one_way | (self.np_random.random(one_way.size) < 0.3)
+        return self.observation_space.sample(), {
+            "action_mask": self.mask
+        } if self.masks == "info" else {}
+
+    def options_of(self, action, space=None):
+        """Which options an action takes, by Gymnasium's own one-hot flattening."""
+        space = self.action_space if space is None else space
+        if isinstance(space, spaces.Dict | spaces.Tuple):
+            keys = space.keys() if isinstance(space, spaces.Dict) else range(len(space))
+            return np.concatenate([self.options_of(action[key], space[key]) for key in keys])
+        if isinstance(space, spaces.MultiBinary):
+            return np.eye(2, dtype=bool)[np.ravel(action)].ravel()
+        return np.zeros(0, bool) if isinstance(space, Box) else spaces.flatten(space, action) > 0
+
+
+class Recall(gymnasium.Env):
+    """See a sign, wait three steps, and repeat it."""
+
+    observation_space = Box(-1, 1, (2,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.sign, self.time = int(self.np_random.integers(2)), 0
+        return np.array([2 * self.sign - 1, 0], np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        over = self.time == 4
+        return (
+            np.array([0, self.time == 3], np.float32),
+            float(over and action == self.sign),
+            over,
+            False,
+            {},
+        )
+
+
+class Television(gymnasium.Env):
+    """Action 0 shows static. The others walk around a ring, which can be predicted. No reward."""
+
+    observation_space = Box(-np.inf, np.inf, (4,))
+    action_space = Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.angle, self.time, self.watched = 0.0, 0, 0
+        return self.look(0), {}
+
+    def step(self, action):
+        self.angle += (0, 0.5, -0.5)[action]
+        self.time, self.watched = self.time + 1, self.watched + (action == 0)
+        return self.look(action == 0), 0.0, False, self.time == 32, {"watched": self.watched / 32}
+
+    def look(self, static):
+        return np.array(
+            [np.cos(self.angle), np.sin(self.angle), *self.np_random.normal(size=2) * static],
+            np.float32,
+        )

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from surefoot.envs.compiled import CompiledEnv, Outcome
     from surefoot.ppo.config import PPOConfig
     from surefoot.ppo.evaluation import evaluate
+    from surefoot.ppo.exchange.export import export
+    from surefoot.ppo.exchange.sb3 import import_sb3
     from surefoot.ppo.policy import Policy
     from surefoot.ppo.trainer import PPO
     from surefoot.ppo.training import train
@@ -28,6 +30,8 @@ _HOMES = {
     "Policy": "ppo.policy",
     "SurefootError": "base.errors",
     "evaluate": "ppo.evaluation",
+    "export": "ppo.exchange.export",
+    "import_sb3": "ppo.exchange.sb3",
     "load": "api",
     "report": "api",
     "resume": "api",
@@ -42,6 +46,8 @@ __all__ = [
     "Policy",
     "SurefootError",
     "evaluate",
+    "export",
+    "import_sb3",
     "load",
     "report",
     "resume",

@@ -37,6 +37,7 @@ def resume(
     optimizer: Any = None,
     *,
     eval_env: "EnvLike | None" = None,
+    curiosity_model: Any = None,
     callback: "Callback | None" = None,
     progress: bool = True,
 ) -> "Policy":
@@ -46,6 +47,7 @@ def resume(
     had no importable name, such as a lambda or a live environment.
     """
     stand_ins = {"env": env, "eval_env": eval_env, "network": network, "optimizer": optimizer}
+    stand_ins["curiosity_model"] = curiosity_model
     return resume_run(
         Path(path), steps=steps, callback=callback, progress=progress, **stand_ins
     ).policy

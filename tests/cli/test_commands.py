@@ -53,7 +53,8 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(ask):
     Path("c.toml").write_text(
         "gamma = 0.5\nclip = 0.3\nsteps = 64\ngae = false\n[env_kwargs]\ng = 3.0\n"
     )
-    ask("train", "Pendulum-v1", "--config", "c.toml", "--clip", 0.2, "--out", "run", "--env-kwargs", "max_episode_steps=9", *SMALL_FLAGS)  # fmt: skip
+    flags = "--config c.toml --clip 0.2 --out run --env-kwargs max_episode_steps=9"
+    ask("train", "Pendulum-v1", *flags.split(), *SMALL_FLAGS)
     record = json.loads(Path("run/run.json").read_text())
     rate = PRESETS["Pendulum-v1"].settings["learning_rate"]
     assert (

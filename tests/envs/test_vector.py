@@ -1,9 +1,10 @@
+from contextlib import closing
 from functools import partial
 
 import gymnasium
 import numpy as np
 import pytest
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 import surefoot
@@ -67,3 +68,9 @@ def test_a_factory_may_make_a_vector_environment():
 def test_a_vector_environment_cannot_go_to_workers():
     with pytest.raises(ValueError, match="Try workers=0"):
         train(counters(AutoresetMode.SAME_STEP), workers=2)
+
+
+def test_a_reset_that_was_pending_does_not_swallow_an_action():
+    makers = [partial(Counter, 3)] * 2
+    with closing(AsyncVectorEnv(makers, shared_memory=False, context="spawn")) as envs:
+        assert surefoot.evaluate(train(Counter), envs, 6).lengths == [3] * 6

@@ -54,9 +54,15 @@ def test_periodic_evaluation_keeps_the_best_policy_not_the_last():
 
     policies = []
     train(
-        Match, 1280, out="run", eval_env=Contrary, eval_every=64, eval_episodes=12, seed=1,
+        Match,
+        1280,
+        out="run",
+        init=train(Contrary, 256),
+        eval_env=Contrary,
+        eval_every=64,
+        eval_episodes=12,
         callback=lambda _, policy: policies.append(policy),
-    )  # fmt: skip
+    )
     scores = np.array([row["eval_return"] for row in rows("run")])
     assert scores[-1] < scores.max()
     assert same(

@@ -18,9 +18,15 @@ def test_the_critic_looks_past_a_time_limit_but_not_past_the_end(ending, value, 
         1.25 if ending == "terminated" and normalize_rewards else value
     )  # The mean of 1.5 and 1.
     policy = train(
-        Blind, 6400, env_kwargs=kwargs, gamma=0.5, gae_lambda=1, learning_rate=0.02,
-        learning_rate_schedule="linear", normalize_rewards=normalize_rewards,
-    )  # fmt: skip
+        Blind,
+        6400,
+        env_kwargs=kwargs,
+        gamma=0.5,
+        gae_lambda=1,
+        learning_rate=0.02,
+        learning_rate_schedule="linear",
+        normalize_rewards=normalize_rewards,
+    )
     assert policy.value(np.zeros(1)) == pytest.approx(value, abs=0.03)
 
 
@@ -47,6 +53,6 @@ def test_the_cartpole_preset_solves_the_real_environment(capsys):
 def test_mujoco_runs_with_its_preset():
     config = surefoot.PPOConfig.preset("Hopper-v5", eval_episodes=0)
     result = surefoot.evaluate(
-        surefoot.train("Hopper-v5", 12_000, config=config), "Hopper-v5", 5, baseline=True
+        surefoot.train("Hopper-v5", 30_000, config=config), "Hopper-v5", 5, baseline=True
     )
     assert result.mean_return > 3 * result.random.mean_return

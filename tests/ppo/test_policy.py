@@ -102,7 +102,7 @@ def test_init_starts_from_a_policy_under_a_new_config_and_environment():
             state = ppo.init(seed=5)
         assert same(ppo.policy(state), first)
         assert (ppo.config.hidden_sizes, ppo.config.gamma, state.steps) == ((8,), 0.9, 0)
-    with pytest.raises(ValueError, match="observation space is .* but that of CartPole-v1 is"):
+    with pytest.raises(ValueError, match=r"observation space is .* but that of CartPole-v1 is"):
         train("CartPole-v1", init=first)
 
 

@@ -9,7 +9,7 @@ from scipy import stats
 
 import surefoot
 from surefoot.base.errors import NonFiniteError
-from surefoot.ppo.descent import shuffle
+from surefoot.core.descent import shuffle
 
 from helpers import rows, same, small, train
 from tasks import Aim, Counter
@@ -61,9 +61,16 @@ def test_the_metrics_are_what_the_formulas_give(settings, advantage_lambda, targ
         return gymnasium.make("Pendulum-v1", max_episode_steps=6)
 
     before, after, batch, metrics = one_update(
-        env, epochs=1, minibatch_size=64, learning_rate=0.01, entropy_weight=0.1, value_weight=0.7,
-        normalize_advantages="off", **RAW, **settings,
-    )  # fmt: skip
+        env,
+        epochs=1,
+        minibatch_size=64,
+        learning_rate=0.01,
+        entropy_weight=0.1,
+        value_weight=0.7,
+        normalize_advantages="off",
+        **RAW,
+        **settings,
+    )
     advantage = reference_targets(before, batch, 0.99, advantage_lambda)[0]
     target = reference_targets(before, batch, 0.99, target_lambda)[1]
     observation, action = flat(batch.observation), flat(batch.action)
@@ -96,14 +103,14 @@ def test_logged_losses_are_means_over_exactly_the_steps_taken():
 
 @pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
 def test_the_update_sees_the_policy_that_acted_while_statistics_move(backend):
-    with surefoot.PPO("Pendulum-v1", small(backend=backend, epochs=1, minibatch_size=64, initial_log_std=-15, learning_rate=0.01, normalize_advantages="off")) as ppo:  # fmt: skip
+    with surefoot.PPO("Pendulum-v1", small(backend=backend, initial_log_std=-12)) as ppo:
         state = ppo.init()
         for _ in range(3):
             state, batch = ppo.collect(state)
             # With next to no noise, the actions are the policy's means under frozen statistics.
             means = ppo.policy(state).predict(flat(batch.observation))[0]
             np.testing.assert_allclose(2 * flat(batch.action).clip(-1, 1), means, atol=1e-4)
-            state, metrics = ppo.update(state, batch)
+            state, _ = ppo.update(state, batch)
     assert state.learner.agent.moments.seen == 192
 
 
@@ -184,10 +191,17 @@ def test_schedules_reach_the_update():
     fading = {"entropy_weight": 0.4, "entropy_schedule": "linear", "entropy_decay": 0.5}
     weights = []
     train(
-        Aim, 256, out="run", optimizer=optax.sgd(1.0), learning_rate_schedule="linear", epochs=1,
-        minibatch_size=64, max_gradient_norm=0.01, **fading,
+        Aim,
+        256,
+        out="run",
+        optimizer=optax.sgd(1.0),
+        learning_rate_schedule="linear",
+        epochs=1,
+        minibatch_size=64,
+        max_gradient_norm=0.01,
+        **fading,
         callback=lambda _, p: weights.append((p.agent.network, p.agent.log_std)),
-    )  # fmt: skip
+    )
     assert [row["entropy_weight"] for row in rows("run")] == pytest.approx(
         [0.4, 0.15, 0.05, 0.0125]
     )
@@ -206,7 +220,7 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
 
 
 def test_each_epoch_uses_every_sample_once():
-    epochs = shuffle(np.random.default_rng(0), small(), sequences=False).reshape(2, 64)
+    epochs = shuffle(np.random.default_rng(0), (16, 4), size=32, epochs=2).reshape(2, 64)
     np.testing.assert_array_equal(np.sort(epochs), [range(64)] * 2)
     assert (epochs[0] != epochs[1]).any()
 

@@ -85,7 +85,7 @@ def test_a_damaged_file_is_named_and_nothing_is_changed(name, how):
 def test_a_newer_format_asks_for_an_upgrade():
     train(Counter, out="run")
     Path("run/run.json").write_text('{"format": 99, "kind": "ppo"}')
-    with pytest.raises(ValueError, match="format version 99.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 99.*Upgrade"):
         surefoot.load("run")
 
 

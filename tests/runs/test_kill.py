@@ -67,8 +67,8 @@ def test_a_run_survives_any_signal_at_any_moment():
 
 def test_a_stuck_worker_does_not_outlive_a_killed_parent():
     marker = Path("marker").resolve()
-    kwargs = ["fault=hang", f"marker={marker}"]
-    with launch("train", f"{TASKS}:Faulty", "--workers", 2, "--steps", 256, "--out", "run", *SMALL_FLAGS, "--env-kwargs", *kwargs) as process:  # fmt: skip
+    flags = ["--workers", 2, "--steps", 256, "--env-kwargs", "fault=hang", f"marker={marker}"]
+    with launch("train", f"{TASKS}:Faulty", "--out", "run", *flags, *SMALL_FLAGS) as process:
         wait_until(lambda: marker.exists() and marker.read_text())
         process.kill()
 

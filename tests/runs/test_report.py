@@ -36,7 +36,7 @@ def test_the_report_is_self_contained_and_users_text_stays_text():
 
 def test_a_report_overwrites_only_html():
     train(Match, out="run")
-    with pytest.raises(ValueError, match="must end in .html"):
+    with pytest.raises(ValueError, match=r"must end in .html"):
         surefoot.report("run", out="run/metrics.jsonl")
 
 

@@ -87,16 +87,15 @@ def test_a_signal_does_not_wait_for_a_slow_step():
     assert rows("run") == []
 
 
-def test_checkpoint_seconds_sets_how_often_it_saves():
-    for seconds, expected in ((0, [64, 128]), (1000, [0, 0])):
-        saved, file = [], Path(f"run{seconds}/checkpoint.safetensors")
-        train(
-            Counter,
-            out=file.parent,
-            checkpoint_seconds=seconds,
-            callback=lambda *_: saved.append(read_checkpoint(file).notes["steps"]),
-        )
-        assert saved == expected
+@pytest.mark.parametrize(("seconds", "expected"), [(0, [64, 128]), (1000, [0, 0])])
+def test_checkpoint_seconds_sets_how_often_it_saves(seconds, expected):
+    saved = []
+
+    def look(*_):
+        saved.append(read_checkpoint(Path("run/checkpoint.safetensors")).notes["steps"])
+
+    train(Counter, out="run", checkpoint_seconds=seconds, callback=look)
+    assert saved == expected
 
 
 def test_max_seconds_stops_evaluates_and_can_be_resumed():
@@ -107,7 +106,7 @@ def test_max_seconds_stops_evaluates_and_can_be_resumed():
 
 def test_steps_is_the_new_total():
     train(Counter, out="run", env_kwargs={"length": 3})
-    with pytest.raises(ValueError, match="at least the 128 already taken. Try steps=228"):
+    with pytest.raises(ValueError, match=r"at least the 128 already taken. Try steps=228"):
         surefoot.resume("run", 100)
     surefoot.resume("run", 320, callback=at_update(3, lambda: True))
     surefoot.resume("run")

@@ -67,9 +67,7 @@ def _convert(value: Any, hint: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return bool(value) if hint is bool else _WRONG
     if hint in (int, float):
-        fits = (
-            isinstance(value, Real) and -1e300 < value < 1e300 and (hint is float or value % 1 == 0)
-        )
+        fits = isinstance(value, Real) and abs(value) < 1e300 and (hint is float or value % 1 == 0)
         return hint(value) if fits else _WRONG
     return value if isinstance(value, hint) else _WRONG
 

@@ -19,6 +19,8 @@ COMMANDS = {
     "resume": "Go on with a run from its last checkpoint.",
     "evaluate": "Play episodes with a trained policy, beside a random one.",
     "report": "Write an HTML report on one run, or compare several.",
+    "export": "Write a policy as one ONNX file.",
+    "import-sb3": "Turn a Stable-Baselines3 MLP policy into a Surefoot one.",
 }
 
 

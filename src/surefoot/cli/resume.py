@@ -33,6 +33,8 @@ class Resume(Command):
     """Likewise, your own network."""
     optimizer: str | None = None
     """Likewise, your own optimiser."""
+    curiosity_model: str | None = None
+    """Likewise, your own curiosity model."""
 
     def run(self) -> Output:
         changes = {"max_seconds": self.max_seconds, "workers": self.workers}
@@ -45,6 +47,7 @@ class Resume(Command):
                 eval_env=self.eval_env,
                 network=self.network,
                 optimizer=self.optimizer,
+                curiosity_model=self.curiosity_model,
             ).summary
             for run in find_runs(self.path)
         ]

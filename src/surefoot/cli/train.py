@@ -56,6 +56,8 @@ class Train(Command):
     """Your own Equinox network, as file.py:name."""
     optimizer: str | None = None
     """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
+    curiosity_model: str | None = None
+    """Your own source of a curiosity bonus, as file.py:name."""
     ppo: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
         Settings()
     )
@@ -73,6 +75,7 @@ class Train(Command):
             config=PPOConfig(**dataclasses.asdict(self.ppo)),
             network=self.network,
             optimizer=self.optimizer,
+            curiosity_model=self.curiosity_model,
             init=self.init,
         )
         seeds = range(job.seed, job.seed + whole_number("seeds", self.seeds, least=1))

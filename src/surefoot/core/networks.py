@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,11 +80,11 @@ class ActorCritic(NamedTuple):
     def create(
         cls, rng: np.random.Generator, actor: Trunk, critic: Trunk | None, outputs: int
     ) -> Self:
-        width = actor.layers[-1].bias.size
+        width, critic_width = (trunk.layers[-1].bias.size for trunk in (actor, critic or actor))
         # A small first policy is nearly uniform, whatever it observes.
         return cls(
             Head(actor, Dense.create(rng, width, outputs, gain=0.01)),
-            Head(critic, Dense.create(rng, width, 1, gain=1.0)),
+            Head(critic, Dense.create(rng, critic_width, 1, gain=1.0)),
         )
 
     @property
@@ -116,10 +115,6 @@ class UserNetwork(ArraysOnly):
     `(outputs, value, memory)`. `x` is the feature vector, or `Inputs` where there are images.
     """
 
-    def __init__(self, module: Any) -> None:
-        # Dropout would make the policy that is updated differ from the one that acted.
-        super().__init__(eqx.nn.inference_mode(module))
-
     @property
     def memory_size(self) -> int:
         return int(getattr(self.module, "memory_size", 0))
@@ -132,8 +127,9 @@ class UserNetwork(ArraysOnly):
             outputs, value, memory = self._batched(now[0], memory)
             return forget(memory, now[1]), (outputs, value)
 
-        last, (outputs, value) = jax.lax.scan(step, memory, (inputs, ended))
-        return outputs, value, last
+        scanned: Any = jax.lax.scan(step, memory, (inputs, ended))  # type: ignore[arg-type]
+        memory, (outputs, value) = scanned
+        return outputs, value, memory
 
     def _batched(self, inputs: Inputs, memory: Memory) -> Any:
         call = self._single

@@ -28,6 +28,19 @@ class ArraysOnly(eqx.Module):
         return eqx.combine(self.arrays, jax.tree.unflatten(*self.rest))
 
 
+def build_module(source: Any, name: str, sizes: dict[str, int], rng: np.random.Generator) -> Any:
+    """A user's module: `source` itself, or what it returns given `sizes` and a key."""
+    if callable(source) and not isinstance(source, eqx.Module):
+        source = source(*sizes.values(), jax.random.key(rng.integers(2**31)))
+    if not isinstance(source, eqx.Module) or not callable(source):
+        raise InputError(
+            f"{name}={source!r} must be a callable Equinox module, or a function "
+            f"({', '.join(sizes)}, key) that returns one."
+        )
+    # Dropout would make the model that is updated differ from the one that acted.
+    return eqx.nn.inference_mode(source)
+
+
 def to_arrays(tree: Any, prefix: str) -> dict[str, np.ndarray]:
     """The leaves of `tree` by dotted path."""
     return {

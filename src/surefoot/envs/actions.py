@@ -96,6 +96,19 @@ class ActionLayout:
             rows[..., slot.columns] = (values - slot.offset) / slot.scale
         return rows
 
+    def as_applied(self, rows: np.ndarray) -> np.ndarray:
+        """What the environment got, for a model: clipped entries, then one-hot choices."""
+        entries = [
+            (slot.decode(rows, np).reshape(*rows.shape[:-1], -1) - slot.offset) / slot.scale
+            for slot in self.slots.values()
+            if isinstance(slot.space, Box)
+        ]
+        hot = [
+            rows[..., [column]] == np.arange(n)
+            for column, n in enumerate(self.counts, self.continuous)
+        ]
+        return np.concatenate([*entries, *hot], axis=-1, dtype=np.float32)
+
     @property
     def log_volume(self) -> float:
         """The log of the factor by which decoding stretches the continuous entries."""

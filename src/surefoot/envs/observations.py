@@ -6,6 +6,7 @@ batches handle one plain array, and pixels never take four times their room.
 """
 
 import math
+from itertools import accumulate, pairwise
 from types import ModuleType
 from typing import Any
 
@@ -30,8 +31,10 @@ class ObservationLayout:
         self.vector_parts = [(path, part) for path, part in self.parts if not image_shape(part)]
         self.image_shapes = [image_shape(part) for _, part in self.image_parts]
         self.image_maxima = [max(float(part.high.max()), 1.0) for _, part in self.image_parts]  # type: ignore[union-attr]
-        self._widths = [_width(part) for _, part in self.vector_parts]
-        self.features = sum(self._widths)
+        widths = [_width(part) for _, part in self.vector_parts]
+        self.features = sum(widths)
+        edges = pairwise(accumulate(widths, initial=0))
+        self.columns = {path: slice(*next(edges)) for path, _ in self.vector_parts}
         pixels = sum(map(math.prod, self.image_shapes))
         if self.features > MAX_FEATURES or self.features + pixels == 0:
             raise InputError(
@@ -42,7 +45,13 @@ class ObservationLayout:
         self.dtype = np.dtype(np.uint8 if pixels else np.float32)
         # Rare bits and choices would only be blown up by normalisation.
         boxes = [isinstance(part, Box) for _, part in self.vector_parts]
-        self.is_continuous = np.repeat(np.array(boxes, bool), self._widths)
+        self.is_continuous = np.repeat(np.array(boxes, bool), widths)
+        self.one_hots = {
+            path: _one_hot(part)
+            for path, part in self.parts
+            if isinstance(part, Discrete | MultiDiscrete)
+        }
+        """For each feature of a discrete part: the choice it reads and the value it marks."""
         self._flat = isinstance(space, Box) and len(space.shape) == 1
 
     def pack(self, observation: Any, batch: tuple[int, ...] = (), xp: ModuleType = np) -> Any:
@@ -50,8 +59,7 @@ class ObservationLayout:
         if self._flat and getattr(observation, "shape", None) == (*batch, self.size):
             return observation.astype(np.float32)
         columns = [
-            _features(self._array(observation, path, part, batch, xp), path, part, batch, xp)
-            for path, part in self.vector_parts
+            self._features(observation, path, part, batch, xp) for path, part in self.vector_parts
         ]
         vector = xp.concatenate([xp.zeros((*batch, 0), np.float32), *columns], axis=-1)
         if not self.image_parts:
@@ -86,11 +94,23 @@ class ObservationLayout:
         return shape[:1] if len(shape) == len(part.shape or ()) + 1 else ()
 
     def feature_name(self, index: int) -> str:
-        for (path, _), width in zip(self.vector_parts, self._widths, strict=True):
-            if index < width:
-                return f"{dotted('observation', path)}[{index}]"
-            index -= width
-        raise IndexError(index)
+        path, own = next(item for item in self.columns.items() if index < item[1].stop)
+        return f"{dotted('observation', path)}[{index - own.start}]"
+
+    def _features(
+        self, observation: Any, path: Path, part: Part, batch: tuple[int, ...], xp: ModuleType
+    ) -> Any:
+        array = self._array(observation, path, part, batch, xp)
+        flat = array.reshape(*batch, math.prod(part.shape or ()))
+        if path not in self.one_hots:
+            return flat.astype(np.float32)
+        choices, values = self.one_hots[path]
+        hot = flat[..., choices] == values
+        if xp is np and np.count_nonzero(hot) != flat.size:
+            raise InputError(
+                f"{dotted('observation', path)} is {array}, outside its space, {part}."
+            )
+        return hot.astype(np.float32)
 
     @staticmethod
     def _array(
@@ -138,13 +158,7 @@ def _width(part: Part) -> int:
     return math.prod(part.shape)
 
 
-def _features(array: Any, path: Path, part: Part, batch: tuple[int, ...], xp: ModuleType) -> Any:
-    flat = array.reshape(*batch, math.prod(part.shape or ()))
-    if not isinstance(part, Discrete | MultiDiscrete):
-        return flat.astype(np.float32)
+def _one_hot(part: Discrete | MultiDiscrete) -> tuple[np.ndarray, np.ndarray]:
     starts, counts = options(part)
     values = np.concatenate([start + np.arange(n) for start, n in zip(starts, counts, strict=True)])
-    hot = flat[..., np.repeat(np.arange(len(counts)), counts)] == values
-    if xp is np and hot.sum() != flat.size:
-        raise InputError(f"{dotted('observation', path)} is {array}, outside its space, {part}.")
-    return hot.astype(np.float32)
+    return np.repeat(np.arange(len(counts)), counts), values

@@ -19,6 +19,10 @@ _OURS = {
     "Acrobot": ("classic", 500),
     "MountainCar": ("classic", 200),
     "MountainCarContinuous": ("classic", 999),
+    "CartPoleNoVel": ("challenges", 500),
+    "PendulumNoVel": ("challenges", 200),
+    "SparsePendulum": ("challenges", 200),
+    "SparseMaze": ("challenges", 150),
 }
 
 # By entry point, not by id: someone may have registered their own class under a classic id.

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import derive_seed
+from surefoot.base.seeds import derive_seed, stream
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.masks import INFO_KEY, METHOD, mask_from_info, pack_mask
 from surefoot.envs.observations import ObservationLayout
@@ -25,17 +25,17 @@ class VectorPool:
         self._owned = owned
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_source: str | None = None
+        self._last_masks: np.ndarray | None = None
         self._pending = np.zeros(self.size, bool)
         """In next-step mode: whose next call resets instead of stepping."""
 
     def reset(self, seed: int) -> View:
-        if self._pending.any():
-            # Some vector environments keep a pending reset across `reset`, and would swallow
-            # the first action. Let it happen now.
-            self.envs.step(
-                self.actions.decode(np.zeros((self.size, self.actions.size), np.float32))
-            )
-            self._pending[:] = False
+        if self._pending.any() and getattr(self.envs.unwrapped, "shared_memory", None) is False:
+            # Such an AsyncVectorEnv keeps a pending reset across `reset`, and would swallow the
+            # first action. Let it happen now.
+            rows = self.actions.draw_uniform(stream(seed, "flush"), self.size, self._last_masks)
+            self.envs.step(self.actions.decode(rows))
+        self._pending = np.zeros(self.size, bool)
         observation, info = self.envs.reset(seed=derive_seed(seed, "environment"))
         if self._wants_masks:
             self._mask_source = INFO_KEY if INFO_KEY in info else self._mask_method()
@@ -52,7 +52,7 @@ class VectorPool:
         final_info = {int(i): numbers_in(_info_of(last, i)) for i in np.flatnonzero(ended)}
         masks = self._masks(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._pending = ended
+            self._pending, self._last_masks = ended, masks
         elif ended.any():
             if self._mode is AutoresetMode.SAME_STEP:
                 successor = following.copy()

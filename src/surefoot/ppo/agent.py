@@ -15,6 +15,7 @@ from surefoot.base.errors import InputError
 from surefoot.core.distributions import EXCLUDED, Categorical, Gaussian, Joint
 from surefoot.core.networks import ActorCritic, Ended, Inputs, Memory, Trunk, UserNetwork
 from surefoot.core.statistics import Moments
+from surefoot.core.trees import build_module
 from surefoot.ppo.blueprint import Blueprint
 
 NetworkLike = eqx.Module | Callable[[int, int, Any], eqx.Module] | str
@@ -114,31 +115,28 @@ def _on_leaves(function: Callable[..., Any], structure: Any) -> Any:
 
 
 def _built_in(blueprint: Blueprint, rng: np.random.Generator) -> ActorCritic:
-    def trunk() -> Trunk:
+    def trunk(sizes: tuple[int, ...]) -> Trunk:
         return Trunk.create(
             rng,
             blueprint.observations.features,
             blueprint.observations.image_shapes,
-            hidden_sizes=blueprint.hidden_sizes,
+            hidden_sizes=sizes,
             activation=blueprint.activation,
             lstm_size=blueprint.lstm_size if blueprint.recurrent else 0,
         )
 
-    actor, critic = trunk(), None if blueprint.shared_trunk else trunk()
+    actor = trunk(blueprint.hidden_sizes)
+    critic = (
+        None if blueprint.shared_trunk else trunk(blueprint.critic_sizes or blueprint.hidden_sizes)
+    )
     return ActorCritic.create(rng, actor, critic, blueprint.outputs)
 
 
 def _adopt(network: Any, blueprint: Blueprint, rng: np.random.Generator) -> UserNetwork:
     """Build the user's network if need be, and check what it returns without running it."""
     layout, outputs = blueprint.observations, blueprint.outputs
-    if callable(network) and not isinstance(network, eqx.Module):
-        network = network(layout.features, outputs, jax.random.key(rng.integers(2**31)))
-    if not isinstance(network, eqx.Module) or not callable(network):
-        raise InputError(
-            f"network={network!r} must be a callable Equinox module, or a function "
-            "(inputs, outputs, key) that returns one."
-        )
-    adopted = UserNetwork(network)
+    module = build_module(network, "network", {"inputs": layout.features, "outputs": outputs}, rng)
+    adopted = UserNetwork(module)  # type: ignore[call-arg]
     size = adopted.memory_size
     if blueprint.recurrent and not size:
         raise InputError(

@@ -18,6 +18,7 @@ from surefoot.ppo.config import PPOConfig
 
 SHAPE_SETTINGS = (
     "hidden_sizes",
+    "critic_sizes",
     "activation",
     "shared_trunk",
     "state_dependent_std",
@@ -38,6 +39,7 @@ class Blueprint:
     masked: bool
     custom_network: bool
     hidden_sizes: tuple[int, ...]
+    critic_sizes: tuple[int, ...]
     activation: str
     shared_trunk: bool
     state_dependent_std: bool
@@ -101,7 +103,9 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        fields: dict[str, Any] = saved | {"hidden_sizes": tuple(saved["hidden_sizes"])}
+        fields: dict[str, Any] = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in saved.items()
+        }
         for role in ("observation", "action"):
             fields[f"{role}_json"] = json.dumps(fields.pop(f"{role}_space"))
         return cls(**fields)

@@ -82,6 +82,8 @@ class PPOConfig:
     # The policy
     hidden_sizes: tuple[int, ...] = (64, 64)
     """Widths of the hidden layers."""
+    critic_sizes: tuple[int, ...] = ()
+    """Widths of the critic's hidden layers, if they differ."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """Activation of the hidden layers."""
     shared_trunk: bool = False
@@ -102,6 +104,28 @@ class PPOConfig:
     """Width of the LSTM."""
     sequence_length: int = 16
     """Consecutive steps that a recurrent policy is trained through."""
+
+    # Curiosity
+    curiosity: Literal["forward", "rnd", "ensemble", "custom"] | None = None
+    """A bonus for errors about the dynamics, about a random network, or for disagreement."""
+    curiosity_weight: float = 1.0
+    """Weight of the bonus, once it is divided by the running spread of its discounted sum."""
+    curiosity_schedule: Schedule = "linear"
+    """How curiosity_weight falls to 0 over the run."""
+    extrinsic_weight: float = 1.0
+    """Weight of the environment's own reward; 0 leaves pure exploration."""
+    curiosity_target: Literal["difference", "next"] = "difference"
+    """What a dynamics model predicts: the change in the observation, or the next one."""
+    curiosity_learning_rate: float | None = 1e-3
+    """Rate of the model's own optimiser; None trains it with the policy's, in the same steps."""
+    curiosity_epochs: int = 2
+    """Passes that the model's own optimiser makes over each rollout."""
+    curiosity_loss_weight: float = 0.5
+    """Weight of the model's loss."""
+    curiosity_hidden_sizes: tuple[int, ...] = (64, 64)
+    """Widths of the model's hidden layers."""
+    ensemble_size: int = 5
+    """Models in the ensemble."""
 
     # Slow or flaky simulators
     workers: int = 0
@@ -169,9 +193,12 @@ class PPOConfig:
         require(size <= MAX_ROLLOUT_SIZE, "rollout_steps", self.rollout_steps, rule, 256)
         rule = f"divide num_envs x rollout_steps = {self.num_envs} x {self.rollout_steps} = {size}"
         require(size % part == 0, "minibatch_size", part, rule, _nearest_divisor(size, part))
-        widths, rule = self.hidden_sizes, f"hold one or more widths from 1 to {MAX_WIDTH:,}"
-        fits = bool(widths) and all(1 <= width <= MAX_WIDTH for width in widths)
-        require(fits, "hidden_sizes", widths, rule, (64, 64))
+        for name in ("hidden_sizes", "critic_sizes", "curiosity_hidden_sizes"):
+            widths, rule = getattr(self, name), f"hold one or more widths from 1 to {MAX_WIDTH:,}"
+            fits = all(1 <= width <= MAX_WIDTH for width in widths)
+            require(fits and (bool(widths) or name == "critic_sizes"), name, widths, rule, (64, 64))
+        shareable = not (self.shared_trunk and self.critic_sizes)
+        require(shareable, "critic_sizes", self.critic_sizes, "be empty with shared_trunk", ())
         if self.recurrent:
             self.check_sequences()
 
@@ -180,6 +207,15 @@ class PPOConfig:
 _RANGES: list[tuple[str, Callable[[float], bool], str, float]] = [
     ("num_envs rollout_steps minibatch_size epochs", lambda x: x >= 1, "be at least 1", 1),
     ("sequence_length eval_every eval_max_steps", lambda x: x >= 1, "be at least 1", 20_000),
+    ("curiosity_epochs", lambda x: x >= 1, "be at least 1", 1),
+    ("curiosity_learning_rate", lambda x: x > 0, "be above 0", 1e-3),
+    (
+        "curiosity_weight extrinsic_weight curiosity_loss_weight",
+        lambda x: x >= 0,
+        "be at least 0",
+        0,
+    ),
+    ("ensemble_size", lambda x: 2 <= x <= 100, "be from 2 to 100", 5),
     ("lstm_size", lambda x: 1 <= x <= MAX_WIDTH, f"be from 1 to {MAX_WIDTH:,}", 64),
     ("gamma gae_lambda entropy_decay", lambda x: 0 <= x <= 1, "be from 0 to 1", 1),
     ("learning_rate critic_learning_rate", lambda x: x > 0, "be above 0", 1e-3),

@@ -24,6 +24,7 @@ _KEYS = {
     "backend",
     "network",
     "optimizer",
+    "curiosity_model",
     "init",
     "versions",
 }
@@ -38,6 +39,7 @@ class Job:
     config: PPOConfig | None = None
     network: Any = None
     optimizer: Any = None
+    curiosity_model: Any = None
     init: Any = None
     """A policy, or the path of one."""
 
@@ -52,10 +54,9 @@ class Job:
             "seed": int(self.seed),
             "steps": steps,
             "backend": backend,
-            "network": (importable_name(self.network) or UNNAMED) if custom_network else None,
-            "optimizer": None
-            if self.optimizer is None
-            else importable_name(self.optimizer) or UNNAMED,
+            "network": (_name(self.network) or UNNAMED) if custom_network else None,
+            "optimizer": _name(self.optimizer),
+            "curiosity_model": _name(self.curiosity_model),
             "init": None if self.init is None else str(self.init),
             "config": dataclasses.asdict(config),
         }
@@ -69,6 +70,7 @@ class Job:
         eval_env: EnvLike | None = None,
         network: Any = None,
         optimizer: Any = None,
+        curiosity_model: Any = None,
     ) -> Self:
         """The job again. The arguments stand in for what the record names, or could not name."""
         check_names(record["config"], PPOConfig.names(), where=f"The config in {RECORD}")
@@ -81,7 +83,12 @@ class Job:
             config=PPOConfig(**record["config"] | {"backend": record["backend"]}),
             network=recorded(record["network"], network, "network"),
             optimizer=recorded(record["optimizer"], optimizer, "optimizer"),
+            curiosity_model=recorded(record["curiosity_model"], curiosity_model, "curiosity_model"),
         )
+
+
+def _name(code: Any) -> str | None:
+    return None if code is None else importable_name(code) or UNNAMED
 
 
 def read_job_record(path: Path) -> Record:

@@ -40,6 +40,7 @@ class Dials(NamedTuple):
     rate_share: Any
     clip: Any
     entropy_weight: Any
+    curiosity_weight: Any
 
 
 class LossSpec(NamedTuple):
@@ -51,6 +52,7 @@ class LossSpec(NamedTuple):
     value_clip: float | None
     kl_weight: float
     target_kl: float | None
+    curiosity_loss_weight: float
 
     @classmethod
     def of(cls, config: PPOConfig) -> "LossSpec":

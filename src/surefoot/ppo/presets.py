@@ -19,6 +19,13 @@ _CLASSIC = {
     "learning_rate": 1e-3,
     "learning_rate_schedule": "linear",
 }
+_CARTPOLE = _CLASSIC | {
+    "rollout_steps": 64,
+    "epochs": 6,
+    "gamma": 0.995,
+    "clip_schedule": "linear",
+    "entropy_weight": 0.005,
+}
 _MUJOCO = {
     "minibatch_size": 256,
     "learning_rate": 4e-4,
@@ -29,10 +36,13 @@ _MUJOCO = {
 }
 
 PRESETS = {
-    "CartPole-v1": Preset(80_000, _CLASSIC | {"rollout_steps": 64, "clip_schedule": "linear"}),
+    "CartPole-v1": Preset(80_000, _CARTPOLE),
     "Pendulum-v1": Preset(200_000, _CLASSIC | {"gamma": 0.95, "learning_rate": 2e-3}),
     "Acrobot-v1": Preset(500_000, _CLASSIC | {"gae_lambda": 0.94, "epochs": 4}),
-    "MountainCar-v0": Preset(500_000, _CLASSIC | {"gae_lambda": 0.98, "epochs": 4}),
+    "MountainCar-v0": Preset(
+        1_000_000,
+        _CLASSIC | {"gamma": 0.995, "epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01},
+    ),
     "MountainCarContinuous-v0": Preset(150_000, _CLASSIC | {"gamma": 0.999}),
     "HalfCheetah-v5": Preset(
         1_000_000,

@@ -31,6 +31,8 @@ _DIAGNOSTICS = {
     "clip_fraction": ("Clip fraction", "Share of samples outside the clip."),
     "policy_loss_change": ("Change in policy loss", "Over one update; below 0 is a gain."),
     "value_loss_change": ("Change in value loss", "Over one update; below 0 is a gain."),
+    "curiosity_reward": ("Curiosity reward", "A step's bonus, scaled and weighted."),
+    "curiosity_loss": ("Curiosity loss", "The error of the model behind the bonus."),
 }
 
 
@@ -115,7 +117,9 @@ def _flat_settings(record: Record) -> dict[str, Any]:
         return f"{env['label']} {env['kwargs'] or ''}".strip() if env else None
 
     envs = {name: described(record[name]) for name in ("env", "eval_env")}
-    own = {name: record[name] for name in ("steps", "network", "optimizer", "init")}
+    own = {
+        name: record[name] for name in ("steps", "network", "optimizer", "curiosity_model", "init")
+    }
     return envs | own | record["config"] | {"backend": record["backend"]}
 
 

@@ -38,7 +38,7 @@ def restore(fresh: State, saved: Checkpoint) -> State:
 
 
 def _saved_parts(state: State) -> dict[str, Any]:
-    parts = {"optimizer": state.learner.optimizer}
+    parts = {"optimizer": state.learner.optimizer, "curiosity": state.learner.curiosity}
     # A Python environment cannot be saved, so its episodes in progress start again.
     if state.cursor.ended is not None:
         parts |= {"tally": state.learner.tally, "cursor": state.cursor}

@@ -10,7 +10,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from surefoot.base.checks import whole_number
+from surefoot.base.checks import require, whole_number
 from surefoot.base.errors import InputError, NonFiniteError
 from surefoot.base.seeds import stream
 from surefoot.base.user_code import resolve
@@ -26,9 +26,11 @@ from surefoot.envs.workers import Supervision
 from surefoot.ppo.agent import NetworkLike, create_agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.blueprint import SHAPE_SETTINGS, Blueprint
+from surefoot.ppo.bonus_models import ModelLike
 from surefoot.ppo.collect_compiled import CompiledCollector
 from surefoot.ppo.collect_gymnasium import GymnasiumCollector
 from surefoot.ppo.config import PPOConfig
+from surefoot.ppo.curiosity import Curiosity
 from surefoot.ppo.loss import Dials
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.presets import preset_or_defaults
@@ -56,6 +58,7 @@ class PPO:
         env_kwargs: Mapping[str, Any] | None = None,
         network: NetworkLike | None = None,
         optimizer: UserOptimizer | str | None = None,
+        curiosity_model: ModelLike | None = None,
         notify: Callable[[str], None] = say,
     ) -> None:
         recipe = Recipe.of(env, env_kwargs)
@@ -68,6 +71,8 @@ class PPO:
         self._init = None if init is None else _initial_policy(init, self._network)
         if self._init is not None:
             self._adopt_shape(self._init.agent.blueprint)
+        curiosity_model = resolve(curiosity_model)
+        self._adopt_curiosity(custom=curiosity_model is not None)
         optimizer_spec = OptimizerSpec(
             self.config.learning_rate,
             self.config.max_gradient_norm,
@@ -83,7 +88,13 @@ class PPO:
         except BaseException:
             self.close()
             raise
-        self._updater = Updater(self.config, optimizer_spec, self._compiler)
+        curiosity = None
+        if self.config.curiosity:
+            spaces = self._collector.observations, self._collector.actions
+            curiosity = Curiosity(
+                self.config, *spaces, optimizer_spec, self._compiler, curiosity_model
+            )
+        self._updater = Updater(self.config, optimizer_spec, curiosity, self._compiler)
 
     @property
     def backend(self) -> str:
@@ -105,7 +116,7 @@ class PPO:
             agent = self._first_agent(seed, masked=cursor.action_mask is not None)
             if agent.network.memory_size:
                 self.config.check_sequences()
-            learner = self._updater.start(agent)
+            learner = self._updater.start(agent, seed)
         cursor = cursor._replace(memory=agent.blank_memory(collector.size))
         return State(learner, cursor, seed, steps, updates=0)
 
@@ -122,10 +133,9 @@ class PPO:
     def update(self, state: State, batch: Batch) -> tuple[State, Row]:
         """Learn from the rollout that `state` has just collected."""
         config, dials = self.config, self._dials(state)
-        rng = stream(state.seed, "minibatches", state.updates)
         with jax.default_device(self._device):
             learner, measured = self._updater(
-                state.learner, batch, Dials(*map(np.float32, dials)), rng
+                state.learner, batch, Dials(*map(np.float32, dials)), state.seed, state.updates
             )
         metrics = {"step": state.steps, "update": state.updates + 1} | measured
         self._check_finite(metrics, learner)
@@ -172,6 +182,16 @@ class PPO:
             self._notify(f"Keeping the shape of the initial policy: {listed}.")
             self.config = dataclasses.replace(self.config, **changes)
 
+    def _adopt_curiosity(self, *, custom: bool) -> None:
+        kind = self.config.curiosity
+        if custom:
+            require(
+                kind in (None, "custom"), "curiosity", kind, "give way to curiosity_model", "custom"
+            )
+            self.config = dataclasses.replace(self.config, curiosity="custom")
+        else:
+            require(kind != "custom", "curiosity", kind, "come with a curiosity_model", "forward")
+
     def _adopt_count(self, *, keep_rollout_size: bool) -> None:
         """A live or vector environment has as many copies as it has."""
         config, count = self.config, self._collector.size
@@ -208,13 +228,18 @@ class PPO:
             rate_share=fade(config.learning_rate_schedule, progress),
             clip=config.clip * fade(config.clip_schedule, progress),
             entropy_weight=config.entropy_weight * entropy_share,
+            curiosity_weight=config.curiosity_weight * fade(config.curiosity_schedule, progress),
         )
 
     def _check_finite(self, metrics: Row, learner: Learner) -> None:
         """Bad weights show in the losses, which are measured again after the update."""
         moments = {"observation": learner.agent.moments, "return": learner.agent.return_moments}
         checked = {f"the {name} variance": m.variance.max() for name, m in moments.items() if m}
-        checked |= {name: metrics[name] for name in ("policy_loss", "value_loss")} | metrics
+        checked |= {
+            name: metrics[name]
+            for name in ("curiosity_bonus", "policy_loss", "value_loss")
+            if name in metrics
+        } | metrics
         for name, value in checked.items():
             if value is not None and not math.isfinite(value):
                 raise NonFiniteError(

@@ -14,6 +14,7 @@ from surefoot.base.errors import InputError
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.ppo.agent import NetworkLike
+from surefoot.ppo.bonus_models import ModelLike
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import Job, evaluation_recipe, read_job_record
 from surefoot.ppo.loop import Callback, run_loop
@@ -41,6 +42,7 @@ def train(
     eval_env_kwargs: Mapping[str, Any] | None = None,
     network: NetworkLike | None = None,
     optimizer: UserOptimizer | str | None = None,
+    curiosity_model: ModelLike | None = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Policy:
@@ -59,6 +61,7 @@ def train(
         eval_env_kwargs: The same for `eval_env`; given alone, for evaluation's copies of `env`.
         network: Your own Equinox module, or a function `(inputs, outputs, key)` that builds one.
         optimizer: An Optax optimiser, or a function from a learning rate to one.
+        curiosity_model: Your own source of a bonus, or a function `(features, actions, key)`.
         callback: Called as `callback(metrics, policy)` after each update; True stops the run.
         progress: Whether to show progress and notices on stderr.
     """
@@ -70,6 +73,7 @@ def train(
         config=config,
         network=network,
         optimizer=optimizer,
+        curiosity_model=curiosity_model,
         init=init,
     )
     return start(
@@ -148,7 +152,9 @@ class _Session:
         began, notify = time.monotonic(), say if progress else lambda _: None
         if isinstance(job.config, PPOConfig) and job.config.tensorboard:
             import_tensorboard()
-        own = {"init": job.init, "network": job.network, "optimizer": job.optimizer}
+        own = {
+            name: getattr(job, name) for name in ("init", "network", "optimizer", "curiosity_model")
+        }
         with PPO(job.env, job.config, steps=job.steps, notify=notify, **own) as ppo:
             state = ppo.init(job.seed, steps=saved.notes["steps"] if saved else 0)
             state = restore(state, saved) if saved else state

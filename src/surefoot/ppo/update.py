@@ -8,17 +8,21 @@ import jax
 import numpy as np
 import optax
 
+from surefoot.base.seeds import stream
 from surefoot.core.advantages import generalized_advantage
 from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler
+from surefoot.core.descent import shuffle
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.core.statistics import standardize
+from surefoot.core.statistics import masked_mean, standardize
 from surefoot.ppo.actor import values
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
+from surefoot.ppo.bonus_models import Lesson
 from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.descent import descend, shuffle, weights_of
+from surefoot.ppo.curiosity import Curiosity, CuriosityState
 from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, review
+from surefoot.ppo.optimize import Models, optimize, score
 from surefoot.ppo.tally import Tally
 from surefoot.runs.metrics import Row
 
@@ -29,51 +33,103 @@ class Learner(NamedTuple):
     agent: Agent
     optimizer: optax.OptState
     tally: Tally
+    curiosity: CuriosityState | None
 
 
 class Updater:
     """A pure function from a learner and a rollout to the next learner, with its compiled parts."""
 
-    def __init__(self, config: PPOConfig, optimizer: OptimizerSpec, compiler: Compiler) -> None:
-        self._config, self._optimizer, self._spec = config, optimizer, LossSpec.of(config)
-        self._score = compiler.compiled(_score)
-        self._descend = compiler.compiled(descend, spec=self._spec, optimizer=optimizer)
+    def __init__(
+        self,
+        config: PPOConfig,
+        optimizer: OptimizerSpec,
+        curiosity: Curiosity | None,
+        compiler: Compiler,
+    ) -> None:
+        self._config, self._optimizer, self._curiosity = config, optimizer, curiosity
+        self._spec = LossSpec.of(config)
+        self._score = compiler.compiled(score)
+        self._optimize = compiler.compiled(optimize, spec=self._spec, optimizer=optimizer)
 
-    def start(self, agent: Agent) -> Learner:
-        state = self._optimizer.init(weights_of(agent))
-        return Learner(agent, state, Tally.empty(self._config.num_envs))
+    def start(self, agent: Agent, seed: int) -> Learner:
+        curious = (
+            self._curiosity.start(stream(seed, "curiosity weights")) if self._curiosity else None
+        )
+        state = self._optimizer.init(_models(agent, curious).weights())
+        return Learner(agent, state, Tally.empty(self._config.num_envs), curious)
 
     @np.errstate(all="ignore")  # The caller checks the results, and says what went wrong.
     def __call__(
-        self, learner: Learner, batch: Batch, dials: Dials, rng: np.random.Generator
+        self, learner: Learner, batch: Batch, dials: Dials, seed: int, number: int
     ) -> tuple[Learner, Row]:
-        config, agent = self._config, learner.agent
-        tally, discounted, metrics = learner.tally.add(batch, config.gamma)
-        reward = batch.reward
+        config, (agent, state, tally, curious) = self._config, learner
+        tally, discounted, metrics = tally.add(batch, config.gamma)
+        reward, lesson = batch.reward, None
         if config.normalize_rewards:
             agent = replace(
                 agent, return_moments=agent.return_moments.merge(discounted, batch.valid)
             )
             reward = agent.return_moments.scale(reward)
+        reward = config.extrinsic_weight * reward
 
-        scores, memory = _on_host(self._score(agent, *batch[:4]))
-        next_value = _next_value(agent, batch, scores.value, memory)
-        targets = compute_targets(batch, reward, scores, next_value, config)
-        order = shuffle(rng, config, sequences=batch.memory is not None)
-        end = self._descend(agent, learner.optimizer, batch, targets, order, dials)
-        agent = eqx.combine(end.weights, agent)
+        if self._curiosity and curious:
+            curious, lesson, bonus, scored = self._curiosity.score(curious, batch)
+            bonus = dials.curiosity_weight * bonus
+            metrics |= scored | {"curiosity_reward": float(masked_mean(bonus, batch.valid))}
+            reward = reward + bonus
+            if curious.optimizer is not None:
+                rng = stream(seed, "curiosity minibatches", number)
+                curious, learned = self._curiosity.learn(curious, lesson, rng, dials.rate_share)
+                metrics, lesson = metrics | learned, None
 
-        after = _on_host(self._score(agent, *batch[:4]))[0]
-        measured = dict(zip(Losses._fields, np.asarray(end.sums) / int(end.seen), strict=True))
-        measured |= review(scores, after, targets, dials, self._spec)
-        metrics |= {name: float(value) for name, value in measured.items()}
-        metrics["gradient_steps"] = int(end.seen) - bool(end.stopped)
+        rng = stream(seed, "minibatches", number)
+        (agent, model), state, learned = self._learn(
+            _models(agent, curious), state, batch, reward, lesson, dials, rng
+        )
+        if curious and model is not None:
+            curious = curious._replace(model=model)
 
         # Only now: the update had to see each observation exactly as the collecting policy did.
         if agent.moments is not None:
             features = agent.blueprint.observations.vector(batch.observation)
             agent = replace(agent, moments=agent.moments.merge(features, batch.valid))
-        return Learner(agent, end.optimizer, tally), metrics
+        return Learner(agent, state, tally, curious), metrics | learned
+
+    def _learn(
+        self,
+        models: Models,
+        state: optax.OptState,
+        batch: Batch,
+        reward: Array,
+        lesson: Lesson | None,
+        dials: Dials,
+        rng: np.random.Generator,
+    ) -> tuple[Models, optax.OptState, Row]:
+        config, decisions = self._config, batch[:4]
+        before, memory = _on_host(self._score(models.agent, *decisions))
+        next_value = _next_value(models.agent, batch, before.value, memory)
+        targets = compute_targets(batch, reward, before, next_value, config)
+
+        length = 0 if batch.memory is None else config.sequence_length
+        order = shuffle(
+            rng, reward.shape, size=config.minibatch_size, epochs=config.epochs, length=length
+        )
+        end = self._optimize(models, state, (batch, targets, lesson), order, dials)
+        models = eqx.combine(end.weights, models)
+
+        after = _on_host(self._score(models.agent, *decisions)[0])
+        measured = dict(zip((*Losses._fields, "curiosity_loss"), end.means(), strict=False))
+        measured |= review(before, after, targets, dials, self._spec)
+        metrics: Row = {name: float(value) for name, value in measured.items()}
+        return (
+            models,
+            end.optimizer,
+            metrics | {"gradient_steps": int(end.seen) - bool(end.stopped)},
+        )
+
+
+def _models(agent: Agent, curious: CuriosityState | None) -> Models:
+    return Models(agent, curious.model if curious and curious.optimizer is None else None)
 
 
 def _next_value(agent: Agent, batch: Batch, value: Array, memory: Any) -> Array:
@@ -102,24 +158,6 @@ def compute_targets(
     if config.normalize_advantages == "rollout":
         advantage = standardize(advantage, batch.valid)
     return Targets(scores.log_prob, scores.value, advantage, value_target, batch.valid)
-
-
-@jax.jit
-def _score(agent: Agent, *steps: Any) -> tuple[Scores, Any]:
-    """The agent's view of each step of a rollout, and its memory after that step."""
-
-    def score(steps: tuple[Any, ...]) -> tuple[Scores, Any]:
-        observation, mask, memory, action = steps
-        output = agent(observation, mask, memory)
-        return Scores.of(output, action), output.memory
-
-    # A few rows at a time: hidden layers then stay in the cache, and images as floats fit at all.
-    length, envs = steps[0].shape[:2]
-    most = (64 if agent.blueprint.observations.image_parts else 512) // envs
-    rows = max(n for n in range(1, max(most, 1) + 1) if length % n == 0)
-    chunks = jax.tree.map(lambda x: x.reshape(-1, rows * envs, *x.shape[2:]), steps)
-    scored = jax.lax.map(score, chunks)
-    return jax.tree.map(lambda x: x.reshape(length, envs, *x.shape[2:]), scored)
 
 
 def _on_host(tree: Any) -> Any:
