@@ -15,7 +15,7 @@ def test_orthogonal_weights_stretch_by_their_gain(shape):
 
 def test_the_hand_written_gradient_matches_finite_differences_to_second_order():
     rng = np.random.default_rng(0)
-    layer, x = Dense(rng.normal(size=(3, 4)), rng.normal(size=3)), rng.normal(size=(4, 5))
+    layer, x = Dense(rng.normal(size=(3, 4)), rng.normal(size=3)), rng.normal(size=(4, 20))
     with jax.enable_x64(True):
         np.testing.assert_allclose(layer.on_columns(x).T, layer(x.T))
         check_grads(lambda layer, x: jax.numpy.tanh(layer.on_columns(x)), (layer, x), 2, ["rev"])

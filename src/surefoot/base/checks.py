@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -67,7 +67,11 @@ def _convert(value: Any, hint: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return bool(value) if hint is bool else _WRONG
     if hint in (int, float):
-        fits = isinstance(value, Real) and abs(value) < 1e300 and (hint is float or value % 1 == 0)
+        fits = (
+            isinstance(value, Real)
+            and abs(cast(float, value)) < 1e300
+            and (hint is float or value % 1 == 0)
+        )
         return hint(value) if fits else _WRONG
     return value if isinstance(value, hint) else _WRONG
 

@@ -45,6 +45,8 @@ class Dense(NamedTuple):
 
     def on_columns(self, x: Float[Array, "inputs batch"]) -> Any:
         """The faster layout on a CPU, whose vectors then run along the batch."""
+        if x.shape[1] <= 16:  # Too short to fill them, as when a few environments act.
+            return self(x.T).T
         return _product(self.weight, x) + self.bias[:, None]
 
 

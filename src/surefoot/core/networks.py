@@ -127,7 +127,7 @@ class UserNetwork(ArraysOnly):
             outputs, value, memory = self._batched(now[0], memory)
             return forget(memory, now[1]), (outputs, value)
 
-        scanned: Any = jax.lax.scan(step, memory, (inputs, ended))  # type: ignore[arg-type]
+        scanned: Any = jax.lax.scan(step, memory, (inputs, ended))
         memory, (outputs, value) = scanned
         return outputs, value, memory
 

@@ -5,6 +5,7 @@ index of every discrete choice.
 """
 
 import math
+from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -114,6 +115,7 @@ class ActionLayout:
         """The log of the factor by which decoding stretches the continuous entries."""
         return sum(float(np.log(slot.scale).sum()) for slot in self.slots.values())
 
+    @cached_property
     def option_table(self) -> np.ndarray:
         """Indices that lay a flat list of options out one choice a row; -1 pads short rows."""
         counts = np.array(self.counts, np.int32)[:, None]
@@ -123,8 +125,9 @@ class ActionLayout:
     def draw_noise(self, rng: np.random.Generator, batch: tuple[int, ...]) -> np.ndarray:
         """Normal noise for the continuous entries, then Gumbel noise for every option."""
         normal = rng.standard_normal((*batch, self.continuous), np.float32)
-        gumbel = rng.gumbel(size=(*batch, len(self.counts) * self.widest))
-        return np.concatenate([normal, gumbel], axis=-1, dtype=np.float32)
+        waits = rng.standard_exponential((*batch, len(self.counts) * self.widest), np.float32)
+        gumbel = -np.log(waits + np.float32(1e-30))  # Several times quicker than `rng.gumbel`.
+        return np.concatenate([normal, gumbel], axis=-1)
 
     def draw_uniform(self, rng: np.random.Generator, count: int, masks: Any) -> np.ndarray:
         """Rows of random actions: uniform where the space is bounded, among the allowed options."""
@@ -135,7 +138,7 @@ class ActionLayout:
                 uniform = (rng.uniform(low, high, (count, len(low))) - slot.offset) / slot.scale
                 bounded = np.maximum(-low, high) < _NO_BOUND
                 rows[:, slot.columns] = np.where(bounded, uniform, rows[:, slot.columns])
-        table = self.option_table()
+        table = self.option_table
         allowed = (table >= 0) & (True if masks is None else masks[:, table])
         rows[:, self.continuous :] = np.where(
             allowed, rng.random((count, *table.shape)), -1

@@ -76,7 +76,7 @@ class NumPyAgent:
         self._actions = agent.blueprint.actions
         self._varying_std = agent.blueprint.state_dependent_std
         self._activation = _ACTIVATIONS[agent.blueprint.activation]
-        table = self._actions.option_table()
+        table = self._actions.option_table
         self._table, self._padding = table, np.where(table < 0, np.float32(EXCLUDED), 0)
         self._scaling = None
         if agent.moments is not None:

@@ -73,7 +73,7 @@ class Agent:
             log_std = log_std + jnp.clip(outputs[..., last:], *STD_RANGE)
         if mask is not None:
             logits = jnp.where(mask, logits, EXCLUDED)
-        table = actions.option_table()
+        table = actions.option_table
         if (table < 0).any():
             logits = jnp.where(table < 0, EXCLUDED, logits[..., table])
         logits = logits.reshape(*outputs.shape[:-1], *table.shape)

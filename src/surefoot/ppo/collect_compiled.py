@@ -50,7 +50,7 @@ class CompiledCollector:
         noise = self.actions.draw_noise(rng, (length, self.size))
         keys = draw_keys(rng, (2, length, self.size))
         cursor, batch = self._rollout(agent, cursor, self._params, noise, keys)
-        batch = jax.tree.map(np.asarray, batch)
+        batch = jax.tree.map(np.asarray, batch)._replace(valid=np.ones(noise.shape[:2], bool))
         self._inspector.check_rollout(
             batch.observation, batch.action_mask, batch.successor, batch.reward, steps
         )
@@ -72,7 +72,7 @@ class CompiledCollector:
             after, reward, terminated, truncated = jax.vmap(self._step, (0, 0, 0, None))(
                 keys, env_state, action, params
             )
-            result = (after.observation, reward, terminated, truncated, jnp.ones_like(terminated))
+            result = (after.observation, reward, terminated, truncated, None)
             after = after._replace(memory=remembered, ended=terminated | truncated)
             return after, Batch(observation, mask, memory, action, *result)
 

@@ -9,6 +9,7 @@ import optax
 from jaxtyping import Array
 
 from surefoot.core.descent import Descent, descend
+from surefoot.core.networks import ActorCritic
 from surefoot.core.optimizers import OptimizerSpec
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
@@ -28,6 +29,16 @@ class Models(NamedTuple):
         bare = replace(self.agent, moments=None, return_moments=None)  # type: ignore[arg-type]
         weights: Models = eqx.filter(self._replace(agent=bare), eqx.is_inexact_array)
         return weights
+
+    def with_weights(self, weights: "Models") -> "Models":
+        if isinstance(self.agent.network, ActorCritic) and self.curiosity is None:
+            # It holds nothing but weights, so there is no need to walk through it.
+            agent = replace(
+                self.agent, network=weights.agent.network, log_std=weights.agent.log_std
+            )
+            return Models(agent, None)
+        combined: Models = eqx.combine(weights, self)
+        return combined
 
 
 @jax.jit

@@ -26,6 +26,7 @@ _CARTPOLE = _CLASSIC | {
     "clip_schedule": "linear",
     "entropy_weight": 0.005,
 }
+_MEMORY = _CLASSIC | {"recurrent": True, "lstm_size": 32, "clip_schedule": "linear"}
 _MUJOCO = {
     "minibatch_size": 256,
     "learning_rate": 4e-4,
@@ -50,8 +51,24 @@ PRESETS = {
         | {"num_envs": 4, "rollout_steps": 512, "minibatch_size": 128, "learning_rate": 5e-4}
         | {"gamma": 0.98, "gae_lambda": 0.9, "activation": "tanh", "initial_log_std": -1.0},
     ),
-    "Hopper-v5": Preset(1_000_000, _MUJOCO | {"gamma": 0.995}),
+    "Hopper-v5": Preset(1_000_000, _MUJOCO | {"gamma": 0.995, "gae_lambda": 0.97}),
     "Walker2d-v5": Preset(1_000_000, _MUJOCO | {"gae_lambda": 0.9}),
+    "Taxi-v4": Preset(
+        300_000, _CLASSIC | {"epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01}
+    ),
+    "surefoot/CartPoleNoVel-v0": Preset(
+        150_000,
+        _MEMORY
+        | {"rollout_steps": 64, "hidden_sizes": (64,), "learning_rate": 2e-3}
+        | {"gamma": 0.98, "gae_lambda": 0.8},
+    ),
+    "surefoot/PendulumNoVel-v0": Preset(400_000, _MEMORY | {"gamma": 0.95, "gae_lambda": 0.9}),
+    "surefoot/SparseMaze-v0": Preset(
+        1_000_000,
+        _CLASSIC
+        | {"epochs": 4, "learning_rate_schedule": "constant"}
+        | {"entropy_weight": 0.01, "entropy_schedule": "linear"},
+    ),
 }
 
 

@@ -5,31 +5,41 @@ from typing import NamedTuple, Self
 import numpy as np
 from jaxtyping import Float
 
-from surefoot.core.advantages import running_sum
 from surefoot.core.arrays import Array
 from surefoot.ppo.batch import Batch
 from surefoot.runs.metrics import Row
 
 
 class Tally(NamedTuple):
-    sums: Float[Array, "3 envs"]
-    """The return, the length and the discounted return so far."""
+    """For each environment, sums over its episode so far."""
+
+    returns: Float[Array, " envs"]
+    lengths: Float[Array, " envs"]
+    discounted: Float[Array, " envs"]
+    """Kept only where rewards are normalised."""
 
     @classmethod
     def empty(cls, envs: int) -> Self:
-        return cls(np.zeros((3, envs), np.float32))
+        return cls(np.zeros(envs), np.zeros(envs), np.zeros(envs, np.float32))
 
-    def add(self, batch: Batch, gamma: float) -> tuple[Self, Float[Array, "time envs"], Row]:
-        """The new tally, the discounted return at each step, and means over finished episodes."""
-        steps = np.stack([batch.reward, np.ones_like(batch.reward), batch.reward], axis=1)
-        discount = np.array([[1], [1], [gamma]], np.float32)
-        sums, totals = running_sum(self.sums, steps, batch.ended[:, None], discount=discount)
-        returns, lengths, discounted = np.moveaxis(totals, 1, 0)
-        finished = batch.ended & batch.valid  # An episode cut by a crash is not counted.
-        count = int(finished.sum())
+    def add(self, batch: Batch) -> tuple[Self, Row]:
+        """The new tally, and means over the episodes that finished."""
+        totals = np.cumsum(batch.reward, axis=0, dtype=float) + self.returns
+        # What `totals` and the clock read when each environment's current episode began.
+        spent, began = [0.0] * len(self.returns), (-self.lengths).tolist()
+        returns, lengths = [], []
+        for time, env in np.argwhere(batch.ended).tolist():
+            total = totals.item(time, env)
+            if batch.valid.item(time, env):  # An episode that was cut by a crash is not counted.
+                returns.append(total - spent[env])
+                lengths.append(time + 1 - began[env])
+            spent[env], began[env] = total, time + 1
+        count = len(returns)
         metrics = {
             "episodes": count,
-            "episode_return": float(returns[finished].mean()) if count else None,
-            "episode_length": float(lengths[finished].mean()) if count else None,
+            "episode_return": sum(returns) / count if count else None,
+            "episode_length": sum(lengths) / count if count else None,
         }
-        return type(self)(sums), discounted, metrics
+        return self._replace(
+            returns=totals[-1] - spent, lengths=len(totals) - np.array(began, float)
+        ), metrics

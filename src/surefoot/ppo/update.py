@@ -3,13 +3,12 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import numpy as np
 import optax
 
 from surefoot.base.seeds import stream
-from surefoot.core.advantages import generalized_advantage
+from surefoot.core.advantages import generalized_advantage, running_sum
 from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler
 from surefoot.core.descent import shuffle
@@ -63,9 +62,13 @@ class Updater:
         self, learner: Learner, batch: Batch, dials: Dials, seed: int, number: int
     ) -> tuple[Learner, Row]:
         config, (agent, state, tally, curious) = self._config, learner
-        tally, discounted, metrics = tally.add(batch, config.gamma)
+        tally, metrics = tally.add(batch)
         reward, lesson = batch.reward, None
         if config.normalize_rewards:
+            carry, discounted = running_sum(
+                tally.discounted, reward, batch.ended, discount=config.gamma
+            )
+            tally = tally._replace(discounted=carry)
             agent = replace(
                 agent, return_moments=agent.return_moments.merge(discounted, batch.valid)
             )
@@ -115,7 +118,7 @@ class Updater:
             rng, reward.shape, size=config.minibatch_size, epochs=config.epochs, length=length
         )
         end = self._optimize(models, state, (batch, targets, lesson), order, dials)
-        models = eqx.combine(end.weights, models)
+        models = models.with_weights(end.weights)
 
         after = _on_host(self._score(models.agent, *decisions)[0])
         measured = dict(zip((*Losses._fields, "curiosity_loss"), end.means(), strict=False))

@@ -121,7 +121,7 @@ def _choose(graph: Graph, actions: ActionLayout, outputs: str, masked: bool) -> 
         if masked:
             mask = graph.input("mask", bool, [actions.options])
             logits = graph.node("Where", mask, logits, np.float32(EXCLUDED))
-        table = actions.option_table()
+        table = actions.option_table
         rows = graph.node(
             "Where",
             table < 0,
