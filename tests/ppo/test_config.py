@@ -13,7 +13,10 @@ from surefoot.ppo.presets import PRESETS
         ),
         ({"gamma": 1.5}, "gamma=1.5 must be from 0 to 1. Try gamma=0.99"),
         ({"learning_rate": float("nan")}, "must be a finite number"),
-        ({"learning_rate": "3e-4"}, "must be a finite number. Try learning_rate=0.0003"),
+        (
+            {"learning_rate": "3e-4"},
+            "must be a finite number, with no quotes. Try learning_rate=0.0003",
+        ),
         ({"epochs": 2.5}, "must be a whole number"),
         ({"epochs": True}, "must be a whole number"),
         ({"epochs": 10**400}, "must be a whole number"),

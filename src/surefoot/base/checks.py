@@ -45,7 +45,10 @@ def convert_fields(config: Any) -> None:
     for field in dataclasses.fields(config):
         value, hint = getattr(config, field.name), hints[field.name]
         converted = _convert(value, hint)
-        require(converted is not _WRONG, field.name, value, f"be {_describe(hint)}", field.default)
+        rule = f"be {_describe(hint)}"
+        if isinstance(value, str) and hint in (int, float, bool, int | None, float | None):
+            rule += ", with no quotes"
+        require(converted is not _WRONG, field.name, value, rule, field.default)
         object.__setattr__(config, field.name, converted)
 
 

@@ -136,10 +136,22 @@ class ConvNet(NamedTuple):
         self, image: Float[Array, "*batch height width channels"]
     ) -> Float[Array, "*batch features"]:
         x = image.reshape(-1, *image.shape[-3:])
-        for weight, bias in self.kernels:
-            strides = (weight.shape[0] // 2,) * 2
-            x = jax.lax.conv_general_dilated(
-                x, weight, strides, "VALID", dimension_numbers=("NHWC", "HWIO", "NHWC")
-            )
-            x = jax.nn.relu(x + bias)
+        for kernel in self.kernels:
+            x = jax.nn.relu(_convolve(kernel, x))
         return jax.nn.relu(self.output(x.reshape(*image.shape[:-3], -1)))
+
+
+def _convolve(kernel: Dense, x: Float[Array, "batch height width channels"]) -> Array:
+    """As one matrix product, since XLA's convolutions on a CPU are ten times slower in a loop.
+
+    The image is cut into tiles of one stride, so that every window is two by two tiles.
+    """
+    stride, outputs = len(kernel.weight) // 2, len(kernel.bias)
+    count, rows, columns = len(x), x.shape[1] // stride, x.shape[2] // stride
+    tiles = x[:, : rows * stride, : columns * stride].reshape(count, rows, stride, columns, -1)
+    tiles = tiles.swapaxes(2, 3).reshape(count, rows, columns, -1)
+    corners = [tiles[:, i : rows - 1 + i, j : columns - 1 + j] for i in (0, 1) for j in (0, 1)]
+    weight = kernel.weight.reshape(2, stride, 2, -1, outputs).swapaxes(1, 2).reshape(-1, outputs)
+    windows = jnp.concatenate(corners, axis=-1)
+    products = windows.reshape(-1, len(weight)) @ weight
+    return products.reshape(*windows.shape[:-1], outputs) + kernel.bias

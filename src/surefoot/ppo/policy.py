@@ -41,7 +41,7 @@ class Policy:
 
     def predict(
         self,
-        observation: Any,
+        obs: Any,
         state: Any = None,
         episode_start: Any = None,
         deterministic: bool = True,
@@ -50,7 +50,7 @@ class Policy:
     ) -> tuple[Any, Any]:
         """The likeliest action, or a sampled one, and the next state."""
         actions = self.agent.blueprint.actions
-        batch, inputs = self._inputs(observation, state, episode_start, action_mask)
+        batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         count = (len(inputs[0]),)
         if not deterministic and self._rng is None:
             self.seed(None)
@@ -59,15 +59,15 @@ class Policy:
         action = actions.decode(rows) if batch else actions.decode_each(rows)[0]
         return action, None if memory is None else np.array(memory).reshape(*batch, -1)
 
-    def value(self, observation: Any, state: Any = None, episode_start: Any = None) -> Any:
+    def value(self, obs: Any, state: Any = None, episode_start: Any = None) -> Any:
         """The critic's estimate of the discounted return, in the environment's own reward units."""
-        batch, (rows, _, memory) = self._inputs(observation, state, episode_start, None)
+        batch, (rows, _, memory) = self._inputs(obs, state, episode_start, None)
         scaled = values(self.agent, rows, memory) * self.agent.return_moments.std
         return scaled.reshape(batch)[()]
 
     def log_prob(
         self,
-        observation: Any,
+        obs: Any,
         action: Any,
         state: Any = None,
         episode_start: Any = None,
@@ -76,7 +76,7 @@ class Policy:
     ) -> Any:
         """The log-probability of `action`; for a Box, its log-density before any clipping."""
         actions = self.agent.blueprint.actions
-        batch, inputs = self._inputs(observation, state, episode_start, action_mask)
+        batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         rows = actions.encode(action, batch).reshape(-1, actions.size)
         log_prob = np.asarray(bind(_log_prob, self.agent)(*inputs, rows)) - actions.log_volume
         return np.where(log_prob < EXCLUDED / 2, -np.inf, log_prob).reshape(batch)[()]
@@ -114,12 +114,12 @@ class Policy:
         return make_actor(self.agent)
 
     def _inputs(
-        self, observation: Any, state: Any, episode_start: Any, mask: Any
+        self, obs: Any, state: Any, episode_start: Any, mask: Any
     ) -> tuple[tuple[int, ...], tuple[Any, Any, Any]]:
         """The batch shape, and the packed observations, masks and memory with one batch axis."""
         observations, actions = self.agent.blueprint.observations, self.agent.blueprint.actions
-        batch = observations.batch_shape(observation)
-        rows = np.asarray(observations.pack(observation, batch)).reshape(-1, observations.size)
+        batch = observations.batch_shape(obs)
+        rows = np.asarray(observations.pack(obs, batch)).reshape(-1, observations.size)
         finite = np.isfinite(observations.vector(rows))
         if not finite.all():
             name = observations.feature_name(int(np.argwhere(~finite)[0, 1]))
@@ -143,5 +143,5 @@ class Policy:
         return np.where(starts, blank, np.asarray(state, np.float32).reshape(blank.shape))
 
 
-def _log_prob(agent: Agent, observation: Any, mask: Any, memory: Any, action: Any) -> Any:
-    return agent(observation, mask, memory).distribution.log_prob(action)
+def _log_prob(agent: Agent, obs: Any, mask: Any, memory: Any, action: Any) -> Any:
+    return agent(obs, mask, memory).distribution.log_prob(action)

@@ -4,6 +4,8 @@ import io
 from collections.abc import Mapping
 
 import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -47,6 +49,7 @@ def line_chart(curves: Mapping[int, Curve], *, large: bool = False) -> str:
                     steps, values - margins, values + margins, color=color, alpha=0.15, lw=0
                 )
         axes.set_xlim(left=0)
+        _keep_lines_readable(axes, curves)
         axes.set_xlabel("steps")
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         for axis in (axes.xaxis, axes.yaxis):
@@ -57,3 +60,12 @@ def line_chart(curves: Mapping[int, Curve], *, large: bool = False) -> str:
         )
     text = svg.getvalue()
     return text[text.index("<svg") :]
+
+
+def _keep_lines_readable(axes: Axes, curves: Mapping[int, Curve]) -> None:
+    """Let intervals run off the chart: that of two or three seeds would flatten every line."""
+    values = np.concatenate([curve.values for curve in curves.values()])
+    room = 0.3 * np.ptp(values)
+    if room > 0:
+        low, high = axes.get_ylim()
+        axes.set_ylim(max(low, values.min() - room), min(high, values.max() + room))

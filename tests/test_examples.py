@@ -1,0 +1,33 @@
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import surefoot
+from surefoot.cli.main import COMMANDS
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
+def test_an_example_runs_and_beats_random_actions(example, capsys):
+    runpy.run_path(str(example), run_name="__main__")
+    ours, random = map(
+        float, re.search(r"return (\S+), against (\S+)", capsys.readouterr().out).groups()
+    )
+    assert ours - random > abs(random) / 2
+
+
+@pytest.mark.slow
+def test_the_readmes_python_runs():
+    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)
+    exec(code, names := {})
+    assert names["policy"].action_space.contains(names["action"])
+
+
+def test_the_manual_names_every_setting_command_and_public_name():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    names = [*surefoot.PPOConfig.names(), *surefoot.__all__, *COMMANDS]
+    assert [name for name in names if not re.search(rf"[`. ]{name}\b", manual)] == []
