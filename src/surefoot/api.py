@@ -1,5 +1,6 @@
 """What spans the methods: opening, continuing and reporting on runs, by their kind."""
 
+from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -37,6 +38,8 @@ def resume(
     optimizer: Any = None,
     *,
     eval_env: "EnvLike | None" = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
     curiosity_model: Any = None,
     callback: "Callback | None" = None,
     progress: bool = True,
@@ -46,10 +49,18 @@ def resume(
     This imports the environment, network and optimiser that the run names. Pass again whatever
     had no importable name, such as a lambda or a live environment.
     """
-    stand_ins = {"env": env, "eval_env": eval_env, "network": network, "optimizer": optimizer}
-    stand_ins["curiosity_model"] = curiosity_model
     return resume_run(
-        Path(path), steps=steps, callback=callback, progress=progress, **stand_ins
+        Path(path),
+        steps=steps,
+        env=env,
+        env_kwargs=env_kwargs,
+        eval_env=eval_env,
+        eval_env_kwargs=eval_env_kwargs,
+        network=network,
+        optimizer=optimizer,
+        curiosity_model=curiosity_model,
+        callback=callback,
+        progress=progress,
     ).policy
 
 

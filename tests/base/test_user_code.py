@@ -8,12 +8,16 @@ from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name, load_object
 
 
-def test_a_file_can_import_its_neighbours_and_shadows_nothing(tmp_path):
+def test_a_file_can_import_its_neighbours_and_shadows_nothing(tmp_path, monkeypatch):
     (tmp_path / "a_neighbour.py").write_text("VALUE = 3")
     (tmp_path / "json.py").write_text("from a_neighbour import VALUE")
-    path = list(sys.path)
+    (tmp_path / "lazy.py").write_text("def get():\n    import another\n    return another.VALUE")
+    (tmp_path / "another.py").write_text("VALUE = 4")
+    monkeypatch.setattr(sys, "path", list(sys.path))
     assert load_object(f"{tmp_path}/json.py:VALUE") == 3
-    assert (sys.path, sys.modules["json"]) == (path, json)
+    assert load_object(f"{tmp_path}/lazy.py:get")() == 4
+    assert sys.modules["json"] is json
+    assert sys.path.index(str(tmp_path)) == len(sys.path) - 1
 
 
 @pytest.mark.parametrize(

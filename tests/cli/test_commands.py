@@ -51,9 +51,11 @@ def test_train_resume_evaluate_and_report(ask, capfd):
 
 def test_flags_win_over_the_file_and_the_file_over_the_preset(ask):
     Path("c.toml").write_text(
-        "gamma = 0.5\nclip = 0.3\nsteps = 64\ngae = false\n[env_kwargs]\ng = 3.0\n"
+        "gamma = 0.5\nclip = 0.3\nsteps = 64\ngae = false\n[env_kwargs]\ng = 3.0\nrender_mode = 'rgb_array'\n"
     )
-    flags = "--config c.toml --clip 0.2 --out run --env-kwargs max_episode_steps=9"
+    flags = (
+        "--config c.toml --clip 0.2 --out run --env-kwargs max_episode_steps=9 --env-kwargs g=4.0"
+    )
     ask("train", "Pendulum-v1", *flags.split(), *SMALL_FLAGS)
     record = json.loads(Path("run/run.json").read_text())
     rate = PRESETS["Pendulum-v1"].settings["learning_rate"]
@@ -61,7 +63,10 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(ask):
         record["config"].items()
         >= {"gamma": 0.5, "clip": 0.2, "gae": False, "learning_rate": rate}.items()
     )
-    assert (record["steps"], record["env"]["kwargs"]) == (64, {"g": 3.0, "max_episode_steps": 9})
+    assert (record["steps"], record["env"]["kwargs"]) == (
+        64,
+        {"g": 4.0, "render_mode": "rgb_array", "max_episode_steps": 9},
+    )
 
 
 def test_seeds_trains_each_as_if_alone_and_resumes_them_all(ask):
@@ -88,6 +93,8 @@ def test_evaluate_can_play_elsewhere_and_show_info(ask):
     [
         ("trian", "Did you mean train"),
         ("train CartPol-v1", "Did you mean CartPole-v1"),
+        ("train Hopper-v3", "Try Hopper-v5"),
+        ("train Hopper-v5 --env-kwargs ctrl_cost=1", "Did you mean ctrl_cost_weight"),
         ("train CartPole-v1 --gamma 2", "gamma=2.0 must be from 0 to 1. Try"),
         ("train CartPole-v1 --seeds 0", "seeds=0 must be at least 1"),
         ("train CartPole-v1 --config nothing.toml", "Cannot read nothing.toml"),

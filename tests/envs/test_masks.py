@@ -58,7 +58,7 @@ def test_a_compiled_environment_can_offer_masks():
 
 def test_predict_takes_flat_or_nested_masks(policy):
     first, second = np.array([0, 0, 1], np.int8), np.array([0, 1, 0, 0], np.int8)
-    for mask in ((first, second), [*first, *second]):
+    for mask in ((first, second), [first, second], [*first, *second]):
         assert policy.predict([0, 0], deterministic=False, action_mask=mask)[0].tolist() == [3, -1]
         assert policy.log_prob([0, 0], [3, -1], action_mask=mask) == 0
         assert policy.log_prob([0, 0], [1, -1], action_mask=mask) == -np.inf
@@ -92,3 +92,22 @@ def test_an_all_masked_step_is_an_error_unless_the_episode_has_ended():
         surefoot.SurefootError, match=r"environment 0, step \d+: the action mask allows no action"
     ):
         train(partial(DeadEnd, False))
+
+
+def test_a_policy_trained_without_masks_obeys_them_where_it_finds_them():
+    policy = train(partial(Anything, *SPACES))
+    assert len(surefoot.evaluate(policy, partial(Anything, *SPACES, "info"), 5).returns) == 5
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_a_mask_that_only_step_gives_is_not_ignored(vector):
+    class Late(Anything):
+        def reset(self, **options):
+            return super().reset(**options)[0], {}
+
+        def step(self, action):
+            return np.zeros(2), 0.0, False, False, {"action_mask": self.mask}
+
+    make = partial(Late, *SPACES, "info")
+    with pytest.raises(ValueError, match="did not come from reset"):
+        train(SyncVectorEnv([make] * 4) if vector else make)

@@ -49,7 +49,7 @@ many_choices = st.sampled_from([[3], [2, 4, 1], [[2, 3], [4, 2]]]).flatmap(
 )
 bits = st.sampled_from([1, 3, (2, 2)]).map(MultiBinary)
 flags = st.just(Box(0, 1, (2,), bool))
-images = st.sampled_from([(16, 18), (3, 17, 16), (16, 16, 2)]).map(
+images = st.sampled_from([(16, 18), (3, 17, 16), (16, 16, 2), (2, 16, 17, 3)]).map(
     lambda s: Box(0, 255, s, np.uint8)
 )
 

@@ -56,7 +56,7 @@ def test_filler_steps_stay_out_of_the_statistics(mode):
 
 def test_a_native_vector_environment_sets_the_count():
     policy = surefoot.train(gymnasium.make_vec("CartPole-v1", 3), 100, out="run", progress=False)
-    assert 1800 < rows("run")[0]["step"] < 2200
+    assert 700 < rows("run")[0]["step"] < 3 * 256  # Near the preset's size, less the fillers.
     assert surefoot.evaluate(policy, gymnasium.make_vec("CartPole-v1", 3), 7).mean_return >= 8
 
 
@@ -74,3 +74,9 @@ def test_a_reset_that_was_pending_does_not_swallow_an_action():
     makers = [partial(Counter, 3)] * 2
     with closing(AsyncVectorEnv(makers, shared_memory=False, context="spawn")) as envs:
         assert surefoot.evaluate(train(Counter), envs, 6).lengths == [3] * 6
+
+
+@every_mode
+def test_infos_may_come_as_a_list(mode):
+    envs = gymnasium.wrappers.vector.DictInfoToList(counters(mode, lengths=[3] * 4))
+    assert surefoot.evaluate(train(envs), envs, 4).info["count"] == 3

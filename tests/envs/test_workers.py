@@ -91,3 +91,8 @@ def test_a_script_needs_no_main_guard_and_may_register_its_own_id():
         "    print(ppo.collect(ppo.init())[0].steps)\n"
     )
     assert subprocess.check_output([sys.executable, "script.py"], timeout=120) == b"2048\n"
+
+
+def test_an_id_that_a_file_registers_reaches_the_workers():
+    Path("own.py").write_text(Path(TASKS).read_text() + "gymnasium.register('Own-v0', Counter)")
+    assert first_rollout("own.py:Own-v0", workers=1).reward.all()

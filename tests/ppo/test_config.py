@@ -14,8 +14,8 @@ from surefoot.ppo.presets import PRESETS
         ({"gamma": 1.5}, "gamma=1.5 must be from 0 to 1. Try gamma=0.99"),
         ({"learning_rate": float("nan")}, "must be a finite number"),
         (
-            {"learning_rate": "3e-4"},
-            "must be a finite number, with no quotes. Try learning_rate=0.0003",
+            {"learning_rate": "0,001"},
+            "must be a finite number. Try learning_rate=0.0003",
         ),
         ({"epochs": 2.5}, "must be a whole number"),
         ({"epochs": True}, "must be a whole number"),
@@ -38,7 +38,12 @@ def test_an_impossible_config_gives_the_value_the_rule_and_a_fix(settings, messa
 
 def test_values_take_their_declared_types():
     config = PPOConfig(
-        eval_every=1e5, hidden_sizes=[8], activation="ReLU", max_gradient_norm="none"
+        eval_every=1e5,
+        gamma="0.99",
+        eval_max_steps="10k",
+        hidden_sizes=[8],
+        activation="ReLU",
+        max_gradient_norm="none",
     )
     assert config == PPOConfig(
         eval_every=100_000, hidden_sizes=(8,), activation="relu", max_gradient_norm=None

@@ -1,5 +1,8 @@
 import numpy as np
 import pytest
+from gymnasium.spaces import Box
+from gymnasium.vector import SyncVectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics
 from PIL import Image
 from scipy import stats
 
@@ -98,3 +101,23 @@ def test_a_video_shows_the_episode(tmp_path):
         assert gif.size == (480, 320)
     with pytest.raises(ValueError, match="cannot be filmed"):
         save_video(train(Counter), Recipe.of(Counter), tmp_path / "b.gif", seed=0)
+
+
+def test_other_bounds_do_not_change_the_action_that_is_played():
+    class Wide(Aim):
+        action_space = Box(0, 5000, (1,))
+
+    policy = train(Aim)
+    np.testing.assert_allclose(
+        *(surefoot.evaluate(policy, env, 5).returns for env in (Aim, Wide)), rtol=1e-3
+    )
+
+
+def test_evaluation_never_steps_an_environment_in_mid_training():
+    env, vector = Counter(), SyncVectorEnv([Counter] * 4)
+    common = {"rollout_steps": 32, "eval_every": 1, "eval_episodes": 1}
+    train(env, 256, out="wrapped", eval_env=RecordEpisodeStatistics(env), **common)
+    train(lambda: vector, 256, out="factory", **common)
+    for run in ("wrapped", "factory"):
+        assert {row["episode_length"] for row in rows(run)} == {5}
+        assert ["eval_return" in row for row in rows(run)][-2:] == [False, True]

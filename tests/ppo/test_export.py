@@ -26,10 +26,9 @@ def test_every_built_in_network_exports(settings):
     assert_exports(train("Pendulum-v1", backend="gymnasium", learning_rate=0.01, **settings))
 
 
-def test_a_large_image_exports():
-    assert_exports(
-        train(partial(Anything, Box(0, 255, (2, 50, 60), np.uint8), Box(-1, 1, (2,))), 64)
-    )
+@pytest.mark.parametrize("shape", [(2, 50, 60), (2, 16, 20, 3)])
+def test_large_images_and_stacked_frames_export(shape):
+    assert_exports(train(partial(Anything, Box(0, 255, shape, np.uint8), Box(-1, 1, (2,))), 64))
 
 
 def test_normalisation_and_clipping_are_inside_the_file():

@@ -2,6 +2,7 @@ import os
 import shutil
 import signal
 import time
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import surefoot
 from surefoot.runs.checkpoint import read_checkpoint
 
-from helpers import contents, rows, same, same_checkpoint, train
+from helpers import TASKS, contents, rows, same, same_checkpoint, train
 from tasks import Counter
 
 RUN = {
@@ -113,3 +114,35 @@ def test_steps_is_the_new_total():
     assert [(row["step"], row["episode_return"]) for row in rows("run")][-1] == (320, 3)
     seconds = [row["seconds"] for row in rows("run", timed=True)]
     assert seconds == sorted(seconds)
+
+
+def test_arguments_that_cannot_be_saved_are_asked_for_not_dropped():
+    kwargs = {"length": Fraction(3)}
+    train(Counter, out="run", env_kwargs=kwargs)
+    with pytest.raises(ValueError, match="env_kwargs held objects that cannot be saved"):
+        surefoot.resume("run", 192, env=Counter)
+    surefoot.resume("run", 192, env_kwargs=kwargs)
+    surefoot.resume("run", 256, env=lambda: Counter(3))
+    assert [row["episode_return"] for row in rows("run")] == [3] * 4
+
+
+def test_a_file_that_moved_is_named_only_once():
+    shutil.copy(TASKS, "old.py")
+    train("old.py:Counter", out="run", env_kwargs={"length": 2})
+    Path("old.py").rename("new.py")
+    surefoot.resume("run", 192, env="new.py:Counter")
+    assert "new.py:Counter" in Path("run/run.json").read_text()
+    assert rows("run")[-1]["episode_return"] == 2
+
+
+def test_a_failed_evaluation_keeps_the_update_before_it():
+    broken = type("Broken", (Counter,), {"step": lambda *_: 1 / 0})
+    with pytest.raises(ZeroDivisionError):
+        train(Counter, out="run", eval_env=broken, eval_episodes=1)
+    assert same(surefoot.load("run"), train(Counter))
+    assert len(rows("run")) == 2
+
+
+def test_a_run_stopped_before_any_evaluation_still_has_a_best_policy():
+    policy = train(Counter, 640, out="run", eval_episodes=1, callback=lambda *_: True)
+    assert same(surefoot.load("run", best=True), policy)

@@ -1,5 +1,6 @@
 """Checks on settings. Every error gives the value, the rule and a way out."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable
 from numbers import Real
@@ -15,6 +16,12 @@ def require(holds: bool, name: str, value: object, rule: str, fix: object) -> No
     """Unless `holds`, raise "`name`=`value` must `rule`. Try `name`=`fix`."."""
     if not holds:
         raise InputError(f"{name}={value!r} must {rule}. Try {name}={fix!r}.")
+
+
+def read_number(text: str) -> float:
+    """A number written as 1000000, 1_000_000, 1e6, 1000k or 1M."""
+    scale = {"k": 1e3, "m": 1e6}.get(text[-1:].lower())
+    return round(float(text[:-1]) * scale, 6) if scale else float(text)
 
 
 def whole_number(name: str, value: Any, *, least: int) -> int:
@@ -45,10 +52,7 @@ def convert_fields(config: Any) -> None:
     for field in dataclasses.fields(config):
         value, hint = getattr(config, field.name), hints[field.name]
         converted = _convert(value, hint)
-        rule = f"be {_describe(hint)}"
-        if isinstance(value, str) and hint in (int, float, bool, int | None, float | None):
-            rule += ", with no quotes"
-        require(converted is not _WRONG, field.name, value, rule, field.default)
+        require(converted is not _WRONG, field.name, value, f"be {_describe(hint)}", field.default)
         object.__setattr__(config, field.name, converted)
 
 
@@ -70,6 +74,9 @@ def _convert(value: Any, hint: Any) -> Any:
     if isinstance(value, bool | np.bool_):
         return bool(value) if hint is bool else _WRONG
     if hint in (int, float):
+        if isinstance(value, str):  # Quoted in a file, or 3e-4 as YAML reads it.
+            with contextlib.suppress(ValueError):
+                value = read_number(value)
         fits = (
             isinstance(value, Real)
             and abs(cast(float, value)) < 1e300

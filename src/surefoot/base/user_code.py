@@ -79,12 +79,14 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    sys.path.insert(0, str(path.parent))  # So that the file can import its neighbours.
+    # The file's neighbours come first while it loads, and stay within reach of its functions.
+    folder = str(path.parent)
+    sys.path[:] = [folder, *sys.path, *[folder] * (folder not in sys.path)]
     try:
         spec.loader.exec_module(module)
     except BaseException:
         del sys.modules[name]
         raise
     finally:
-        sys.path.remove(str(path.parent))
+        sys.path.remove(folder)
     return module

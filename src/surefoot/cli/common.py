@@ -7,6 +7,9 @@ from typing import Annotated, Any, NamedTuple, TypeVar
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
+from surefoot.base.checks import read_number
+from surefoot.base.config_file import parse_pairs
+
 Parsed = TypeVar("Parsed")
 
 
@@ -23,10 +26,8 @@ class Command:
 
 
 def _count(words: list[str]) -> int:
-    """A whole number, which may be written 1000000, 1_000_000, 1e6, 1000k or 1M."""
     text = words[0]
-    scale = {"k": 1e3, "m": 1e6}.get(text[-1:].lower())
-    value = round(float(text[:-1]) * scale, 6) if scale else float(text)
+    value = read_number(text)
     if not value.is_integer():
         raise ValueError(f"{text} must be a whole number, such as 100000, 1e5 or 100k")
     return int(value)
@@ -42,7 +43,14 @@ Count = Annotated[
         str_from_instance=lambda value: [str(value)],
     ),
 ]
-Pairs = Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")]
+Pairs = Annotated[
+    tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="KEY=VALUE ...")
+]
+"""A flag that takes several pairs, and may be repeated."""
+
+
+def keywords(flags: Pairs) -> dict[str, Any]:
+    return parse_pairs(pair for flag in flags for pair in flag)
 
 
 def parse_as(kind: type[Parsed], name: str, arguments: Sequence[str], **options: Any) -> Parsed:

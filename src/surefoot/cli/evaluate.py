@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from surefoot import api
+from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import whole_number
-from surefoot.base.config_file import parse_pairs
 from surefoot.base.errors import InputError
 from surefoot.base.text import number
-from surefoot.cli.common import Command, Output, Pairs, parse_as, table
+from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as, table
 from surefoot.envs.recipe import Recipe
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import read_job_record, recorded, recorded_env
@@ -84,15 +84,16 @@ class Evaluate(Command):
         return Output(data, "\n".join(lines + [f"Video: {video}"] * bool(video)))
 
     def _recipe(self, record: Record | None) -> Recipe:
-        kwargs = parse_pairs(self.env_kwargs)
+        kwargs = keywords(self.env_kwargs)
         if self.env is not None:
             return Recipe.of(self.env, kwargs)
         if record is None:
             raise InputError(
                 f"{self.path} is a policy alone, which names no environment. Add --env."
             )
-        own = recorded_env(record["env"], None, "env")
-        return Recipe.of(record["env"]["name"], own.kwargs | kwargs)
+        saved = record["env"]
+        merged = arguments_from_json(saved["kwargs"] or {}) | kwargs
+        return recorded_env(saved, None, merged or None, "env")
 
     def _video_path(self) -> Path | None:
         if self.video is None:

@@ -8,9 +8,8 @@ from typing import Annotated
 import tyro
 
 import surefoot
-from surefoot.base.config_file import parse_pairs
 from surefoot.base.errors import InputError
-from surefoot.cli.common import Command, Output, Pairs, parse_as
+from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +34,7 @@ class ImportSB3(Command):
         if out.exists():
             raise InputError(f"{out} exists already. Choose another file with --out.")
         statistics = self.statistics or (False if self.raw_observations else None)
-        kwargs = parse_pairs(self.env_kwargs)
+        kwargs = keywords(self.env_kwargs)
         surefoot.import_sb3(self.path, env=self.env, env_kwargs=kwargs, statistics=statistics).save(
             out
         )

@@ -25,6 +25,8 @@ class Resume(Command):
     """A time limit in place of the run's own."""
     workers: int | None = None
     """A worker count in place of the run's own."""
+    eval_episodes: int | None = None
+    """Episodes in each evaluation, in place of the run's own; 0 turns evaluation off."""
     env: str | None = None
     """The environment, if the run could not name it or it has moved."""
     eval_env: str | None = None
@@ -37,7 +39,9 @@ class Resume(Command):
     """Likewise, your own curiosity model."""
 
     def run(self) -> Output:
-        changes = {"max_seconds": self.max_seconds, "workers": self.workers}
+        changes = {
+            name: getattr(self, name) for name in ("max_seconds", "workers", "eval_episodes")
+        }
         summaries = [
             api.resume_run(
                 run,

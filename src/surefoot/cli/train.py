@@ -9,9 +9,9 @@ from typing import Annotated, Any
 import tyro
 
 from surefoot.base.checks import convert_fields, whole_number
-from surefoot.base.config_file import parse_pairs, read_config_file
+from surefoot.base.config_file import read_config_file
 from surefoot.base.errors import InputError
-from surefoot.cli.common import Command, Count, Output, Pairs, parse_as
+from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as
 from surefoot.cli.summary import one_run, several_runs
 from surefoot.envs.recipe import Recipe
 from surefoot.ppo.config import PPOConfig
@@ -23,6 +23,9 @@ from surefoot.runs.folder import check_vacant, vacant_path
 @dataclass(frozen=True, kw_only=True)
 class Settings(PPOConfig):
     """Flags win over --config, and that over the task's preset, and that over these defaults."""
+
+    eval_every: Count = None
+    """Steps between evaluations; if unset, a tenth of the run but at least 20,000."""
 
     def __post_init__(self) -> None:
         """Unchecked, since only preset, file and flags together need to make sense."""
@@ -64,11 +67,11 @@ class Train(Command):
     file_kwargs: tyro.conf.Suppress[Any] = None
 
     def run(self) -> Output:
-        kwargs = (self.file_kwargs or {}) | parse_pairs(self.env_kwargs)
+        kwargs = (self.file_kwargs or {}) | keywords(self.env_kwargs)
         job = Job(
             env=Recipe.of(self.env, kwargs),
             eval_env=evaluation_recipe(
-                self.env, kwargs, self.eval_env, parse_pairs(self.eval_env_kwargs)
+                self.env, kwargs, self.eval_env, keywords(self.eval_env_kwargs)
             ),
             seed=whole_number("seed", self.seed, least=0),
             steps=self.steps,

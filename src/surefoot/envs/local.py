@@ -9,7 +9,7 @@ from gymnasium import Env
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask
+from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
 
@@ -28,6 +28,7 @@ class LocalPool:
         self.envs, self.size = envs, len(envs)
         self.observations = ObservationLayout(envs[0].observation_space)
         self.actions = ActionLayout(envs[0].action_space, rescale=options.rescale_actions)
+        self.identities = {id(env.unwrapped) for env in envs}
         self._first, self._owned = first, owned
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_readers: list[MaskReader] = []
@@ -72,6 +73,8 @@ class LocalPool:
                 restarts[index] = pack(observation)
             if self._mask_readers:
                 masks.append(pack_mask(self._mask_readers[index](info), self.actions))
+            elif self._wants_masks:
+                refuse_late_mask(info)
         if restarts:
             following = successor.copy()
             following[list(restarts)] = list(restarts.values())

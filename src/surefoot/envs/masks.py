@@ -21,11 +21,18 @@ def find_mask_reader(env: Env[Any, Any], info: Mapping[str, Any]) -> MaskReader 
     """A function from a step's `info` to the mask, or None if `env` offers no masks."""
     if INFO_KEY in info:
         return mask_from_info
-    try:
-        method = env.get_wrapper_attr(METHOD)
-    except AttributeError:
+    if not env.has_wrapper_attr(METHOD):
         return None
-    return lambda _: method()
+    return lambda _: mask() if callable(mask := env.get_wrapper_attr(METHOD)) else mask
+
+
+def refuse_late_mask(info: Mapping[str, Any] | None) -> None:
+    """For an environment whose first reset offered no mask."""
+    if info and INFO_KEY in info:
+        raise InputError(
+            f"info[{INFO_KEY!r}] comes from step but did not come from reset. Return it from "
+            "both, or set action_masks=False."
+        )
 
 
 def mask_from_info(info: Mapping[str, Any]) -> Any:
@@ -65,7 +72,7 @@ def blocked(masks: np.ndarray, actions: ActionLayout) -> Any:
 
 
 def _flatten(mask: Any, batch: tuple[int, ...], xp: ModuleType) -> Any:
-    if isinstance(mask, tuple) and not batch:  # Gymnasium's form for MultiDiscrete.
+    if isinstance(mask, tuple | list) and not batch and np.ndim(mask[0]):  # One for each choice.
         return xp.concatenate([_flatten(part, batch, xp) for part in mask])
     flags = xp.asarray(mask)
     if flags.dtype.kind not in "biuf" or flags.shape[: len(batch)] != batch:

@@ -67,7 +67,7 @@ class ObservationLayout:
         rows = [vector.view(np.uint8)] if self.features else []
         for path, part in self.image_parts:
             image = self._array(observation, path, part, batch, xp).astype(np.uint8)
-            image = xp.moveaxis(image, -3, -1) if channels_first(part) else image
+            image = image.transpose(*range(len(batch)), *(len(batch) + a for a in image_axes(part)))
             rows.append(image.reshape(*batch, -1))
         return xp.concatenate(rows, axis=-1)
 
@@ -128,18 +128,25 @@ class ObservationLayout:
         return array.reshape(shape)
 
 
+def image_axes(part: Part) -> tuple[int, ...]:
+    """If `part` is an image, its axes as (height, width, *channels); else ().
+
+    A stack of frames counts as more channels.
+    """
+    shape = part.shape or ()
+    if not (isinstance(part, Box) and part.dtype == np.uint8 and 2 <= len(shape) <= 4):
+        return ()
+    channels_last = len(shape) > 2 and shape[-1] <= min(shape[-3:-1])
+    height = len(shape) - 2 - channels_last
+    sides = height, height + 1
+    others = (axis for axis in range(len(shape)) if axis not in sides)
+    return (*sides, *others) if min(shape[height : height + 2]) >= MIN_IMAGE_SIDE else ()
+
+
 def image_shape(part: Part) -> tuple[int, ...]:
     """(height, width, channels) if `part` is an image, else ()."""
-    shape = part.shape or ()
-    if not (isinstance(part, Box) and part.dtype == np.uint8 and len(shape) in (2, 3)):
-        return ()
-    shape = (*shape[1:], shape[0]) if channels_first(part) else (*shape, 1)[:3]
-    return shape if min(shape[:2]) >= MIN_IMAGE_SIDE else ()
-
-
-def channels_first(part: Part) -> bool:
-    shape = part.shape or ()
-    return len(shape) == 3 and shape[0] < min(shape[1:])
+    lengths = [(part.shape or ())[axis] for axis in image_axes(part)]
+    return (*lengths[:2], math.prod(lengths[2:])) if lengths else ()
 
 
 def _part_of(observation: Any, path: Path) -> Any:

@@ -44,6 +44,8 @@ class Pool(Protocol):
     size: int
     observations: ObservationLayout
     actions: ActionLayout
+    identities: set[int]
+    """The `id` of each environment in this process, to notice when two pools share one."""
 
     def reset(self, seed: int) -> View: ...
 
@@ -52,7 +54,7 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
-def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
+def numbers_in(info: Mapping[str, Any] | None) -> dict[str, float]:
     def is_number(value: Any) -> bool:
         if isinstance(value, Real):
             return True
@@ -60,7 +62,9 @@ def numbers_in(info: Mapping[str, Any]) -> dict[str, float]:
             value.size == 1 and value.dtype.kind in "biuf"
         )
 
-    return {key: float(np.ravel(value)[0]) for key, value in info.items() if is_number(value)}
+    return {
+        key: float(np.ravel(value)[0]) for key, value in (info or {}).items() if is_number(value)
+    }
 
 
 def lost_step(view: View) -> Step:

@@ -8,9 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 from gymnasium.vector import VectorEnv
 
+from surefoot.base.arguments import arguments_to_json
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError, MissingExtraError, did_you_mean
 from surefoot.base.extras import missing_extra
@@ -64,11 +65,16 @@ class Recipe:
                 f"env={env!r} must be a Gymnasium id, file.py:name, a function that makes an "
                 "environment, or a Gymnasium environment. Try env='CartPole-v1'."
             )
-        return cls(source, kwargs, label, name if _survives_json(kwargs) else None)
+        return cls(source, kwargs, label, name)
 
     @property
     def spec(self) -> EnvSpec | None:
         return self.source if isinstance(self.source, EnvSpec) else None
+
+    @property
+    def task(self) -> str:
+        """The id that presets go by; empty for a factory, which could make anything."""
+        return self.label if self.spec or is_instance(self.source) else ""
 
     @property
     def live(self) -> Instance | None:
@@ -109,11 +115,7 @@ class Recipe:
         return envs
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "label": self.label,
-            "name": self.name,
-            "kwargs": self.kwargs if _survives_json(self.kwargs) else {},
-        }
+        return {"label": self.label, "name": self.name, "kwargs": arguments_to_json(self.kwargs)}
 
     def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> Instance:
         limit = kwargs.pop("max_episode_steps", None)
@@ -129,6 +131,21 @@ class Recipe:
             if "mujoco" in str(error).lower():
                 raise missing_extra("mujoco", self.label) from None
             raise MissingExtraError(f"{self.label} cannot be made: {error}") from None
+        except ImportError as error:
+            latest = find_highest_version(spec.namespace, spec.name)
+            if latest == spec.version:
+                raise
+            raise InputError(
+                f"{spec.id} cannot be made: {error} Try {spec.name}-v{latest}."
+            ) from None
+        except TypeError as error:  # A class that takes **kwargs gets past the check on signatures.
+            unknown = next(
+                (k for k in self.kwargs if f"keyword argument {k!r}" in str(error)), None
+            )
+            if unknown is None:
+                raise
+            near = did_you_mean(unknown, inspect.signature(creator).parameters)
+            raise InputError(f"{self.label} takes no argument {unknown!r}.{near}") from None
 
     def _arguments(self, factory: Any, kwargs: dict[str, Any], index: int) -> dict[str, Any]:
         try:
@@ -179,11 +196,3 @@ def _find_spec(name: str) -> EnvSpec:
         creator: Any = load_env_creator(spec.entry_point)
         return dataclasses.replace(spec, entry_point=creator)
     return spec
-
-
-def _survives_json(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _survives_json(item) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return all(map(_survives_json, value))
-    return isinstance(value, str | int | float | None)

@@ -79,7 +79,9 @@ def space_to_json(space: Space[Any]) -> dict[str, Any]:
 def space_from_json(fields: dict[str, Any]) -> Space[Any]:
     match fields["type"]:
         case "Dict":  # From pairs, which keeps the order; a mapping would be sorted.
-            return Dict([(key, space_from_json(child)) for key, child in fields["items"]])
+            keys: Any = [tuple(key) if isinstance(key, list) else key for key, _ in fields["items"]]
+            children = (space_from_json(child) for _, child in fields["items"])
+            return Dict(list(zip(keys, children, strict=True)))
         case "Tuple":
             return Tuple(space_from_json(child) for child in fields["items"])
         case "MultiBinary":

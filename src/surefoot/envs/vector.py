@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed, stream
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.masks import INFO_KEY, METHOD, mask_from_info, pack_mask
+from surefoot.envs.masks import INFO_KEY, METHOD, mask_from_info, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
 
@@ -23,6 +23,10 @@ class VectorPool:
         self.actions = ActionLayout(envs.single_action_space, rescale=options.rescale_actions)
         self._mode = _autoreset_mode(envs)
         self._owned = owned
+        self.identities = {
+            id(envs.unwrapped),
+            *(id(env.unwrapped) for env in getattr(envs.unwrapped, "envs", ())),
+        }
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_source: str | None = None
         self._last_masks: np.ndarray | None = None
@@ -38,7 +42,7 @@ class VectorPool:
         self._pending = np.zeros(self.size, bool)
         observation, info = self.envs.reset(seed=derive_seed(seed, "environment"))
         if self._wants_masks:
-            self._mask_source = INFO_KEY if INFO_KEY in info else self._mask_method()
+            self._mask_source = INFO_KEY if INFO_KEY in _info_of(info, 0) else self._mask_method()
         return View(self._pack(observation), self._masks(info, self._pending))
 
     def step(self, rows: np.ndarray) -> Step:
@@ -48,15 +52,15 @@ class VectorPool:
         reward = np.where(valid, reward, 0.0).astype(np.float32)
         ended = terminated | truncated
         successor = following = self._pack(observation)
-        last = info.get("final_info", {}) if self._mode is AutoresetMode.SAME_STEP else info
-        final_info = {int(i): numbers_in(_info_of(last, i)) for i in np.flatnonzero(ended)}
+        last = {int(i): _info_of(info, i) for i in np.flatnonzero(ended)}
+        final_info = {i: numbers_in(own.get("final_info", own)) for i, own in last.items()}
         masks = self._masks(info, ended)
         if self._mode is AutoresetMode.NEXT_STEP:
             self._pending, self._last_masks = ended, masks
         elif ended.any():
             if self._mode is AutoresetMode.SAME_STEP:
                 successor = following.copy()
-                successor[ended] = [self.observations.pack(o) for o in info["final_obs"][ended]]
+                successor[ended] = [self.observations.pack(o["final_obs"]) for o in last.values()]
             else:
                 observation, info = self.envs.reset(options={"reset_mask": ended.copy()})
                 following = np.where(ended[:, None], self._pack(observation), successor)
@@ -77,9 +81,11 @@ class VectorPool:
         offers = hasattr(inner, "call") and all(inner.call("has_wrapper_attr", METHOD))
         return METHOD if offers else None
 
-    def _masks(self, info: Mapping[str, Any], skip: np.ndarray) -> Any:
+    def _masks(self, info: Any, skip: np.ndarray) -> Any:
         """Each environment's mask; everything is allowed in those that `skip` marks."""
         if self._mask_source is None:
+            if self._wants_masks:
+                refuse_late_mask(info if isinstance(info, Mapping) else info[0])
             return None
         inner: Any = self.envs.unwrapped
         called = inner.call(METHOD) if self._mask_source == METHOD else None
@@ -101,8 +107,10 @@ def _autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _info_of(info: Mapping[str, Any], index: Any) -> dict[str, Any]:
+def _info_of(info: Any, index: Any) -> dict[str, Any]:
     """One environment's `info`, out of Gymnasium's arrays and their `_key` presence flags."""
+    if isinstance(info, list):  # As Gymnasium's DictInfoToList gives it.
+        return dict(info[index])
     own = {}
     for key, values in info.items():
         if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][index]):

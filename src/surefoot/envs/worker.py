@@ -13,6 +13,7 @@ import traceback
 from multiprocessing.connection import Connection
 
 from surefoot.base.errors import InputError
+from surefoot.base.user_code import import_source
 from surefoot.envs.local import LocalPool
 
 
@@ -20,7 +21,9 @@ def serve(parent: Connection) -> None:
     """Answer each request with ("ok", result), or once with ("input" | "raised", text)."""
     pool = None
     try:
-        sys.path[:] = parent.recv()
+        sys.path[:], source = parent.recv()
+        if source.endswith(".py"):  # An id that a file registers refers to that file's classes.
+            import_source(source)
         recipe, indices, first, options = pickle.loads(parent.recv_bytes())
         pool = LocalPool(recipe.make_gymnasium(indices), options, first=first)
         parent.send(("ok", (pool.observations.space, pool.actions.space)))

@@ -38,8 +38,9 @@ class Supervision(NamedTuple):
 class Worker:
     """One process, and the environments in it."""
 
-    def __init__(self, name: str, job: bytes, timeout: float) -> None:
+    def __init__(self, name: str, source: str, job: bytes, timeout: float) -> None:
         self.name, self._job, self._timeout = name, job, timeout
+        self._source = source
         self.start()
 
     def start(self) -> None:
@@ -55,7 +56,7 @@ class Worker:
         theirs.close()
         self._poller = select.poll()
         self._poller.register(self._connection, select.POLLIN)
-        self.send(sys.path)
+        self.send((sys.path, self._source))
         self._write(self._job)
         self._deadline += START_SECONDS
 
@@ -116,6 +117,7 @@ class WorkerPool:
         self, recipe: Recipe, indices: range, options: PoolOptions, supervision: Supervision
     ) -> None:
         self.size = len(indices)
+        self.identities: set[int] = set()
         self._supervision, self._restarts, self._seed = supervision, 0, 0
         shares = np.array_split(np.arange(self.size), min(supervision.workers, self.size))
         self._slices = [slice(int(share[0]), int(share[-1]) + 1) for share in shares]
@@ -126,7 +128,9 @@ class WorkerPool:
                 job = _pickled((recipe, own, part.start, options), recipe)
                 name = f"Worker {number} of {recipe.label} (environments {own[0]} to {own[-1]})"
                 timeout = (supervision.step_timeout or DEFAULT_TIMEOUT) * len(own)
-                self._workers.append(Worker(name, job, timeout))
+                self._workers.append(
+                    Worker(name, (recipe.name or "").rpartition(":")[0], job, timeout)
+                )
             spaces = [worker.receive() for worker in self._workers]
             self.observations = ObservationLayout(spaces[0][0])
             self.actions = ActionLayout(spaces[0][1], rescale=options.rescale_actions)

@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout, image_shape
+from surefoot.envs.pool import PoolOptions
 from surefoot.envs.spaces import options, parts, space_from_json, space_to_json
 from surefoot.ppo.config import PPOConfig
 
@@ -37,6 +38,9 @@ class Blueprint:
     observation_json: str
     action_json: str
     masked: bool
+    """Whether training had masks."""
+    action_masks: bool
+    """Whether to obey them where there are any."""
     custom_network: bool
     hidden_sizes: tuple[int, ...]
     critic_sizes: tuple[int, ...]
@@ -62,6 +66,7 @@ class Blueprint:
             observation_json=json.dumps(space_to_json(observation_space)),
             action_json=json.dumps(space_to_json(action_space)),
             masked=masked,
+            action_masks=config.action_masks,
             custom_network=custom_network,
             **{name: getattr(config, name) for name in SHAPE_SETTINGS},
         )
@@ -74,6 +79,10 @@ class Blueprint:
     def actions(self) -> ActionLayout:
         space = space_from_json(json.loads(self.action_json))
         return ActionLayout(space, rescale=self.rescale_actions)
+
+    @property
+    def pool_options(self) -> PoolOptions:
+        return PoolOptions(self.rescale_actions, self.action_masks)
 
     @property
     def outputs(self) -> int:
@@ -92,7 +101,7 @@ class Blueprint:
             if outline(ours) != outline(theirs):
                 raise InputError(
                     f"The policy's {role} space is {ours}, but that of {label} is {theirs}. "
-                    "Only the bounds may differ."
+                    "Only the bounds may differ; the order of a Dict's keys counts too."
                 )
 
     def to_json(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed, stream
 from surefoot.envs.faults import Inspector
 from surefoot.envs.opening import open_pool
-from surefoot.envs.pool import Pool, PoolOptions
+from surefoot.envs.pool import Pool
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.envs.workers import Supervision
 from surefoot.ppo.actor import make_actor
@@ -97,7 +97,7 @@ def evaluate(
     recipe = Recipe.of(env, env_kwargs)
     with contextlib.closing(open_for(policy.agent.blueprint, recipe, range(1))) as pool:
         rng = stream(seed, "evaluation actions")
-        player = policy_player(policy, None if deterministic else rng)
+        player = policy_player(policy, pool, None if deterministic else rng)
         result = play(player, pool, recipe.label, episodes, seed, max_steps)
         if not baseline:
             return result
@@ -114,8 +114,7 @@ def open_for(
     blueprint: Blueprint, recipe: Recipe, indices: range, supervision: Supervision | None = None
 ) -> Pool:
     """A pool that policies of this shape can play in."""
-    options = PoolOptions(blueprint.rescale_actions, blueprint.masked)
-    pool = open_pool(recipe, indices, options, supervision)
+    pool = open_pool(recipe, indices, blueprint.pool_options, supervision)
     try:
         blueprint.check_fits(pool.observations, pool.actions, recipe.label)
     except InputError:
@@ -124,15 +123,18 @@ def open_for(
     return pool
 
 
-def policy_player(policy: Policy, rng: np.random.Generator | None = None) -> Player:
+def policy_player(policy: Policy, pool: Pool, rng: np.random.Generator | None = None) -> Player:
     """Plays the likeliest actions; or, given `rng`, sampled ones."""
     actor, actions = make_actor(policy.agent), policy.agent.blueprint.actions
+    same_bounds = pool.actions.space == actions.space
 
     def player(observation: np.ndarray, mask: Any, memory: Any) -> tuple[np.ndarray, Any]:
         batch = (len(observation),)
         noise = actions.no_noise(batch) if rng is None else actions.draw_noise(rng, batch)
         memory = policy.agent.blank_memory(*batch) if memory is None else memory
-        return actor(observation, mask, memory, noise)
+        rows, memory = actor(observation, mask, memory, noise)
+        # The environment must get what `predict` would give, clipped to its own bounds.
+        return rows if same_bounds else pool.actions.encode(actions.decode(rows), batch), memory
 
     return player
 

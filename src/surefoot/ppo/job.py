@@ -1,10 +1,12 @@
 """All that defines a PPO run, and its form in `run.json`."""
 
 import dataclasses
+import inspect
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name
@@ -61,6 +63,19 @@ class Job:
             "config": dataclasses.asdict(config),
         }
 
+    def amend(self, record: Record) -> Record:
+        """`record` with the new total and the names of any stand-ins, such as a moved file."""
+        recipes = {"env": self.env, "eval_env": self.eval_env}
+        names = {
+            key: _name(getattr(self, key)) for key in ("network", "optimizer", "curiosity_model")
+        }
+        return (
+            record
+            | {"steps": self.steps}
+            | {key: recipe.to_json() for key, recipe in recipes.items() if recipe and recipe.name}
+            | {key: name for key, name in names.items() if name != UNNAMED}
+        )
+
     @classmethod
     def from_record(
         cls,
@@ -68,6 +83,8 @@ class Job:
         *,
         env: EnvLike | None = None,
         eval_env: EnvLike | None = None,
+        env_kwargs: Any = None,
+        eval_env_kwargs: Any = None,
         network: Any = None,
         optimizer: Any = None,
         curiosity_model: Any = None,
@@ -76,8 +93,10 @@ class Job:
         check_names(record["config"], PPOConfig.names(), where=f"The config in {RECORD}")
         evaluates = eval_env is not None or record["eval_env"] is not None
         return cls(
-            env=recorded_env(record["env"], env, "env"),
-            eval_env=recorded_env(record["eval_env"], eval_env, "eval_env") if evaluates else None,
+            env=recorded_env(record["env"], env, env_kwargs, "env"),
+            eval_env=recorded_env(record["eval_env"], eval_env, eval_env_kwargs, "eval_env")
+            if evaluates
+            else None,
             seed=record["seed"],
             steps=record["steps"],
             config=PPOConfig(**record["config"] | {"backend": record["backend"]}),
@@ -108,10 +127,20 @@ def recorded(name: str | None, given: Any, argument: str) -> Any:
     return name if given is None else given
 
 
-def recorded_env(saved: Record | None, given: EnvLike | None, argument: str) -> Recipe:
+def recorded_env(saved: Record | None, given: EnvLike | None, kwargs: Any, argument: str) -> Recipe:
+    """`given` and `kwargs`, or else what the run recorded for them."""
     saved = saved or {"name": None, "kwargs": {}}
     env = recorded(saved["name"] or UNNAMED, given, argument)
-    return Recipe.of(env, None if is_instance(env) else saved["kwargs"])
+    complete = is_instance(env) or (
+        inspect.isfunction(env) and not inspect.signature(env).parameters
+    )
+    if kwargs is None and not complete:
+        if saved["kwargs"] is None:
+            raise InputError(
+                f"This run's {argument}_kwargs held objects that cannot be saved. Pass them again."
+            )
+        kwargs = arguments_from_json(saved["kwargs"])
+    return Recipe.of(env, kwargs)
 
 
 def evaluation_recipe(

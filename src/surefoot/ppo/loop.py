@@ -18,11 +18,13 @@ from surefoot.runs.recorder import Recorder
 Callback = Callable[[Row, Policy], bool | None]
 """Called after each update with its metrics and the policy. Returning True stops the run."""
 
+_SHOWN = {"episode_return": "return", "eval_return": "evaluation"}
+
 
 class Ending(NamedTuple):
     state: State
     reason: str
-    """"steps", "max_seconds" or "callback"."""
+    """One of "steps", "max_seconds" or "callback"."""
     eval_return: float | None
 
 
@@ -37,41 +39,54 @@ def run_loop(
     """Train until there is a reason to stop. However it ends, the last good state is saved."""
     deadline = time.monotonic() + (ppo.config.max_seconds or math.inf)
     reason = "steps" if state.steps >= ppo.steps else None
-    returns: dict[str, float] = {}
+    latest: Row = {}
+
+    def evaluate(policy: Policy, step: int) -> Row:
+        with interrupts.allowed():
+            scores = validator.measure(policy)
+        if recorder is not None:
+            recorder.offer_best(policy.to_checkpoint(), scores["eval_return"], step)
+        return scores
+
+    def keep(new: State, row: Row) -> State:
+        if recorder is not None:
+            recorder.log(row)
+        latest.update((key, row[key]) for key in _SHOWN if row.get(key) is not None)
+        progress.advance(
+            new.steps, "  ".join(f"{_SHOWN[k]} {number(v)}" for k, v in latest.items())
+        )
+        return new
+
     with Interrupts() as interrupts, progress:
         try:
             while reason is None:
+                began, compiling = time.monotonic(), ppo.compile_seconds
                 with interrupts.allowed():
-                    began = time.monotonic() - ppo.compile_seconds
-                    new, batch = ppo.collect(state)
-                    new, row = ppo.update(new, batch)
-                    policy, now = ppo.policy(new), time.monotonic()
-                    if new.steps >= ppo.steps:
-                        reason = "steps"
-                    elif now + (now - ppo.compile_seconds - began) > deadline:
-                        reason = "max_seconds"
-                    if validator.due(state.steps, new.steps, last=reason is not None):
-                        row |= validator.measure(policy)
+                    new, row = ppo.update(*ppo.collect(state))
+                policy, now = ppo.policy(new), time.monotonic()
+                pace = now - began - (ppo.compile_seconds - compiling)
+                if new.steps >= ppo.steps:
+                    reason = "steps"
+                elif now + pace > deadline:
+                    reason = "max_seconds"
 
-                if recorder is not None:
-                    if "eval_return" in row:
-                        recorder.offer_best(policy.to_checkpoint(), row["eval_return"], new.steps)
-                    recorder.log(row)
-                state = new
+                try:
+                    if validator.due(state.steps, new.steps, last=reason is not None):
+                        row |= evaluate(policy, new.steps)
+                except Exception:  # The update itself was sound. One that is interrupted is redone.
+                    state = keep(new, row)
+                    raise
+                state = keep(new, row)
                 if recorder is not None and recorder.checkpoint_due:
                     recorder.save(to_checkpoint(state))
 
-                returns |= {key: row[key] for key in _SHOWN if row.get(key) is not None}
-                progress.advance(
-                    state.steps, "  ".join(f"{_SHOWN[k]} {number(v)}" for k, v in returns.items())
-                )
                 with interrupts.allowed():
-                    if callback is not None and callback(row, policy):
-                        reason = reason or "callback"
+                    stop = callback is not None and callback(row, policy)
+                if stop and reason is None:
+                    reason = "callback"
+                    if recorder is not None and validator.enabled and not recorder.has_best:
+                        evaluate(policy, state.steps)
         finally:
             if recorder is not None:
                 recorder.save(to_checkpoint(state))
-    return Ending(state, reason, returns.get("eval_return"))
-
-
-_SHOWN = {"episode_return": "return", "eval_return": "evaluation"}
+    return Ending(state, reason, latest.get("eval_return"))

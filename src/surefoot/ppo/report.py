@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from surefoot.base.arguments import arguments_from_json
 from surefoot.base.text import number
 from surefoot.ppo.job import read_job_record
 from surefoot.runs.curves import Curve, average, read_curves
@@ -114,7 +115,8 @@ def _summary(name: str, runs: list[Run]) -> list[str]:
 
 def _flat_settings(record: Record) -> dict[str, Any]:
     def described(env: Record | None) -> str | None:
-        return f"{env['label']} {env['kwargs'] or ''}".strip() if env else None
+        kwargs = env and arguments_from_json(env["kwargs"] or {})
+        return f"{env['label']} {kwargs or ''}".strip() if env else None
 
     envs = {name: described(record[name]) for name in ("env", "eval_env")}
     own = {

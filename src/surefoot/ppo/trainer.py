@@ -20,7 +20,7 @@ from surefoot.core.schedules import fade
 from surefoot.core.statistics import Moments
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.opening import open_for_training
-from surefoot.envs.pool import PoolOptions
+from surefoot.envs.pool import Pool, PoolOptions
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.envs.workers import Supervision
 from surefoot.ppo.agent import NetworkLike, create_agent
@@ -62,7 +62,7 @@ class PPO:
         notify: Callable[[str], None] = say,
     ) -> None:
         recipe = Recipe.of(env, env_kwargs)
-        preset = preset_or_defaults(recipe.label if recipe.spec else "")
+        preset = preset_or_defaults(recipe.task)
         self.steps = preset.steps if steps is None else whole_number("steps", steps, least=1)
         if not isinstance(config, PPOConfig | None):
             raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
@@ -98,8 +98,13 @@ class PPO:
 
     @property
     def backend(self) -> str:
-        """ "compiled" or "gymnasium"."""
+        """Either "compiled" or "gymnasium"."""
         return self._collector.backend
+
+    @property
+    def pool(self) -> Pool | None:
+        """The environments, unless they are compiled."""
+        return getattr(self._collector, "pool", None)
 
     @property
     def compile_seconds(self) -> float:
@@ -213,6 +218,8 @@ class PPO:
         )
         if source is not None:
             source.blueprint.check_fits(observations, actions, self._label)
+            if self.config.rescale_actions and actions.space != source.blueprint.actions.space:
+                self._notify(f"The initial policy's actions are stretched to fit {actions.space}.")
             scale = source.return_moments if self.config.normalize_rewards else Moments.empty()
             return dataclasses.replace(source, return_moments=scale, blueprint=blueprint)
         rng, log_std = stream(seed, "weights"), self.config.initial_log_std

@@ -129,8 +129,8 @@ def proceed(
         init = Policy.from_checkpoint(saved, job.network)
         job = dataclasses.replace(job, steps=total, config=config, init=init)
         with _Session.open(job, progress, saved) as session:
-            changed = None if total == record["steps"] else record | {"steps": total}
-            return session.record(folder, saved, callback, changed)
+            amended = job.amend(record)
+            return session.record(folder, saved, callback, None if amended == record else amended)
 
 
 @dataclasses.dataclass
@@ -162,10 +162,9 @@ class _Session:
                 job.eval_env or job.env,
                 state.learner.agent.blueprint,
                 ppo.config,
-                shared=job.eval_env is None,
+                training=ppo.pool,
                 steps=ppo.steps,
                 seed=state.seed,
-                use_workers=ppo.backend == "gymnasium",
                 notify=notify,
             ) as validator:
                 yield cls(job, ppo, state, validator, progress, began)
@@ -196,12 +195,12 @@ class _Session:
                 folder.write_record(changed)
             try:
                 result = self.run(recorder, callback)
-            except (KeyboardInterrupt, SystemExit):
+            except (KeyboardInterrupt, SystemExit) as stop:
                 say(f"Stopped and saved. To go on: surefoot resume {shlex.quote(str(folder.path))}")
+                if isinstance(stop, KeyboardInterrupt):  # Whoever sends SIGTERM may not wait.
+                    _report(folder.path)
                 raise
-        from surefoot.ppo.report import write_report  # Only now, as matplotlib is slow to import.
-
-        write_report([folder.path], folder.path / REPORT)
+        _report(folder.path)
         return result._replace(summary=result.summary | {"path": str(folder.path)})
 
     def run(self, recorder: Recorder | None, callback: Callback | None) -> Result:
@@ -218,3 +217,9 @@ class _Session:
             "eval_return": score,
         }
         return Result(ppo.policy(state), summary)
+
+
+def _report(path: Path) -> None:
+    from surefoot.ppo.report import write_report  # Only now, as matplotlib is slow to import.
+
+    write_report([path], path / REPORT)

@@ -22,7 +22,7 @@ MIN_INTERVAL = 20_000
 class Validator:
     """Plays the same episodes each time, in environments of its own, so training is undisturbed.
 
-    `shared` says that `recipe` is the training environment's. If that cannot be copied, it is
+    `training` is the pool that training steps, if it has one. An environment that is in both is
     played only once training is over.
     """
 
@@ -32,10 +32,9 @@ class Validator:
         blueprint: Blueprint,
         config: PPOConfig,
         *,
-        shared: bool,
+        training: Pool | None,
         steps: int,
         seed: int,
-        use_workers: bool,
         notify: Callable[[str], None],
     ) -> None:
         self._config, self._label, self._notify = config, recipe.label, notify
@@ -44,28 +43,33 @@ class Validator:
         self._warned: set[str] = set()
         self._pool: Pool | None = None
         single = not isinstance(recipe.live, CompiledEnv | None)
-        self._only_last = shared and single
+        self._only_last = False
         if not config.eval_episodes:
             return
-        if self._only_last:
-            notify(
-                f"{recipe.label} cannot be copied, so it is evaluated only at the end. "
-                "Give an eval_env for more."
-            )
         rounds = math.ceil(config.eval_episodes / config.num_envs)
         indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
-        workers = config.workers if use_workers and not single else 0
+        workers = config.workers if training and not single else 0
         supervision = Supervision(workers, config.step_timeout, config.worker_restarts, notify)
         self._pool = open_for(blueprint, recipe, indices, supervision)
+        self._only_last = bool(training and training.identities & self._pool.identities)
+        if self._only_last:
+            notify(
+                f"{recipe.label} is the environment in training, so it is evaluated only at the "
+                "end. Give a separate eval_env for more."
+            )
 
     def due(self, before: int, after: int, *, last: bool) -> bool:
         """Whether the update that went from step `before` to step `after` is evaluated."""
         crossed = after // self._interval > before // self._interval
-        return self._pool is not None and (last or (crossed and not self._only_last))
+        return self.enabled and (last or (crossed and not self._only_last))
+
+    @property
+    def enabled(self) -> bool:
+        return self._pool is not None
 
     def measure(self, policy: Policy) -> Row:
         assert self._pool is not None
-        config, player = self._config, policy_player(policy)
+        config, player = self._config, policy_player(policy, self._pool)
         result = play(
             player, self._pool, self._label, config.eval_episodes, self._seed, config.eval_max_steps
         )

@@ -12,7 +12,6 @@ from PIL import Image
 from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
 from surefoot.envs.local import LocalPool
-from surefoot.envs.pool import PoolOptions
 from surefoot.envs.recipe import Recipe, as_gymnasium
 from surefoot.ppo.evaluation import play, policy_player
 from surefoot.ppo.policy import Policy
@@ -27,10 +26,10 @@ def save_video(policy: Policy, recipe: Recipe, path: Path, *, seed: int) -> None
     """Film the first episode that `evaluate` plays with this seed, up to `MAX_FRAMES` frames."""
     blueprint, frames = policy.agent.blueprint, []
     with contextlib.closing(_filmable(recipe)) as env:
-        pool = LocalPool([env], PoolOptions(blueprint.rescale_actions, blueprint.masked))
+        pool = LocalPool([env], blueprint.pool_options)
         blueprint.check_fits(pool.observations, pool.actions, recipe.label)
         fps = env.metadata.get("render_fps") or MAX_FPS
-        stride, player, steps = int(np.ceil(fps / MAX_FPS)), policy_player(policy), 0
+        stride, player, steps = int(np.ceil(fps / MAX_FPS)), policy_player(policy, pool), 0
 
         def filmed(*seen: Any) -> Any:
             nonlocal steps

@@ -29,6 +29,10 @@ class Recorder:
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self._interval
 
+    @property
+    def has_best(self) -> bool:
+        return self._best_score > -math.inf
+
     def log(self, row: Row) -> None:
         self._log.append(row | {"seconds": self._seconds()})
         if self._board is not None:

@@ -12,7 +12,7 @@ from surefoot.core.layers import LSTM, ConvNet, Dense
 from surefoot.core.networks import ActorCritic, Trunk
 from surefoot.core.statistics import LIMIT
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.observations import channels_first
+from surefoot.envs.observations import image_axes
 from surefoot.envs.spaces import dotted
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.exchange.graph import Graph
@@ -68,9 +68,9 @@ def _observe(graph: Graph, agent: Agent) -> tuple[list[str], list[str]]:
         layout.image_parts, layout.image_shapes, layout.image_maxima, strict=True
     ):
         image = graph.node("Div", graph.cast(raw[path], np.float32), np.float32(top))
-        if not channels_first(part):
-            image = graph.node("Transpose", graph.reshape(image, *shape), perm=[0, 3, 1, 2])
-        images.append(image)
+        height, width, *channels = (axis + 1 for axis in image_axes(part))
+        image = graph.node("Transpose", image, perm=[0, *channels, height, width])
+        images.append(graph.reshape(image, shape[2], *shape[:2]))
     return vector, images
 
 
