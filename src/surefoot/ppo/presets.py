@@ -56,12 +56,7 @@ PRESETS = {
     "Taxi-v4": Preset(
         300_000, _CLASSIC | {"epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01}
     ),
-    "surefoot/CartPoleNoVel-v0": Preset(
-        150_000,
-        _MEMORY
-        | {"rollout_steps": 64, "hidden_sizes": (64,), "learning_rate": 2e-3}
-        | {"gamma": 0.98, "gae_lambda": 0.8},
-    ),
+    "surefoot/CartPoleNoVel-v0": Preset(200_000, _MEMORY | _CARTPOLE | {"hidden_sizes": (64,)}),
     "surefoot/PendulumNoVel-v0": Preset(400_000, _MEMORY | {"gamma": 0.95, "gae_lambda": 0.9}),
     "surefoot/SparseMaze-v0": Preset(
         1_000_000,
