@@ -100,7 +100,7 @@ def cold(bench: Bench) -> Iterator[Row]:
 
     cases = {"The whole tuned run": False, "Stopped at the first evaluation ≥ 475": True}
     for label, early in list(cases.items())[: 1 if bench.quick else 2]:
-        for count, cores in list(CORE_SETS.items())[: 1 if bench.quick else 2]:
+        for count, cores in list(CORE_SETS.items())[: 1 if bench.quick or early else 2]:
             laps = [
                 bench.once([label, cores, s], partial(lap, cores, s, early))
                 for s in seeds(bench, 5)

@@ -50,9 +50,8 @@ def test_train_resume_evaluate_and_report(ask, capfd):
 
 
 def test_flags_win_over_the_file_and_the_file_over_the_preset(ask):
-    Path("c.toml").write_text(
-        "gamma = 0.5\nclip = 0.3\nsteps = 64\ngae = false\n[env_kwargs]\ng = 3.0\nrender_mode = 'rgb_array'\n"
-    )
+    settings = "gamma = 0.5\nclip = 0.3\nsteps = 64\ngae = false\n"
+    Path("c.toml").write_text(settings + "[env_kwargs]\ng = 3.0\nrender_mode = 'rgb_array'\n")
     flags = (
         "--config c.toml --clip 0.2 --out run --env-kwargs max_episode_steps=9 --env-kwargs g=4.0"
     )
