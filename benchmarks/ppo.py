@@ -22,7 +22,7 @@ SB3_RETURNS = {
 
 def throughput(bench: Bench) -> Iterator[Row]:
     yield "Case", "Cores", "Peer", "Surefoot steps/s", "Peer steps/s", "Ratio"
-    scale = 1 if bench.quick else 3
+    scale = 1 if bench.quick else 2
     cheetah = {"env": "HalfCheetah-v5", **shape(16, 128, 64, 10)}
     cartpole = {"env": "CartPole-v1", **shape(1, 2048, 64, 10)}
     for count, cores in list(CORE_SETS.items())[: 1 if bench.quick else 2]:
@@ -60,7 +60,7 @@ def compiled(bench: Bench) -> Iterator[Row]:
         "rejax compile s",
         "Ratio",
     )
-    job = {"env": "CartPole-v1", "updates": 100 if bench.quick else 500, **shape(16, 128, 512, 4)}
+    job = {"env": "CartPole-v1", "updates": 100 if bench.quick else 300, **shape(16, 128, 512, 4)}
     for count, cores in list(CORE_SETS.items())[: 1 if bench.quick else 2]:
         runners = {"ours": ("ours.compiled_speed", job), "rejax": ("peers.rejax_speed", job)}
         ours, rejax = race(bench, cores, runners).values()
