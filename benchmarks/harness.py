@@ -75,6 +75,10 @@ class Bench:
         with ThreadPoolExecutor(len(CORES)) as pool:
             return list(pool.map(run, jobs))
 
+    def cached(self, function: str, jobs: Iterable[dict[str, Any]]) -> list[Any]:
+        """Peers' scores, which are kept for later runs as they depend on no code of ours."""
+        return Bench("peers", quick=False).scores(function, jobs)
+
     def finish(self) -> None:
         self._file.unlink(missing_ok=True)
 

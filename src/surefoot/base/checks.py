@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
@@ -38,6 +38,18 @@ def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> No
         if name not in known:
             hint = did_you_mean(name, known) or f" The settings are: {', '.join(known)}."
             raise InputError(f"{where} has no setting {name!r}.{hint}")
+
+
+Range = tuple[str, Callable[[float], bool], str, float]
+"""Names, their rule as a test and in words, and a fix for those whose default is None."""
+
+
+def check_ranges(config: Any, ranges: Iterable[Range]) -> None:
+    for names, holds, rule, fallback in ranges:
+        for name in names.split():
+            value, default = getattr(config, name), getattr(type(config), name)
+            fix = fallback if default is None else default
+            require(value is None or holds(value), name, value, rule, fix)
 
 
 def finite_number(name: str, value: Any) -> float:

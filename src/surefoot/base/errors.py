@@ -28,6 +28,10 @@ class WorkerError(RunError):
     """A worker process raised, died or hung."""
 
 
+class WorkerLostError(WorkerError):
+    """A worker is gone, and did not say why."""
+
+
 class StorageError(RunError):
     """A file could not be written."""
 

@@ -1,10 +1,12 @@
 """Compiling: for which device, and how long it took."""
 
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
 from surefoot.base.errors import InputError
 
@@ -31,6 +33,11 @@ class Compiler:
 
     def __init__(self) -> None:
         self.seconds = 0.0
+        self._lock = threading.Lock()
+        # XLA allocates its scratch space on every call, and glibc hands megabytes back to the
+        # system in between, unless it has seen a larger block freed. Paging them in again took
+        # a third of a meta-gradient's time. This block is never touched, so it costs nothing.
+        np.empty(31 << 20, np.uint8)
 
     def compiled(self, jitted: Any, **static: Any) -> Callable[..., Any]:
         """`jitted` with its static arguments fixed, for arguments that keep their first shapes."""
@@ -39,9 +46,21 @@ class Compiler:
         def call(*arguments: Any) -> Any:
             nonlocal executable
             if executable is None:
-                start = time.perf_counter()
-                executable = jitted.lower(*arguments, **static).compile(_OPTIONS)
-                self.seconds += time.perf_counter() - start
+                with self._lock:
+                    if executable is None:  # Another thread may have got there first.
+                        start = time.perf_counter()
+                        executable = jitted.lower(*arguments, **static).compile(_OPTIONS)
+                        self.seconds += time.perf_counter() - start
             return executable(*arguments)
+
+        return call
+
+    def for_any_shape(self, jitted: Any) -> Callable[..., Any]:
+        """`jitted`, compiled once for each set of shapes."""
+        by_shapes: dict[tuple[Any, ...], Callable[..., Any]] = {}
+
+        def call(*arguments: Any) -> Any:
+            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
+            return by_shapes.setdefault(shapes, self.compiled(jitted))(*arguments)
 
         return call

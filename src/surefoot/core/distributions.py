@@ -34,6 +34,12 @@ class Gaussian(NamedTuple):
         entropy = jnp.sum(self.log_std + 0.5 + _LOG_ROOT_TWO_PI, axis=-1)
         return jnp.broadcast_to(entropy, self.mean.shape[:-1])
 
+    def kl(self, other: "Gaussian") -> Float[Array, "*batch"]:
+        """KL(self ‖ other)."""
+        shift = (self.mean - other.mean) * jnp.exp(-other.log_std)
+        log_ratio = self.log_std - other.log_std
+        return jnp.sum(0.5 * (shift**2 + jnp.expm1(2 * log_ratio)) - log_ratio, axis=-1)
+
 
 class Categorical(NamedTuple):
     """Independent choices, one a row of `logits`. Actions are indices, held as floats."""
@@ -52,6 +58,10 @@ class Categorical(NamedTuple):
     def entropy(self) -> Float[Array, "*batch"]:
         log_probs = jax.nn.log_softmax(self.logits)
         return -jnp.sum(jnp.exp(log_probs) * log_probs, axis=(-2, -1))
+
+    def kl(self, other: "Categorical") -> Float[Array, "*batch"]:
+        ours, theirs = jax.nn.log_softmax(self.logits), jax.nn.log_softmax(other.logits)
+        return jnp.sum(jnp.exp(ours) * (ours - theirs), axis=(-2, -1))
 
 
 class Joint(NamedTuple):
@@ -74,6 +84,9 @@ class Joint(NamedTuple):
 
     def entropy(self) -> Float[Array, "*batch"]:
         return self.gaussian.entropy() + self.categorical.entropy()
+
+    def kl(self, other: "Joint") -> Float[Array, "*batch"]:
+        return self.gaussian.kl(other.gaussian) + self.categorical.kl(other.categorical)
 
     def _split(self, row: Array) -> tuple[Array, Array]:
         size = self.gaussian.mean.shape[-1]

@@ -13,15 +13,18 @@ def policy_loss(
     log_ratio: Float[Array, "*batch"],
     advantage: Float[Array, "*batch"],
     *,
-    clip: float | Array,
+    clip: float | Array | None,
     dual_clip: float | None = None,
     valid: Valid = None,
 ) -> Float[Array, ""]:
     """PPO's surrogate (Schulman et al. 2017, eq. 7), negated; `log_ratio` is new minus old.
 
     `dual_clip` (Ye et al. 2020) also bounds what one sample with a negative advantage can cost.
+    With no `clip` it is the plain importance-weighted objective.
     """
     xp, ratio = namespace(log_ratio, advantage), _ratio(log_ratio)
+    if clip is None:
+        return -masked_mean(ratio * advantage, valid)
     harmful = xp.maximum(ratio, 1 - clip)
     if dual_clip is not None:
         harmful = xp.minimum(harmful, dual_clip)

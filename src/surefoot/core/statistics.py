@@ -58,14 +58,23 @@ class Moments(NamedTuple):
         return cls(np.zeros((), np.float32), zeros, np.ones_like(zeros))
 
     def merge(self, samples: Float[Array, "..."], valid: Bool[Array, "*batch"]) -> Self:
-        """Take in a batch, by the pairwise formula of Chan, Golub and LeVeque (1979)."""
+        """Take in a batch."""
         xp = namespace(samples, valid, self.mean)
         weights = valid.reshape(-1).astype(samples.dtype)
         count = weights.sum()
         weights = weights / xp.maximum(count, 1)
         offsets = samples.reshape(valid.size, *self.mean.shape) - self.mean
         shift = weights @ offsets
-        variance = weights @ (offsets - shift) ** 2
+        return self._pooled(count, shift, weights @ (offsets - shift) ** 2)
+
+    def join(self, other: "Moments") -> Self:
+        """Take in all that `other` has seen."""
+        count, mean, variance = (x.astype(self.mean.dtype) for x in other)
+        return self._pooled(count, mean - self.mean, variance)
+
+    def _pooled(self, count: Array, shift: Array, variance: Array) -> Self:
+        """The pairwise formula of Chan, Golub and LeVeque (1979)."""
+        xp = namespace(count, shift, self.mean)
         share = count / xp.maximum(self.seen + count, 1)
         variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
         return type(self)(

@@ -5,6 +5,7 @@ index of every discrete choice.
 """
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -96,6 +97,12 @@ class ActionLayout:
                 )
             rows[..., slot.columns] = (values - slot.offset) / slot.scale
         return rows
+
+    def translator(self, source: "ActionLayout") -> Callable[[np.ndarray], np.ndarray]:
+        """From the rows of a space with other bounds to rows that give the same actions here."""
+        if source.space == self.space:
+            return lambda rows: rows
+        return lambda rows: self.encode(source.decode(rows), rows.shape[:-1])
 
     def as_applied(self, rows: np.ndarray) -> np.ndarray:
         """What the environment got, for a model: clipped entries, then one-hot choices."""

@@ -1,5 +1,6 @@
 """A compiled environment played as an ordinary Gymnasium one."""
 
+from collections.abc import Hashable
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,8 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.state: Any = None
         self._parts = dict(parts(self.observation_space, "observation"))
         self._params = jax.device_put(compiled.params)
+        if hasattr(compiled, "sample_tasks"):
+            self.sample_tasks, self.set_task = self._sample_tasks, self._set_task
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -42,6 +45,12 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
             _info(outcome.info, mask),
         )
 
+    def _sample_tasks(self, count: int) -> Any:
+        return self.compiled.sample_tasks(count, self.np_random)  # type: ignore[attr-defined]
+
+    def _set_task(self, task: Any) -> None:
+        self._params = jax.device_put(self.compiled.task_params(task))
+
     def _key(self) -> np.ndarray:
         return draw_keys(self.np_random, ())
 
@@ -56,7 +65,8 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 
 def make(compiled: str, **kwargs: Any) -> AsGymnasium:
     """The entry point of the `surefoot/` ids."""
-    return AsGymnasium(_built(compiled, **kwargs))
+    shareable = all(isinstance(value, Hashable) for value in kwargs.values())
+    return AsGymnasium((_built if shareable else _built.__wrapped__)(compiled, **kwargs))
 
 
 @lru_cache(maxsize=32)

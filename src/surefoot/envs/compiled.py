@@ -44,3 +44,7 @@ class CompiledEnv(ABC):
     def action_masks(self, state: Any, params: Any) -> Any:
         """Flags for the options that are allowed in `state`; None if all always are."""
         return None
+
+    def task_params(self, task: Any) -> Any:
+        """In a family, which also has `sample_tasks(count, rng)`: the `params` for one task."""
+        return task

@@ -1,7 +1,7 @@
 """Environments stepped one after another in this process."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from gymnasium import Env
@@ -12,6 +12,7 @@ from surefoot.envs.actions import ActionLayout
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
+from surefoot.envs.recipe import Recipe
 
 
 class LocalPool:
@@ -34,6 +35,15 @@ class LocalPool:
         self._mask_readers: list[MaskReader] = []
         self._valid = np.ones(self.size, bool)
 
+    @classmethod
+    def open(cls, recipe: Recipe, indices: range, options: PoolOptions, *, first: int) -> Self:
+        return cls(recipe.make_gymnasium(indices), options, first=first)
+
+    @property
+    def greeting(self) -> tuple[Any, Any]:
+        """What a worker reports once it has made this pool."""
+        return self.observations.space, self.actions.space
+
     def reset(self, seed: int) -> View:
         rows, masks, self._mask_readers = [], [], []
         for index, env in enumerate(self.envs, self._first):
@@ -46,17 +56,19 @@ class LocalPool:
                 masks.append(pack_mask(reader(result[1]), self.actions))
         return View(np.array(rows), np.array(masks) if masks else None)
 
-    def step(self, rows: np.ndarray) -> Step:
-        pack = self.observations.pack
-        successor = following = np.empty(
+    def step(self, rows: np.ndarray, playing: np.ndarray | None = None) -> Step:
+        """Given `playing`, only those environments take a step, and none is reset."""
+        pack, valid = self.observations.pack, self._valid if playing is None else playing
+        successor = following = np.zeros(
             (self.size, self.observations.size), self.observations.dtype
         )
-        reward = np.empty(self.size, np.float32)
+        reward = np.zeros(self.size, np.float32)
         terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
-        masks, restarts, final_info = [], {}, {}
-        for index, action in enumerate(self.actions.decode_each(rows)):
+        masks = np.ones((self.size, self.actions.options), bool) if self._mask_readers else None
+        actions, restarts, final_info = self.actions.decode_each(rows), {}, {}
+        for index in range(self.size) if playing is None else playing.nonzero()[0].tolist():
             env = self.envs[index]
-            result: Any = env.step(action)
+            result: Any = env.step(actions[index])
             try:
                 observation, gain, terminal, cut, info = result
                 reward[index] = gain if isinstance(gain, float) else float(np.asarray(gain).item())
@@ -69,17 +81,19 @@ class LocalPool:
             if terminal or cut:
                 terminated[index], truncated[index] = bool(terminal), bool(cut)
                 final_info[index] = numbers_in(info)
+                if playing is not None:
+                    continue
                 observation, info = env.reset()
                 restarts[index] = pack(observation)
-            if self._mask_readers:
-                masks.append(pack_mask(self._mask_readers[index](info), self.actions))
+            if masks is not None:
+                masks[index] = pack_mask(self._mask_readers[index](info), self.actions)
             elif self._wants_masks:
                 refuse_late_mask(info)
         if restarts:
             following = successor.copy()
             following[list(restarts)] = list(restarts.values())
-        view = View(following, np.array(masks) if masks else None)
-        return Step(view, successor, reward, terminated, truncated, self._valid, final_info)
+        view = View(following, masks)
+        return Step(view, successor, reward, terminated, truncated, valid, final_info)
 
     def close(self) -> None:
         if self._owned:

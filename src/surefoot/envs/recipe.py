@@ -36,6 +36,8 @@ class Recipe:
     """What to call it in messages and reports."""
     name: str | None
     """What a later process can rebuild it from, with `kwargs`; None if nothing."""
+    wrapper: Callable[[Instance], Instance] | None = None
+    """Applied to each instance."""
 
     @classmethod
     def of(cls, env: "EnvLike | Recipe", kwargs: Mapping[str, Any] | None = None) -> "Recipe":
@@ -84,9 +86,12 @@ class Recipe:
 
     def make(self, index: int, **extra: Any) -> Instance:
         """An instance. A factory with a `worker_index` parameter is given `index`."""
+        env = self._make(index, self.kwargs | extra)
+        return env if self.wrapper is None else self.wrapper(env)
+
+    def _make(self, index: int, kwargs: dict[str, Any]) -> Instance:
         if (live := self.live) is not None:
             return live
-        kwargs = self.kwargs | extra
         if self.spec is not None:
             return self._make_registered(self.spec, kwargs, index)
         factory = load_object(self.source) if isinstance(self.source, str) else self.source

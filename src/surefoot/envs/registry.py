@@ -23,7 +23,19 @@ _OURS = {
     "PendulumNoVel": ("challenges", 200),
     "SparsePendulum": ("challenges", 200),
     "SparseMaze": ("challenges", 150),
+    "Navigation": ("navigation", 100),
+    "Corners": ("navigation", 100),
 }
+_MUJOCO = ("CheetahDirection", "CheetahVelocity", "AntDirection")
+
+FAMILIES = {
+    "navigation": "surefoot/Navigation-v0",
+    "corners": "surefoot/Corners-v0",
+    "cheetah-direction": "surefoot/CheetahDirection-v0",
+    "cheetah-velocity": "surefoot/CheetahVelocity-v0",
+    "ant-direction": "surefoot/AntDirection-v0",
+}
+"""The built-in task families, by their short names."""
 
 # By entry point, not by id: someone may have registered their own class under a classic id.
 _TWINS = {
@@ -45,6 +57,10 @@ def register_environments() -> None:
             gymnasium.register(
                 f"surefoot/{name}-v0", _ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs
             )
+    for name in _MUJOCO:
+        if f"surefoot/{name}-v0" not in gymnasium.registry:
+            entry_point = f"surefoot.envs.locomotion:{name}"
+            gymnasium.register(f"surefoot/{name}-v0", entry_point, max_episode_steps=100)
 
 
 def find_twin(spec: EnvSpec, kwargs: dict[str, Any]) -> CompiledEnv | None:

@@ -1,6 +1,7 @@
-"""The program that a worker process runs: build some environments, and step them on request.
+"""The program that a worker process runs: build one object, and call its methods on request.
 
-It is started as a module of its own, so it imports neither JAX nor the user's main script.
+It is started as a module of its own, so it imports neither the user's main script nor, to step
+environments, JAX.
 """
 
 import os
@@ -14,29 +15,27 @@ from multiprocessing.connection import Connection
 
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import import_source
-from surefoot.envs.local import LocalPool
 
 
 def serve(parent: Connection) -> None:
     """Answer each request with ("ok", result), or once with ("input" | "raised", text)."""
-    pool = None
+    served = None
     try:
-        sys.path[:], source = parent.recv()
-        if source.endswith(".py"):  # An id that a file registers refers to that file's classes.
+        sys.path[:], sources = parent.recv()
+        for source in sources:
             import_source(source)
-        recipe, indices, first, options = pickle.loads(parent.recv_bytes())
-        pool = LocalPool(recipe.make_gymnasium(indices), options, first=first)
-        parent.send(("ok", (pool.observations.space, pool.actions.space)))
+        served = pickle.loads(parent.recv_bytes())()
+        parent.send(("ok", served.greeting))
         while request := _next_request(parent):
             method, argument = request
-            parent.send(("ok", getattr(pool, method)(argument)))
+            parent.send(("ok", getattr(served, method)(argument)))
     except InputError as error:
         parent.send(("input", str(error)))
     except Exception:
         parent.send(("raised", traceback.format_exc()))
     finally:
-        if pool is not None:
-            pool.close()
+        if served is not None:
+            served.close()
 
 
 def _next_request(parent: Connection) -> tuple[str, object] | None:

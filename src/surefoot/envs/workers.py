@@ -9,15 +9,17 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing import Pipe
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from surefoot.base.errors import InputError, WorkerError
+from surefoot.base.errors import InputError, WorkerError, WorkerLostError
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
+from surefoot.envs.local import LocalPool
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions, Step, View, lost_step
 from surefoot.envs.recipe import Recipe
@@ -36,11 +38,10 @@ class Supervision(NamedTuple):
 
 
 class Worker:
-    """One process, and the environments in it."""
+    """One process. It imports the files in `sources`, and serves what the pickled `job` returns."""
 
-    def __init__(self, name: str, source: str, job: bytes, timeout: float) -> None:
-        self.name, self._job, self._timeout = name, job, timeout
-        self._source = source
+    def __init__(self, name: str, sources: list[str], job: bytes, timeout: float) -> None:
+        self.name, self._sources, self._job, self._timeout = name, sources, job, timeout
         self.start()
 
     def start(self) -> None:
@@ -56,12 +57,15 @@ class Worker:
         theirs.close()
         self._poller = select.poll()
         self._poller.register(self._connection, select.POLLIN)
-        self.send((sys.path, self._source))
+        self.send((sys.path, self._sources))
         self._write(self._job)
         self._deadline += START_SECONDS
 
     def send(self, request: Any) -> None:
         self._write(pickle.dumps(request, pickle.HIGHEST_PROTOCOL))
+
+    def has_answered(self, seconds: float) -> bool:
+        return bool(self._poller.poll(1000 * seconds))
 
     def receive(self) -> Any:
         # A process that the worker started may hold the pipe open, so also watch the worker.
@@ -105,9 +109,7 @@ class Worker:
         self.stop(time.monotonic() + CLOSE_SECONDS)
         code = self._process.returncode
         how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit code {code}"
-        return WorkerError(
-            f"{self.name} died ({how}). To carry on after that, set worker_restarts."
-        )
+        return WorkerLostError(f"{self.name} died ({how}).")
 
 
 class WorkerPool:
@@ -125,12 +127,11 @@ class WorkerPool:
         try:
             for number, part in enumerate(self._slices):
                 own = indices[part]
-                job = _pickled((recipe, own, part.start, options), recipe)
+                build = partial(LocalPool.open, recipe, own, options, first=part.start)
+                job = pickled(build, recipe.label, instead="workers=0")
                 name = f"Worker {number} of {recipe.label} (environments {own[0]} to {own[-1]})"
                 timeout = (supervision.step_timeout or DEFAULT_TIMEOUT) * len(own)
-                self._workers.append(
-                    Worker(name, (recipe.name or "").rpartition(":")[0], job, timeout)
-                )
+                self._workers.append(Worker(name, source_files(recipe.name), job, timeout))
             spaces = [worker.receive() for worker in self._workers]
             self.observations = ObservationLayout(spaces[0][0])
             self.actions = ActionLayout(spaces[0][1], rescale=options.rescale_actions)
@@ -185,6 +186,8 @@ class WorkerPool:
                 error = again
         if allowed:
             raise WorkerError(f"{error}\nAll worker_restarts={allowed} are used up.")
+        if isinstance(error, WorkerLostError):
+            raise WorkerError(f"{error} To carry on after that, set worker_restarts.")
         raise error
 
 
@@ -193,11 +196,17 @@ def _join_views(views: Sequence[View]) -> View:
     return View(np.concatenate(observations), None if masks[0] is None else np.concatenate(masks))
 
 
-def _pickled(job: Any, recipe: Recipe) -> bytes:
+def source_files(*names: Any) -> list[str]:
+    """The files that these names of code point into. An id may be registered by one."""
+    sources = (name.rpartition(":")[0] for name in names if isinstance(name, str))
+    return [source for source in sources if source.endswith(".py")]
+
+
+def pickled(job: Any, label: str, *, instead: str) -> bytes:
     try:
         return bytes(cloudpickle.dumps(job))
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(
-            f"{recipe.label} cannot be sent to a worker: {error}. Open such resources inside the "
-            "factory, or try workers=0."
+            f"{label} cannot be sent to a worker: {error}. Open such resources inside the "
+            f"factory, or try {instead}."
         ) from None

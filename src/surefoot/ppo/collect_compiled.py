@@ -37,19 +37,22 @@ class CompiledCollector:
         self._inspector = Inspector(label, self.observations, self.actions)
         self._rollout = compiler.compiled(jax.jit(self._scan))
 
-    def start(self, seed: int, steps: int) -> Cursor:
+    def start(self, seed: int, steps: int, params: Any = None) -> Cursor:
         """Blanks that the first step resets, which saves compiling the reset on its own."""
+        params = self._params if params is None else params
         keys = np.zeros((self.size, 2), np.uint32)
-        shapes = jax.eval_shape(jax.vmap(self._reset, (0, None)), keys, self._params)
+        shapes = jax.eval_shape(jax.vmap(self._reset, (0, None)), keys, params)
         blank: Cursor = jax.tree.map(_zeros, shapes)
         return blank._replace(ended=np.ones(self.size, bool))
 
     def collect(
-        self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int
+        self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int, params: Any = None
     ) -> tuple[Cursor, Batch]:
+        """`params`, if given, stand in for the environment's own."""
+        params = self._params if params is None else params
         noise = self.actions.draw_noise(rng, (length, self.size))
         keys = draw_keys(rng, (2, length, self.size))
-        cursor, batch = self._rollout(agent, cursor, self._params, noise, keys)
+        cursor, batch = self._rollout(agent, cursor, params, noise, keys)
         batch = jax.tree.map(np.asarray, batch)._replace(valid=np.ones(noise.shape[:2], bool))
         self._inspector.check_rollout(
             batch.observation, batch.action_mask, batch.successor, batch.reward, steps

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from surefoot.base.checks import check_names, convert_fields, require
+from surefoot.base.checks import Range, check_names, check_ranges, convert_fields, require
 from surefoot.ppo.presets import find_preset
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -167,11 +167,7 @@ class PPOConfig:
 
     def __post_init__(self) -> None:
         convert_fields(self)
-        for names, holds, rule, fallback in _RANGES:
-            for name in names.split():
-                value, default = getattr(self, name), getattr(PPOConfig, name)
-                fix = fallback if default is None else default
-                require(value is None or holds(value), name, value, rule, fix)
+        check_ranges(self, _RANGES)
         self._check_sizes()
         workers = self.workers
         rule = f"be at least workers={workers}, as each worker needs an environment"
@@ -203,8 +199,7 @@ class PPOConfig:
             self.check_sequences()
 
 
-# Names, the rule as a test and in words, and a fix for those whose default is None.
-_RANGES: list[tuple[str, Callable[[float], bool], str, float]] = [
+_RANGES: list[Range] = [
     ("num_envs rollout_steps minibatch_size epochs", lambda x: x >= 1, "be at least 1", 1),
     ("sequence_length eval_every eval_max_steps", lambda x: x >= 1, "be at least 1", 20_000),
     ("curiosity_epochs", lambda x: x >= 1, "be at least 1", 1),

@@ -14,6 +14,7 @@ from surefoot.base.seeds import derive_seed, stream
 from surefoot.envs.faults import Inspector
 from surefoot.envs.opening import open_pool
 from surefoot.envs.pool import Pool
+from surefoot.envs.previous_step import add_previous_step, has_previous_step
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.envs.workers import Supervision
 from surefoot.ppo.actor import make_actor
@@ -114,7 +115,7 @@ def open_for(
     blueprint: Blueprint, recipe: Recipe, indices: range, supervision: Supervision | None = None
 ) -> Pool:
     """A pool that policies of this shape can play in."""
-    pool = open_pool(recipe, indices, blueprint.pool_options, supervision)
+    pool = open_pool(recipe_for(blueprint, recipe), indices, blueprint.pool_options, supervision)
     try:
         blueprint.check_fits(pool.observations, pool.actions, recipe.label)
     except InputError:
@@ -123,10 +124,16 @@ def open_for(
     return pool
 
 
+def recipe_for(blueprint: Blueprint, recipe: Recipe) -> Recipe:
+    """`recipe`, showing the previous action and reward if the policy sees those."""
+    sees = has_previous_step(blueprint.observations.space)
+    return dataclasses.replace(recipe, wrapper=add_previous_step) if sees else recipe
+
+
 def policy_player(policy: Policy, pool: Pool, rng: np.random.Generator | None = None) -> Player:
     """Plays the likeliest actions; or, given `rng`, sampled ones."""
     actor, actions = make_actor(policy.agent), policy.agent.blueprint.actions
-    same_bounds = pool.actions.space == actions.space
+    translate = pool.actions.translator(actions)
 
     def player(observation: np.ndarray, mask: Any, memory: Any) -> tuple[np.ndarray, Any]:
         batch = (len(observation),)
@@ -134,7 +141,7 @@ def policy_player(policy: Policy, pool: Pool, rng: np.random.Generator | None = 
         memory = policy.agent.blank_memory(*batch) if memory is None else memory
         rows, memory = actor(observation, mask, memory, noise)
         # The environment must get what `predict` would give, clipped to its own bounds.
-        return rows if same_bounds else pool.actions.encode(actions.decode(rows), batch), memory
+        return translate(rows), memory
 
     return player
 

@@ -27,8 +27,10 @@ class Policy:
     does each entry that `episode_start` marks. Other policies take and return None.
     """
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, attached: Checkpoint | None = None) -> None:
         self.agent = agent
+        self.attached = attached or Checkpoint({}, {})
+        """What other methods keep with a policy, such as how it adapts. It is saved with it."""
         self._rng: np.random.Generator | None = None
 
     @property
@@ -91,7 +93,9 @@ class Policy:
 
     def to_checkpoint(self) -> Checkpoint:
         notes = {"kind": KIND, "policy": self.agent.blueprint.to_json()}
-        return Checkpoint(to_arrays(self.agent, "policy"), notes)
+        notes |= {"attached": self.attached.notes} if self.attached.notes else {}
+        arrays = to_arrays(self.agent, "policy") | to_arrays(self.attached.arrays, "attached")
+        return Checkpoint(arrays, notes)
 
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint, network: NetworkLike | None = None) -> Self:
@@ -104,7 +108,13 @@ class Policy:
                 else "This policy has the built-in network. Leave out network."
             )
         like = create_agent(blueprint, np.random.default_rng(0), network=resolve(network))
-        return cls(from_arrays(like, saved.arrays, "policy"))
+        arrays = {
+            name.removeprefix("attached."): array
+            for name, array in saved.arrays.items()
+            if name.startswith("attached.")
+        }
+        attached = Checkpoint(arrays, saved.notes.get("attached", {}))
+        return cls(from_arrays(like, saved.arrays, "policy"), attached)
 
     def __repr__(self) -> str:
         return f"Policy({self.observation_space} -> {self.action_space})"

@@ -1,0 +1,252 @@
+"""Task families: what users name as one, drawing its tasks, and putting environments on a task."""
+
+import contextlib
+import dataclasses
+import inspect
+import random
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import gymnasium
+import numpy as np
+from gymnasium.envs.registration import load_env_creator
+
+from surefoot.base.checks import finite_number, require
+from surefoot.base.errors import InputError, did_you_mean
+from surefoot.base.user_code import is_code_name, resolve
+from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.recipe import EnvLike, Recipe, as_gymnasium
+from surefoot.envs.registry import FAMILIES, find_twin
+
+Task = Any
+"""Whatever the family draws. None stands for the environment as it was made."""
+
+_HOW = (
+    "A family has sample_tasks(count) and set_task(task). Or give ranges for its keyword "
+    "arguments or attributes: vary={'g': (5, 15)} in Python, or --vary g=5,15."
+)
+
+
+@dataclass(frozen=True)
+class Family:
+    """How to make a family's environments, in this process or another."""
+
+    recipe: Recipe
+    vary: dict[str, tuple[float, float]]
+    """Ranges of keyword arguments or attributes. If there are any, they define the tasks."""
+
+    @classmethod
+    def of(
+        cls,
+        family: EnvLike | Recipe,
+        kwargs: Mapping[str, Any] | None = None,
+        vary: Mapping[str, Any] | None = None,
+    ) -> Self:
+        if not isinstance(vary, Mapping | None):
+            raise InputError(f"vary={vary!r} must map names to ranges, such as {{'g': (5, 15)}}.")
+        ranges = {name: _range(name, ends) for name, ends in (vary or {}).items()}
+        if isinstance(family, str) and family in FAMILIES:
+            recipe = Recipe.of(FAMILIES[family], kwargs)
+            return cls(dataclasses.replace(recipe, label=family), ranges)
+        unknown = isinstance(family, str) and not is_code_name(family)
+        if unknown and family not in gymnasium.registry and (near := did_you_mean(family, FAMILIES)):  # type: ignore[arg-type]
+            raise InputError(f"There is no family {family!r}.{near}")
+        return cls(Recipe.of(family, kwargs), ranges)
+
+    @property
+    def label(self) -> str:
+        return self.recipe.label
+
+    def open(self, backend: str) -> "CompiledTasks | GymnasiumTasks":
+        recipe = self.recipe
+        first = self.twin({}) if backend != "gymnasium" and self._twin_can_vary() else None
+        first = recipe.make(0) if first is None else first
+        if isinstance(first, CompiledEnv) and backend != "gymnasium":
+            if recipe.spec is not None or not self.vary:
+                return CompiledTasks(self, first)
+        elif backend == "compiled":
+            raise InputError(
+                f"backend='compiled' needs a compiled family, and {self.label} is not one. "
+                "Try backend='auto'."
+            )
+        return GymnasiumTasks(self, as_gymnasium(first))
+
+    def twin(self, task: Mapping[str, Any]) -> CompiledEnv | None:
+        spec = self.recipe.spec
+        return None if spec is None else find_twin(spec, self.recipe.kwargs | dict(task))
+
+    def on_task(self, task: Task) -> Recipe:
+        """A recipe for environments that are on `task`."""
+
+        def make(**kwargs: Any) -> Any:
+            recipe = dataclasses.replace(self.recipe, kwargs=self.recipe.kwargs | kwargs)
+            return Family(recipe, self.vary).open("gymnasium").at(task, 1)[0]  # type: ignore[union-attr]
+
+        return Recipe(make, {}, self.label, None)
+
+    def draw(self, count: int, rng: np.random.Generator) -> list[Task]:
+        """Tasks from the ranges."""
+        return [{k: rng.uniform(*ends) for k, ends in self.vary.items()} for _ in range(count)]
+
+    def _twin_can_vary(self) -> bool:
+        """Compiled code sees a task only through `params`, so each range must move those."""
+        for name, ends in self.vary.items():
+            low, high = (self.twin({name: end}) for end in ends)
+            if low is None or high is None or repr(low.params) == repr(high.params):
+                return False
+        return True
+
+
+class CompiledTasks:
+    def __init__(self, family: Family, env: CompiledEnv) -> None:
+        self.family, self.env = family, env
+        self.limit = env.max_episode_steps
+
+    def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
+        if self.family.vary:
+            return self.family.draw(count, rng)
+        return _sample(getattr(self.env, "sample_tasks", None), self.family.label, count, rng)
+
+    def params(self, task: Task) -> Any:
+        if task is None:
+            return self.env.params
+        if self.family.vary:
+            return self.family.twin(_checked(task, self.family)).params  # type: ignore[union-attr]
+        return self.env.task_params(task)
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+class GymnasiumTasks:
+    """Copies of an environment, made as they are needed. A live one is its only copy."""
+
+    def __init__(self, family: Family, first: Any) -> None:
+        self.family, self._envs = family, [first]
+        self.copyable = isinstance(family.recipe.live, CompiledEnv | None)
+        if not isinstance(first, gymnasium.Env):
+            raise InputError(
+                f"{family.label} is a vector environment, whose copies cannot each be held to "
+                "whole episodes. Give a single environment, or a factory of them."
+            )
+        self.limit = _time_limit(first)
+        self._keywords = _keywords(family.recipe) & family.vary.keys()
+        for name in family.vary.keys() - self._keywords:
+            _owner(first, name, family.label)
+
+    @property
+    def env(self) -> gymnasium.Env[Any, Any]:
+        return self._envs[0]
+
+    def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
+        if self.family.vary:
+            return self.family.draw(count, rng)
+        self._method(self.env, "set_task")
+        self.env.np_random = rng
+        return _sample(self._method(self.env, "sample_tasks"), self.family.label, count, rng)
+
+    def at(self, task: Task, count: int) -> list[gymnasium.Env[Any, Any]]:
+        """Up to `count` copies, all on `task`. They still have to be reset."""
+        recipe, varied = self.family.recipe, task is not None and self.family.vary
+        if varied:
+            task = _checked(task, self.family)
+            if self._keywords:  # Only the constructor knows what follows from its arguments.
+                self.close()
+                kwargs = recipe.kwargs | {name: task[name] for name in self._keywords}
+                recipe, self._envs = dataclasses.replace(recipe, kwargs=kwargs), []
+        if self.copyable:
+            self._envs += recipe.make_gymnasium(range(len(self._envs), count))
+        envs = self._envs[:count]
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise InputError(
+                f"{recipe.label} returns the same environment on every call. Build a new one "
+                "each time, or pass the environment itself."
+            )
+        for env in envs:
+            if varied:
+                for name in task.keys() - self._keywords:
+                    setattr(*_owner(env, name, recipe.label), task[name])
+            elif task is not None:
+                self._method(env, "set_task")(task)
+        return envs
+
+    def close(self) -> None:
+        for env in self._envs if self.copyable else ():
+            env.close()
+
+    def _method(self, env: gymnasium.Env[Any, Any], name: str) -> Any:
+        if not env.has_wrapper_attr(name):
+            raise InputError(f"{self.family.label} has no method {name}. {_HOW}")
+        return env.get_wrapper_attr(name)
+
+
+def _sample(sampler: Any, label: str, count: int, rng: np.random.Generator) -> list[Task]:
+    if not callable(sampler):
+        raise InputError(f"{label} has no method sample_tasks. {_HOW}")
+    with _seeded_globals(int(rng.integers(2**31))):
+        wants_rng = "rng" in inspect.signature(sampler).parameters
+        tasks = sampler(count, rng=rng) if wants_rng else sampler(count)
+    if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
+        raise InputError(
+            f"{label}.sample_tasks({count}) must return a list of {count} tasks, not {tasks!r:.200}."
+        )
+    return list(tasks)
+
+
+@contextlib.contextmanager
+def _seeded_globals(seed: int) -> Iterator[None]:
+    """Most families draw tasks from the global generators. They are seeded, and then put back."""
+    saved = np.random.get_state(), random.getstate()
+    np.random.seed(seed)
+    random.seed(seed)
+    try:
+        yield
+    finally:
+        np.random.set_state(saved[0])
+        random.setstate(saved[1])
+
+
+def _range(name: str, ends: Any) -> tuple[float, float]:
+    pair = isinstance(ends, tuple | list | np.ndarray) and len(ends) == 2
+    require(pair, name, ends, "be a range of two numbers", (5, 15))
+    low, high = (finite_number(name, end) for end in ends)
+    require(low <= high, name, ends, "go from low to high", (high, low))
+    return low, high
+
+
+def _checked(task: Task, family: Family) -> dict[str, float]:
+    fits = isinstance(task, Mapping) and task.keys() == family.vary.keys()
+    example = {name: low for name, (low, _) in family.vary.items()}
+    require(fits, "task", task, f"give a value to each of {', '.join(family.vary)}", example)
+    return {name: finite_number(name, value) for name, value in task.items()}
+
+
+def _keywords(recipe: Recipe) -> set[str]:
+    if recipe.live is not None:
+        return set()
+    maker: Any = resolve(recipe.source) if recipe.spec is None else recipe.spec.entry_point
+    maker = load_env_creator(maker) if isinstance(maker, str) else maker
+    if recipe.spec is not None and "compiled" in recipe.spec.kwargs:
+        maker = resolve(recipe.spec.kwargs["compiled"])
+    return {*inspect.signature(maker).parameters, *recipe.kwargs}
+
+
+def _owner(env: gymnasium.Env[Any, Any], name: str, label: str) -> tuple[Any, str]:
+    """The object that holds the attribute `name`, which may be dotted, and its last part."""
+    found: Any = getattr(env.unwrapped, "compiled", env.unwrapped)
+    if isinstance(found, CompiledEnv):
+        raise InputError(
+            f"{label} is compiled, so only its keyword arguments can vary, and {name!r} is not one."
+        )
+    for part in name.split("."):
+        if not hasattr(found, part):
+            near = did_you_mean(part, dir(found))
+            raise InputError(f"{label} has no keyword argument or attribute {name!r}.{near}")
+        owner, found = found, getattr(found, part)
+    return owner, part
+
+
+def _time_limit(env: gymnasium.Env[Any, Any]) -> int | None:
+    name = "_max_episode_steps"
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

@@ -1,0 +1,267 @@
+"""Meta-training as steps over an explicit state: `init`, then `iterate` and `validate`."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+import optax
+
+from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.base.seeds import stream
+from surefoot.base.user_code import importable_name, resolve
+from surefoot.core.compiler import Compiler
+from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.schedules import fade
+from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.envs.families import Family
+from surefoot.envs.pool import PoolOptions
+from surefoot.envs.workers import pickled, source_files
+from surefoot.meta.config import MetaConfig
+from surefoot.meta.crew import Crew, Hand
+from surefoot.meta.episodes import Stage
+from surefoot.meta.local_hands import OwnHand, ProcessHand, Remote, ThreadHand, local_workers
+from surefoot.meta.objective import Figures, Weighting
+from surefoot.meta.ray_hands import RayHand, connected
+from surefoot.meta.rule import Rule
+from surefoot.meta.runner import Assignment, Outcome, Runner
+from surefoot.meta.weights import Scales, Start
+from surefoot.ppo.agent import Agent, create_agent
+from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.config import PPOConfig
+from surefoot.ppo.policy import Policy
+from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.metrics import Row
+
+KL_WEIGHT_RANGE = (1e-8, 1e3)
+
+
+class State(NamedTuple):
+    """A run between two iterations. Every random number derives from the seed and `iteration`."""
+
+    start: Start
+    optimizer: optax.OptState
+    kl_weight: float
+    step_kl: list[float]
+    iteration: int
+    steps: int
+
+
+class MetaTrainer:
+    """Holds what does not change over a run: the family, the workers and the compiled code."""
+
+    def __init__(
+        self,
+        family: Family,
+        config: MetaConfig,
+        seed: int,
+        *,
+        init: Policy | None = None,
+        network: Any = None,
+        optimizer: Any = None,
+        ray: str | None = None,
+        notify: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self.config, self.seed, self._compiler = config, seed, Compiler()
+        self._optimizer = OptimizerSpec(
+            config.learning_rate, config.max_gradient_norm, user=resolve(optimizer)
+        )
+        self._update = self._compiler.compiled(jax.jit(self._optimizer.build().update))
+        with contextlib.ExitStack() as stack:
+            options = init.agent.blueprint.pool_options if init else PoolOptions(True, True)
+            self.stage = Stage(family, config, options, self._compiler)
+            stack.callback(self.stage.close)
+            self._first = self._first_agent(init, resolve(network))
+            self._runner = Runner(self.stage, self._first, config, self._compiler)
+            self._objective = self._runner.learner.objective
+            cpus = None if ray is None else stack.enter_context(connected(ray))
+            self.crew = self._hire(family, network, cpus, notify)
+            stack.callback(self.crew.close)
+            self._stack = stack.pop_all()
+
+    @property
+    def compile_seconds(self) -> float:
+        """In this process; other workers compile at the same time."""
+        return self._compiler.seconds
+
+    def init(self) -> State:
+        agent, config = self._first, self.config
+        weights = self._objective.flattener.flatten(agent)
+        rates = np.full_like(weights, config.inner_learning_rate)
+        start = Start(weights, rates, Scales(agent.moments, agent.return_moments))
+        optimizer = self._optimizer.init(self._learned(start))
+        return State(start, optimizer, config.kl_weight, [], 0, 0)
+
+    def iterate(self, state: State, progress: float) -> tuple[State, Row]:
+        """One iteration. `progress` is the share of the run that came before it."""
+        config = self.config
+        if not state.steps:
+            state = self._prime(state)
+        start, optimizer = state.start, state.optimizer
+        tasks = self._assign("training", state.iteration, config.tasks)
+        outcomes = self.crew.play(start, tasks, keep=True)
+
+        entropy_weight = config.entropy_weight * config.entropy_decay**state.iteration
+        weighting = Weighting(np.float32(entropy_weight), np.float32(state.kl_weight))
+        share, epochs = np.float32(fade(config.learning_rate_schedule, progress)), []
+        for _ in range(config.epochs):
+            gradient, figures = np.split(self.crew.gradient(start, weighting), [-len(Figures._fields)])
+            epochs.append([*figures, np.linalg.norm(gradient)])
+            learned = self._learned(start)
+            change, optimizer = self._update(gradient.astype(np.float32), optimizer, learned)
+            start = self._with_learned(start, learned + share * np.asarray(change))
+
+        measured = dict(zip((*Figures._fields, "gradient_norm"), epochs[-1], strict=True))
+        if config.baseline != "critic":
+            del measured["value_loss"]
+        new = State(
+            start._replace(scales=_pooled(start.scales, outcomes)),
+            optimizer,
+            self._next_kl_weight(state.kl_weight, measured["inner_batch_kl"]),
+            np.mean([outcome.step_kl for outcome in outcomes], axis=0).tolist(),
+            state.iteration + 1,
+            state.steps + sum(outcome.steps for outcome in outcomes),
+        )
+        row = {"step": new.steps, "iteration": new.iteration} | _returns("", outcomes)
+        row |= {name: float(value) for name, value in measured.items()}
+        row |= {"step_kl": new.step_kl[0]} if new.step_kl else {}
+        self._check_finite(row, new.start)
+        rate = float(share) * config.learning_rate
+        return new, row | {
+            "learning_rate": rate,
+            "entropy_weight": entropy_weight,
+            "kl_weight": state.kl_weight,
+        }
+
+    def validate(self, state: State) -> Row:
+        """The inner steps on tasks of their own stream, the same ones each time."""
+        tasks = self._assign("validation", 0, self.config.eval_tasks)
+        return _returns("eval_", self.crew.play(state.start, tasks, keep=False))
+
+    def policy(self, state: State) -> Policy:
+        rates = state.start.rates if self.config.meta_sgd else None
+        return Rule(self.config, rates, state.step_kl).attach(self._runner.learner.agent(state.start))
+
+    def to_checkpoint(self, state: State) -> Checkpoint:
+        arrays, notes = self.policy(state).to_checkpoint()
+        counters = {name: getattr(state, name) for name in ("kl_weight", "iteration", "steps")}
+        return Checkpoint(arrays | to_arrays(state.optimizer, "optimizer"), notes | counters)
+
+    def restore(self, saved: Checkpoint, policy: Policy) -> State:
+        """The state in `saved`, whose `policy` this trainer was given as `init`."""
+        fresh, rule = self.init(), Rule.of(policy)
+        return State(
+            fresh.start if rule.rates is None else fresh.start._replace(rates=rule.rates),
+            from_arrays(fresh.optimizer, saved.arrays, "optimizer"),
+            saved.notes["kl_weight"],
+            rule.step_kl,
+            saved.notes["iteration"],
+            saved.notes["steps"],
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def _first_agent(self, init: Policy | None, network: Any) -> Agent:
+        config, stage = self.config, self.stage
+        (task,) = stage.tasks.sample(1, stream(self.seed, "first task"))
+        if init is not None:
+            init.agent.blueprint.check_fits(stage.observations, stage.actions, stage.label)
+            return init.agent
+        shape = PPOConfig(
+            hidden_sizes=config.hidden_sizes,
+            activation=config.activation,
+            normalize_observations=config.normalize_observations,
+            shared_trunk=config.baseline == "linear",  # Which leaves the critic one unused row.
+        )
+        spaces = stage.observations.space, stage.actions.space
+        blueprint = Blueprint.of(
+            *spaces, shape, masked=stage.has_masks(task), custom_network=network is not None
+        )
+        rng = stream(self.seed, "weights")
+        return create_agent(blueprint, rng, log_std=config.initial_log_std, network=network)
+
+    def _hire(self, family: Family, network: Any, cpus: int | None, notify: Any) -> Crew:
+        config, hire = self.config, None
+        count = min(config.workers or cpus or local_workers(), config.tasks)
+        if cpus is None and self.stage.backend == "compiled":
+            hire = partial(ThreadHand, self._runner)
+        elif cpus is not None or count > 1:
+            try:
+                hire = partial(ProcessHand if cpus is None else RayHand, *self._job(family, network))  # type: ignore[assignment]
+            except InputError:
+                if cpus is not None or config.workers:
+                    raise
+                count = 1
+        hands: list[Hand] = [] if cpus is not None else [OwnHand(self._runner)]
+        return Crew(hands + [hire() for _ in range(count - len(hands))], hire, notify)  # type: ignore[misc,arg-type]
+
+    def _job(self, family: Family, network: Any) -> tuple[str, list[str], bytes]:
+        """What a worker in another process needs in order to start."""
+        if not getattr(self.stage.tasks, "copyable", True):
+            raise InputError(
+                f"{family.label} is a live environment, which cannot move to a worker. Give its "
+                "id or a factory, or try workers=1."
+            )
+        network = importable_name(network) if isinstance(network, str) else network
+        build = partial(Remote, family, Policy(self._first).to_checkpoint(), network, self.config)
+        sources = source_files(family.recipe.name, network)
+        return family.label, sources, pickled(build, family.label, instead="workers=1")
+
+    def _assign(self, purpose: str, number: int, count: int) -> list[Assignment]:
+        tasks = self.stage.tasks.sample(count, stream(self.seed, f"{purpose} tasks", number))
+        return [Assignment(task, (self.seed, purpose, number, i)) for i, task in enumerate(tasks)]
+
+    def _prime(self, state: State) -> State:
+        """Give empty normalisers a first look, or they would change beyond recognition."""
+        start = state.start
+        needed = [start.scales.observation, self.config.baseline == "critic" and start.scales.returns]
+        if not any(moments and not moments.seen for moments in needed):
+            return state
+        still = start._replace(rates=np.zeros_like(start.rates))
+        outcomes = self.crew.play(still, self._assign("priming", 0, 2), keep=False)
+        start = start._replace(scales=_pooled(start.scales, outcomes))
+        return state._replace(start=start, steps=sum(outcome.steps for outcome in outcomes))
+
+    def _learned(self, start: Start) -> np.ndarray:
+        return np.concatenate(start[:2] if self.config.meta_sgd else start[:1])
+
+    def _with_learned(self, start: Start, learned: np.ndarray) -> Start:
+        weights, rates = np.split(learned, [len(start.weights)])
+        weights = np.maximum(weights, self._objective.floor)
+        return Start(weights, rates if self.config.meta_sgd else start.rates, start.scales)
+
+    def _next_kl_weight(self, weight: float, kl: float) -> float:
+        target = self.config.target_kl
+        if target is None or target / 1.5 <= kl <= 1.5 * target:
+            return weight
+        return float(np.clip(weight * (2 if kl > target else 0.5), *KL_WEIGHT_RANGE))
+
+    def _check_finite(self, row: Row, start: Start) -> None:
+        largest = np.max([np.abs(x).max() for x in jax.tree.leaves(start)])
+        for name, value in (row | {"a weight or a normaliser": largest}).items():
+            if not math.isfinite(value):
+                raise NonFiniteError(
+                    f"{self.stage.label}, iteration {row['iteration']}: {name} is {value}. Try a "
+                    "lower inner_learning_rate, and check that observations are not enormous."
+                )
+
+
+def _pooled(scales: Scales, outcomes: list[Outcome]) -> Scales:
+    seen, returns = scales
+    for outcome in outcomes:
+        seen = seen and seen.join(outcome.scales.observation)  # type: ignore[arg-type]
+        returns = returns.join(outcome.scales.returns)
+    return Scales(seen, returns)
+
+
+def _returns(prefix: str, outcomes: list[Outcome]) -> Row:
+    """The mean return after each number of inner steps; the last also as plain `return`."""
+    means = np.mean([outcome.returns for outcome in outcomes], axis=0).tolist()
+    return {f"{prefix}return_{k}": mean for k, mean in enumerate(means)} | {f"{prefix}return": means[-1]}
