@@ -15,8 +15,8 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def test_the_public_names():
-    names = "PPO CompiledEnv Outcome PPOConfig Policy SurefootError"
-    names += " evaluate export import_sb3 load report resume train"
+    names = "PPO Adapter CompiledEnv MetaConfig Outcome PPOConfig Policy SurefootError"
+    names += " adapt evaluate export import_sb3 load meta_train report resume train"
     assert surefoot.__all__ == names.split()
     assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
 

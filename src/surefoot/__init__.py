@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from surefoot.api import load, report, resume
     from surefoot.base.errors import SurefootError
     from surefoot.envs.compiled import CompiledEnv, Outcome
+    from surefoot.meta.adaptation import adapt
+    from surefoot.meta.adapter import Adapter
+    from surefoot.meta.config import MetaConfig
+    from surefoot.meta.training import meta_train
     from surefoot.ppo.config import PPOConfig
     from surefoot.ppo.evaluation import evaluate
     from surefoot.ppo.exchange.export import export
@@ -23,16 +27,20 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 _HOMES = {
+    "Adapter": "meta.adapter",
     "CompiledEnv": "envs.compiled",
+    "MetaConfig": "meta.config",
     "Outcome": "envs.compiled",
     "PPO": "ppo.trainer",
     "PPOConfig": "ppo.config",
     "Policy": "ppo.policy",
     "SurefootError": "base.errors",
+    "adapt": "meta.adaptation",
     "evaluate": "ppo.evaluation",
     "export": "ppo.exchange.export",
     "import_sb3": "ppo.exchange.sb3",
     "load": "api",
+    "meta_train": "meta.training",
     "report": "api",
     "resume": "api",
     "train": "ppo.training",
@@ -40,15 +48,19 @@ _HOMES = {
 
 __all__ = [
     "PPO",
+    "Adapter",
     "CompiledEnv",
+    "MetaConfig",
     "Outcome",
     "PPOConfig",
     "Policy",
     "SurefootError",
+    "adapt",
     "evaluate",
     "export",
     "import_sb3",
     "load",
+    "meta_train",
     "report",
     "resume",
     "train",

@@ -1,12 +1,14 @@
 """What spans the methods: opening, continuing and reporting on runs, by their kind."""
 
+import inspect
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.base.errors import InputError
-from surefoot.runs.folder import REPORT, find_runs, read_policy, read_record
+from surefoot.runs.folder import REPORT, find_runs, read_policy
+from surefoot.runs.kinds import find_kind, kind_of, module, write_report
 
 if TYPE_CHECKING:
     from surefoot.envs.recipe import EnvLike
@@ -24,7 +26,7 @@ def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = Fa
     No code is run or imported, so a network of your own has to be passed again.
     """
     saved = read_policy(Path(path), best=best)
-    _check_kind(saved.notes.get("kind"), path)
+    find_kind(saved.notes.get("kind"), path)
     from surefoot.ppo.policy import Policy
 
     return Policy.from_checkpoint(saved, network)
@@ -37,6 +39,8 @@ def resume(
     network: "NetworkLike | None" = None,
     optimizer: Any = None,
     *,
+    iterations: int | None = None,
+    ray: str | None = None,
     eval_env: "EnvLike | None" = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
@@ -47,11 +51,14 @@ def resume(
     """Go on from a run's last checkpoint, to its end or to a new total of `steps`.
 
     This imports the environment, network and optimiser that the run names. Pass again whatever
-    had no importable name, such as a lambda or a live environment.
+    had no importable name, such as a lambda or a live environment. A meta-training run also takes
+    a total of `iterations`, and the address of a `ray` cluster.
     """
     return resume_run(
         Path(path),
         steps=steps,
+        iterations=iterations,
+        ray=ray,
         env=env,
         env_kwargs=env_kwargs,
         eval_env=eval_env,
@@ -72,29 +79,21 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
     if not paths:
         raise InputError("A report needs at least one run folder.")
     runs = list({run.resolve(): run for path in paths for run in find_runs(Path(path))}.values())
-    for run in runs:
-        _check_kind(read_record(run)["kind"], run)
     target = Path(paths[0] if len(paths) == 1 else "", REPORT) if out is None else Path(out)
     target = target / REPORT if target.is_dir() else target
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(
             f"out={str(target)!r} must end in .html. Try {target.with_suffix('.html')}."
         )
-    from surefoot.ppo.report import write_report
-
     write_report(runs, target)
     return target
 
 
 def resume_run(path: Path, **arguments: Any) -> "Result":
-    _check_kind(read_record(path)["kind"], path)
-    from surefoot.ppo.training import proceed
-
-    return proceed(path, **arguments)
-
-
-def _check_kind(kind: object, path: StrPath) -> None:
-    if kind != "ppo":
-        raise InputError(
-            f"{path} is of a kind, {kind!r}, that this Surefoot does not know. Upgrade it."
-        )
+    """Arguments that are None count as not given."""
+    proceed = module(kind_of(path).resume).proceed
+    given = {name: value for name, value in arguments.items() if value is not None}
+    taken = inspect.signature(proceed).parameters
+    if (foreign := sorted(given.keys() - taken.keys())) and "_" not in taken:
+        raise InputError(f"{foreign[0]} does not apply to the kind of run in {path}. Leave it out.")
+    return proceed(path, **given)

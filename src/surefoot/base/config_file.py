@@ -45,11 +45,11 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
         key, equals, text = pair.partition("=")
         if not (equals and key.strip().isidentifier()):
             raise InputError(f"{pair!r} must have the form KEY=VALUE, such as g=9.81.")
-        parsed[key.strip()] = _parse_value(text)
+        parsed[key.strip()] = parse_value(text)
     return parsed
 
 
-def _parse_value(text: str) -> Any:
+def parse_value(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:
             return parse(text)

@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 import tyro
 from tyro.constructors import PrimitiveConstructorSpec
 
-from surefoot.base.checks import read_number
-from surefoot.base.config_file import parse_pairs
+from surefoot.base.checks import read_number, whole_number
+from surefoot.base.config_file import parse_pairs, read_config_file
+from surefoot.base.errors import InputError
 
 Parsed = TypeVar("Parsed")
 
@@ -51,6 +53,19 @@ Pairs = Annotated[
 
 def keywords(flags: Pairs) -> dict[str, Any]:
     return parse_pairs(pair for flag in flags for pair in flag)
+
+
+def read_settings(
+    path: Path | None, names: Sequence[str], least: dict[str, int], *tables: str
+) -> tuple[dict[str, Any], dict[str, int], dict[str, dict[str, Any]]]:
+    """A config file's settings; its counts, each with its `least` value; and its `tables`."""
+    file = read_config_file(path, [*names, *least, *tables]) if path else {}
+    found = {name: file.pop(name, {}) for name in tables}
+    for name, value in found.items():
+        if not isinstance(value, dict):
+            raise InputError(f"{name}={value!r} in {path} must be a table: [{name}].")
+    counts = {k: whole_number(k, file.pop(k), least=n) for k, n in least.items() if k in file}
+    return file, counts, found
 
 
 def parse_as(kind: type[Parsed], name: str, arguments: Sequence[str], **options: Any) -> Parsed:

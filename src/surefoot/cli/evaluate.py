@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from surefoot import api
-from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.text import number
 from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as, table
+from surefoot.cli.origin import Origin
 from surefoot.envs.recipe import Recipe
+from surefoot.meta.job import recorded_task
 from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.job import read_job_record, recorded, recorded_env
-from surefoot.runs.folder import Record
+from surefoot.ppo.job import KIND
 from surefoot.runs.progress import say
 
 if TYPE_CHECKING:
@@ -47,18 +47,20 @@ class Evaluate(Command):
     info_keys: tuple[str, ...] = ()
     """Entries of each episode's last info to show. By default the run's."""
     max_steps: int | None = None
-    """Cut an episode that has not ended here. By default the run's eval_max_steps."""
+    """Cut an episode that has not ended here. By default the run's eval_max_steps or horizon."""
     video: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[FILE.gif]")] = None
     """Save the first episode as a GIF; with no name, as video.gif beside the policy."""
     network: str | None = None
     """Your own network, if the run could not name it."""
 
     def run(self) -> Output:
-        record = None if self.path.is_file() else read_job_record(self.path)
-        config = PPOConfig(**record["config"]) if record else PPOConfig()
-        recipe, video = self._recipe(record), self._video_path()
+        origin = Origin.of(self.path)
+        record = origin.record or {"kind": None}
+        config = PPOConfig(**record["config"]) if record["kind"] == KIND else PPOConfig()
+        recipe, video = self._recipe(origin), self._video_path()
         whole_number("episodes", self.episodes, least=1)
-        network = recorded(record["network"] if record else None, self.network, "network")
+        network = origin.network(self.network)
+        limit = record.get("config", record).get("horizon") or config.eval_max_steps
         policy = api.load(self.path, network, best=self.best)
         from surefoot.ppo.evaluation import evaluate
         from surefoot.ppo.validation import caveats
@@ -73,7 +75,7 @@ class Evaluate(Command):
             seed=self.seed,
             deterministic=self.deterministic,
             baseline=self.baseline,
-            max_steps=config.eval_max_steps if self.max_steps is None else self.max_steps,
+            max_steps=limit if self.max_steps is None else self.max_steps,
         )
         keys = self.info_keys or config.info_keys
         for warning in caveats(result, keys, "--max-steps"):
@@ -83,17 +85,13 @@ class Evaluate(Command):
         lines = [f"{recipe.label}, {self.episodes} episodes", _table(data, keys)]
         return Output(data, "\n".join(lines + [f"Video: {video}"] * bool(video)))
 
-    def _recipe(self, record: Record | None) -> Recipe:
-        kwargs = keywords(self.env_kwargs)
-        if self.env is not None:
-            return Recipe.of(self.env, kwargs)
-        if record is None:
-            raise InputError(
-                f"{self.path} is a policy alone, which names no environment. Add --env."
-            )
-        saved = record["env"]
-        merged = arguments_from_json(saved["kwargs"] or {}) | kwargs
-        return recorded_env(saved, None, merged or None, "env")
+    def _recipe(self, origin: Origin) -> Recipe:
+        family = origin.family(self.env, keywords(self.env_kwargs))
+        if self.env is not None or origin.record is None:
+            return family.recipe
+        if origin.record["kind"] == "meta":
+            say("This is the policy before it adapts. To see it after: surefoot adapt")
+        return family.on_task(None if self.env_kwargs else recorded_task(origin.record))
 
     def _video_path(self) -> Path | None:
         if self.video is None:

@@ -21,6 +21,10 @@ class Resume(Command):
     """A run, or a folder of runs such as --seeds makes."""
     steps: Count = None
     """A new total. Schedules stretch to it."""
+    iterations: Count = None
+    """For meta-training, a new total in place of --steps."""
+    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
+    """For meta-training, a Ray cluster to work on. The run does not remember its last one."""
     max_seconds: float | None = None
     """A time limit in place of the run's own."""
     workers: int | None = None
@@ -46,6 +50,8 @@ class Resume(Command):
             api.resume_run(
                 run,
                 steps=self.steps,
+                iterations=self.iterations,
+                ray=self.ray,
                 changes={name: value for name, value in changes.items() if value is not None},
                 env=self.env,
                 eval_env=self.eval_env,

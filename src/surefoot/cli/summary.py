@@ -1,4 +1,4 @@
-"""What `train` and `resume` print."""
+"""What `train`, `meta-train` and `resume` print."""
 
 import shlex
 from pathlib import Path
@@ -17,7 +17,10 @@ def one_run(summary: dict[str, Any]) -> Output:
         f"Reached {summary['steps']:,} steps in {summary['seconds']:.1f} s, of which "
         f"{summary['compile_seconds']:.1f} s compiling ({summary['backend']} backend)."
     ]
-    if summary["eval_return"] is not None:
+    if returns := summary.get("eval_returns"):
+        each = ", ".join(map(number, returns))
+        lines.append(f"Return on held-out tasks, before adapting and after each update: {each}")
+    elif summary["eval_return"] is not None:
         lines.append(f"Evaluation return: {number(summary['eval_return'])}")
     if summary["stopped_by"] == "max_seconds":
         lines.append(f"Time ran out. To go on: surefoot resume {shlex.quote(path)}")

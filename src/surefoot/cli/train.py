@@ -9,15 +9,12 @@ from typing import Annotated, Any
 import tyro
 
 from surefoot.base.checks import convert_fields, whole_number
-from surefoot.base.config_file import read_config_file
-from surefoot.base.errors import InputError
-from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as
-from surefoot.cli.summary import one_run, several_runs
+from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as, read_settings
+from surefoot.cli.seeds import Seeds
 from surefoot.envs.recipe import Recipe
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import Job, evaluation_recipe
 from surefoot.ppo.presets import preset_or_defaults
-from surefoot.runs.folder import check_vacant, vacant_path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,34 +78,18 @@ class Train(Command):
             curiosity_model=self.curiosity_model,
             init=self.init,
         )
-        seeds = range(job.seed, job.seed + whole_number("seeds", self.seeds, least=1))
-        out = self.out or vacant_path(job.env.label)
-        check_vacant(out)
+        seeds = Seeds.of(job.seed, self.seeds, self.out, job.env.label)
         from surefoot.ppo import training
 
-        if len(seeds) == 1:
-            return one_run(training.start(job, out).summary)
-        # Every folder first, so that `resume OUT` knows of the seeds that had not started.
-        paths = [out / f"seed-{seed}" for seed in seeds]
-        for seed, path in zip(seeds, paths, strict=True):
-            training.prepare(dataclasses.replace(job, seed=seed), path)
-        return several_runs(out, [training.proceed(path).summary for path in paths])
+        return seeds.train(training, job)
 
 
 def parse(arguments: Sequence[str]) -> Train:
     """Once to learn the task and the config file, and again with those as the defaults."""
     first = parse_as(Train, "train", arguments)
-    known = [*PPOConfig.names(), "steps", "seed", "env_kwargs"]
-    file = read_config_file(first.config, known) if first.config else {}
-    kwargs = file.pop("env_kwargs", {})
-    if not isinstance(kwargs, dict):
-        raise InputError(f"env_kwargs={kwargs!r} in {first.config} must be a table: [env_kwargs].")
-    counts = {
-        name: whole_number(name, file.pop(name), least=least)
-        for name, least in (("steps", 1), ("seed", 0))
-        if name in file
-    }
+    least = {"steps": 1, "seed": 0}
+    file, counts, tables = read_settings(first.config, PPOConfig.names(), least, "env_kwargs")
     settings = Settings(**preset_or_defaults(first.env).settings | file)
     convert_fields(settings)
-    default = Train(env=first.env, ppo=settings, file_kwargs=kwargs, **counts)  # type: ignore[arg-type]
+    default = Train(env=first.env, ppo=settings, file_kwargs=tables["env_kwargs"], **counts)  # type: ignore[arg-type]
     return parse_as(Train, "train", arguments, default=default)

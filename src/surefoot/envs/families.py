@@ -46,13 +46,22 @@ class Family:
         if not isinstance(vary, Mapping | None):
             raise InputError(f"vary={vary!r} must map names to ranges, such as {{'g': (5, 15)}}.")
         ranges = {name: _range(name, ends) for name, ends in (vary or {}).items()}
-        if isinstance(family, str) and family in FAMILIES:
-            recipe = Recipe.of(FAMILIES[family], kwargs)
-            return cls(dataclasses.replace(recipe, label=family), ranges)
+        family = cls.spelled_out(family)
         unknown = isinstance(family, str) and not is_code_name(family)
-        if unknown and family not in gymnasium.registry and (near := did_you_mean(family, FAMILIES)):  # type: ignore[arg-type]
+        if (
+            unknown
+            and family not in gymnasium.registry
+            and (near := did_you_mean(family, FAMILIES))
+        ):
             raise InputError(f"There is no family {family!r}.{near}")
-        return cls(Recipe.of(family, kwargs), ranges)
+        recipe = Recipe.of(family, kwargs)
+        short = {full: name for name, full in FAMILIES.items()}.get(recipe.task, recipe.label)
+        return cls(dataclasses.replace(recipe, label=short), ranges)
+
+    @staticmethod
+    def spelled_out(family: Any) -> Any:
+        """The Gymnasium id for a built-in family's short name; anything else as it is."""
+        return FAMILIES.get(family, family) if isinstance(family, str) else family
 
     @property
     def label(self) -> str:
@@ -60,7 +69,7 @@ class Family:
 
     def open(self, backend: str) -> "CompiledTasks | GymnasiumTasks":
         recipe = self.recipe
-        first = self.twin({}) if backend != "gymnasium" and self._twin_can_vary() else None
+        first: Any = self.twin({}) if backend != "gymnasium" and self._twin_can_vary() else None
         first = recipe.make(0) if first is None else first
         if isinstance(first, CompiledEnv) and backend != "gymnasium":
             if recipe.spec is not None or not self.vary:
@@ -78,6 +87,8 @@ class Family:
 
     def on_task(self, task: Task) -> Recipe:
         """A recipe for environments that are on `task`."""
+        if task is None:
+            return self.recipe
 
         def make(**kwargs: Any) -> Any:
             recipe = dataclasses.replace(self.recipe, kwargs=self.recipe.kwargs | kwargs)
@@ -189,7 +200,7 @@ def _sample(sampler: Any, label: str, count: int, rng: np.random.Generator) -> l
         tasks = sampler(count, rng=rng) if wants_rng else sampler(count)
     if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
         raise InputError(
-            f"{label}.sample_tasks({count}) must return a list of {count} tasks, not {tasks!r:.200}."
+            f"{label}.sample_tasks({count}) must return {count} tasks, not {tasks!r:.200}."
         )
     return list(tasks)
 

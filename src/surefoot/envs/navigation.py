@@ -28,7 +28,7 @@ class _Plane(CompiledEnv):
 
 
 class Navigation(_Plane):
-    """From the origin to a goal in [-0.5, 0.5]², paying the distance each step (Finn et al. 2017)."""
+    """From the origin to a goal in [-0.5, 0.5]², at a cost of the distance (Finn et al. 2017)."""
 
     def __init__(self, goal: Any = (0.5, 0.5)) -> None:
         self.params = self.task_params(goal)

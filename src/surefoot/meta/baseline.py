@@ -33,7 +33,9 @@ def advantages(
     )
 
 
-def standard_advantages(advantage: np.ndarray, returns: np.ndarray, valid: np.ndarray) -> np.ndarray:
+def standard_advantages(
+    advantage: np.ndarray, returns: np.ndarray, valid: np.ndarray
+) -> np.ndarray:
     """Zero mean and unit variance at any scale of reward; 0 if they are only rounding errors."""
     size = np.abs(advantage).max()
     if size <= 1e-6 * np.abs(returns).max():
@@ -57,7 +59,9 @@ def linear_values(
     def features(observed: np.ndarray, time: np.ndarray) -> np.ndarray:
         x = np.clip((observed - moments.mean) / moments.std, -LIMIT, LIMIT).T
         clock = time / lengths.max() * config.finite_horizon
-        return np.vstack([x, x * x, clock, clock * clock, clock * clock * clock, np.ones(len(time))])
+        return np.vstack(
+            [x, x * x, clock, clock * clock, clock * clock * clock, np.ones(len(time))]
+        )
 
     now = fitted = features(seen, time)
     end = np.zeros((len(now), len(lengths)))

@@ -44,6 +44,8 @@ class MetaConfig:
     """Treat the inner gradients as constants."""
     meta_sgd: bool = False
     """Also learn an inner learning rate for each weight."""
+    meta_sgd_speed: float = 1.0
+    """The learned rates take steps this many times as long as the weights do."""
     anil: bool = False
     """Adapt only the output layer and the log-std; in your own network, the attribute `head`."""
     max_kl: float = 0.1
@@ -131,7 +133,9 @@ class MetaConfig:
         rule = f"be below initial_log_std={first}"
         require(floor < first, "min_log_std", floor, rule, first - 3)
         rule = "be above 0 for target_kl to scale it"
-        require(self.target_kl is None or self.kl_weight > 0, "kl_weight", self.kl_weight, rule, 5e-4)
+        require(
+            self.target_kl is None or self.kl_weight > 0, "kl_weight", self.kl_weight, rule, 5e-4
+        )
 
 
 _RANGES: list[Range] = [
@@ -143,7 +147,7 @@ _RANGES: list[Range] = [
     ("checkpoint_seconds inner_learning_rate value_weight", lambda x: x >= 0, "be at least 0", 0),
     ("entropy_weight inner_entropy_weight kl_weight", lambda x: x >= 0, "be at least 0", 0),
     ("gamma gae_lambda entropy_decay", lambda x: 0 <= x <= 1, "be from 0 to 1", 1),
-    ("learning_rate clip max_kl target_kl", lambda x: x > 0, "be above 0", 0.01),
+    ("learning_rate clip max_kl target_kl meta_sgd_speed", lambda x: x > 0, "be above 0", 0.01),
     ("max_gradient_norm inner_max_gradient_norm max_seconds", lambda x: x > 0, "be above 0", 60),
     ("dual_clip", lambda x: x > 1, "be above 1", 3),
     ("initial_log_std min_log_std", lambda x: -20 <= x <= 20, "be from -20 to 20", 0),

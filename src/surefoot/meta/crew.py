@@ -57,7 +57,9 @@ class Crew:
         while waiting:
             lost = {i: task for i, task in waiting.items() if self._holders[i] not in self._working}
             self._play(played_from, lost, keep=True)
-            shares = {hand: [i for i in waiting if self._holders[i] is hand] for hand in self._working}
+            shares = {
+                hand: [i for i in waiting if self._holders[i] is hand] for hand in self._working
+            }
             for hand, answer in self._call(shares, waiting, "gradient", start, weighting):
                 total = total + answer
                 waiting = {i: task for i, task in waiting.items() if i not in shares[hand]}

@@ -1,7 +1,8 @@
 """Playing a fixed number of whole episodes on one task. A step quota would favour short ones."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -14,12 +15,12 @@ from surefoot.envs.faults import Inspector
 from surefoot.envs.local import LocalPool
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions
-from surefoot.envs.previous_step import add_previous_step
+from surefoot.envs.previous_step import add_previous_step, has_previous_step
 from surefoot.meta.config import MAX_HORIZON, MetaConfig
 from surefoot.ppo.actor import make_actor
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.blueprint import outline
+from surefoot.ppo.blueprint import Blueprint, outline
 from surefoot.ppo.collect_compiled import CompiledCollector
 
 MAX_COPIES = 20
@@ -42,6 +43,25 @@ class Stage:
         self._spaces = _spaces(self.tasks.env)
         self._limit = min(config.horizon or MAX_HORIZON, self.tasks.limit or MAX_HORIZON)
         self._collectors: dict[int, tuple[CompiledCollector, Any]] = {}
+
+    @classmethod
+    def for_policy(
+        cls, family: Family, config: MetaConfig, blueprint: Blueprint, compiler: Compiler
+    ) -> Self:
+        """A stage that policies of this shape can play on."""
+        config = replace(config, previous_step=has_previous_step(blueprint.observations.space))
+        stage = cls(family, config, blueprint.pool_options, compiler)
+        if stage.backend == "compiled" and stage.actions.space != blueprint.actions.space:
+            # Only the Python loop translates actions from one set of bounds to another.
+            stage = cls(
+                family, replace(config, backend="gymnasium"), blueprint.pool_options, compiler
+            )
+        try:
+            blueprint.check_fits(stage.observations, stage.actions, stage.label)
+        except InputError:
+            stage.close()
+            raise
+        return stage
 
     @property
     def backend(self) -> str:
@@ -86,7 +106,8 @@ class Stage:
         collector, cursor = self._collector(episodes, params)
         cursor = cursor._replace(memory=agent.blank_memory(episodes))
         length = self._limit if self._limit <= 256 else 128
-        parts, playing = [], np.ones(episodes, bool)
+        parts: list[Batch] = []
+        playing = np.ones(episodes, bool)
         while playing.any() and len(parts) * length < self._limit:
             cursor, part = collector.collect(agent, cursor, rng, length, 0, params)
             earlier_ends = np.cumsum(part.ended, axis=0) - part.ended

@@ -69,7 +69,9 @@ class Objective:
 
     def scores(self, weights: Vector, scales: Scales, decisions: Decisions) -> Scores:
         scores = Scores.of(self.output(weights, scales, *decisions[:2]), decisions.action)
-        return scores if self._has_critic else scores._replace(value=jnp.zeros_like(scores.log_prob))
+        return (
+            scores if self._has_critic else scores._replace(value=jnp.zeros_like(scores.log_prob))
+        )
 
     def step(self, start: Start, lesson: Lesson) -> tuple[Vector, Scores]:
         """The weights after one inner step, and the lesson's scores before it."""
@@ -137,7 +139,9 @@ class Objective:
         if config.inner_loss == "a2c":
             loss -= config.inner_entropy_weight * masked_mean(scores.entropy, valid)
             if self._has_critic:
-                error = losses.value_loss(scores.value, targets.value, targets.value_target, valid=valid)
+                error = losses.value_loss(
+                    scores.value, targets.value, targets.value_target, valid=valid
+                )
                 loss += config.value_weight * error
         return loss
 

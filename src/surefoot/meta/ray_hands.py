@@ -39,7 +39,7 @@ def connected(address: str) -> Iterator[int]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray would try a wrong address for minutes, and would take "local" as leave to start a head."""
+    """Ray would try a wrong address for minutes, and would start a head if given "local"."""
     if address == "auto":
         return
     host, _, port = address.removeprefix("ray://").rpartition(":")

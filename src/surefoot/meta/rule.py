@@ -5,7 +5,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from surefoot.envs.previous_step import has_previous_step
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.weights import Vector
 from surefoot.ppo.agent import Agent
@@ -14,7 +13,7 @@ from surefoot.runs.checkpoint import Checkpoint
 
 _SETTINGS = """horizon inner_steps inner_loss inner_learning_rate inner_max_gradient_norm
 inner_entropy_weight anil max_kl baseline value_weight gamma gae_lambda finite_horizon min_log_std
-initial_log_std previous_step""".split()  # noqa: SIM905
+initial_log_std""".split()  # noqa: SIM905
 
 
 class Rule(NamedTuple):
@@ -32,9 +31,7 @@ class Rule(NamedTuple):
             saved = notes["adaptation"]
             return cls(MetaConfig(**saved["config"]), arrays.get("rates"), saved["step_kl"])
         lowest = float(np.min(policy.agent.log_std, initial=MetaConfig.min_log_std))
-        previous_step = has_previous_step(policy.observation_space)
-        config = MetaConfig(min_log_std=max(lowest, -20), previous_step=previous_step)
-        return cls(config, None, [])
+        return cls(MetaConfig(min_log_std=max(lowest, -20)), None, [])
 
     def attach(self, agent: Agent, others: Checkpoint | None = None) -> Policy:
         """A policy that carries this rule, beside whatever else `others` holds."""

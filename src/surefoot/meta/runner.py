@@ -50,10 +50,12 @@ class Runner:
         self._kept: dict[int, tuple[Any, list[Lesson]]] = {}
 
     @classmethod
-    def build(cls, family: Family, policy: Checkpoint, network: Any, config: MetaConfig) -> "Runner":
+    def build(
+        cls, family: Family, policy: Checkpoint, network: Any, config: MetaConfig
+    ) -> "Runner":
         """A runner in another process."""
         agent, compiler = Policy.from_checkpoint(policy, network).agent, Compiler()
-        stage = Stage(family, config, agent.blueprint.pool_options, compiler)
+        stage = Stage.for_policy(family, config, agent.blueprint, compiler)
         return cls(stage, agent, config, compiler)
 
     def play(self, start: Start, assignments: Sequence[Assignment], keep: bool) -> list[Outcome]:
@@ -64,11 +66,13 @@ class Runner:
                 lessons, outcome = self._adapt(start, task, stream(*key))
             outcomes.append(outcome)
             if keep:
-                length = max(len(lesson.targets.valid) for lesson in lessons)
+                length = max(len(lesson.decisions.action) for lesson in lessons)
                 self._kept[key[-1]] = key, lengthen(lessons, length)
         return outcomes
 
-    def gradient(self, start: Start, assignments: Sequence[Assignment], weighting: Weighting) -> Any:
+    def gradient(
+        self, start: Start, assignments: Sequence[Assignment], weighting: Weighting
+    ) -> Any:
         """The sum over tasks, in float64, so that how they were shared out leaves no trace."""
         total: Any = np.float64(0)
         for _, key in assignments:

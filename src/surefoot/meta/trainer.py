@@ -71,8 +71,10 @@ class MetaTrainer:
         )
         self._update = self._compiler.compiled(jax.jit(self._optimizer.build().update))
         with contextlib.ExitStack() as stack:
-            options = init.agent.blueprint.pool_options if init else PoolOptions(True, True)
-            self.stage = Stage(family, config, options, self._compiler)
+            if init is None:
+                self.stage = Stage(family, config, PoolOptions(True, True), self._compiler)
+            else:
+                self.stage = Stage.for_policy(family, config, init.agent.blueprint, self._compiler)
             stack.callback(self.stage.close)
             self._first = self._first_agent(init, resolve(network))
             self._runner = Runner(self.stage, self._first, config, self._compiler)
@@ -108,11 +110,15 @@ class MetaTrainer:
         weighting = Weighting(np.float32(entropy_weight), np.float32(state.kl_weight))
         share, epochs = np.float32(fade(config.learning_rate_schedule, progress)), []
         for _ in range(config.epochs):
-            gradient, figures = np.split(self.crew.gradient(start, weighting), [-len(Figures._fields)])
+            gradient, figures = np.split(
+                self.crew.gradient(start, weighting), [-len(Figures._fields)]
+            )
             epochs.append([*figures, np.linalg.norm(gradient)])
             learned = self._learned(start)
             change, optimizer = self._update(gradient.astype(np.float32), optimizer, learned)
-            start = self._with_learned(start, learned + share * np.asarray(change))
+            change = share * np.asarray(change)
+            change[len(start.weights) :] *= config.meta_sgd_speed
+            start = self._with_learned(start, learned + change)
 
         measured = dict(zip((*Figures._fields, "gradient_norm"), epochs[-1], strict=True))
         if config.baseline != "critic":
@@ -120,7 +126,7 @@ class MetaTrainer:
         new = State(
             start._replace(scales=_pooled(start.scales, outcomes)),
             optimizer,
-            self._next_kl_weight(state.kl_weight, measured["inner_batch_kl"]),
+            self._next_kl_weight(state.kl_weight, float(measured["inner_batch_kl"])),
             np.mean([outcome.step_kl for outcome in outcomes], axis=0).tolist(),
             state.iteration + 1,
             state.steps + sum(outcome.steps for outcome in outcomes),
@@ -143,7 +149,9 @@ class MetaTrainer:
 
     def policy(self, state: State) -> Policy:
         rates = state.start.rates if self.config.meta_sgd else None
-        return Rule(self.config, rates, state.step_kl).attach(self._runner.learner.agent(state.start))
+        return Rule(self.config, rates, state.step_kl).attach(
+            self._runner.learner.agent(state.start)
+        )
 
     def to_checkpoint(self, state: State) -> Checkpoint:
         arrays, notes = self.policy(state).to_checkpoint()
@@ -172,7 +180,6 @@ class MetaTrainer:
         config, stage = self.config, self.stage
         (task,) = stage.tasks.sample(1, stream(self.seed, "first task"))
         if init is not None:
-            init.agent.blueprint.check_fits(stage.observations, stage.actions, stage.label)
             return init.agent
         shape = PPOConfig(
             hidden_sizes=config.hidden_sizes,
@@ -194,7 +201,9 @@ class MetaTrainer:
             hire = partial(ThreadHand, self._runner)
         elif cpus is not None or count > 1:
             try:
-                hire = partial(ProcessHand if cpus is None else RayHand, *self._job(family, network))  # type: ignore[assignment]
+                hire = partial(
+                    ProcessHand if cpus is None else RayHand, *self._job(family, network)
+                )  # type: ignore[assignment]
             except InputError:
                 if cpus is not None or config.workers:
                     raise
@@ -221,7 +230,10 @@ class MetaTrainer:
     def _prime(self, state: State) -> State:
         """Give empty normalisers a first look, or they would change beyond recognition."""
         start = state.start
-        needed = [start.scales.observation, self.config.baseline == "critic" and start.scales.returns]
+        needed = [
+            start.scales.observation,
+            self.config.baseline == "critic" and start.scales.returns,
+        ]
         if not any(moments and not moments.seen for moments in needed):
             return state
         still = start._replace(rates=np.zeros_like(start.rates))
@@ -264,4 +276,6 @@ def _pooled(scales: Scales, outcomes: list[Outcome]) -> Scales:
 def _returns(prefix: str, outcomes: list[Outcome]) -> Row:
     """The mean return after each number of inner steps; the last also as plain `return`."""
     means = np.mean([outcome.returns for outcome in outcomes], axis=0).tolist()
-    return {f"{prefix}return_{k}": mean for k, mean in enumerate(means)} | {f"{prefix}return": means[-1]}
+    return {f"{prefix}return_{k}": mean for k, mean in enumerate(means)} | {
+        f"{prefix}return": means[-1]
+    }

@@ -62,7 +62,9 @@ class Flattener:
 
     def agent(self, weights: Vector, scales: Scales) -> Agent:
         leaves = list(self._leaves)
-        for i, part in zip(self._trained, namespace(weights).split(weights, self._edges), strict=True):
+        for i, part in zip(
+            self._trained, namespace(weights).split(weights, self._edges), strict=True
+        ):
             leaves[i] = part.reshape(leaves[i].shape)
         network, log_std = jax.tree.unflatten(self._structure, leaves)
         moments = {"moments": scales.observation, "return_moments": scales.returns}

@@ -46,7 +46,13 @@ class CompiledCollector:
         return blank._replace(ended=np.ones(self.size, bool))
 
     def collect(
-        self, agent: Agent, cursor: Cursor, rng: np.random.Generator, length: int, steps: int, params: Any = None
+        self,
+        agent: Agent,
+        cursor: Cursor,
+        rng: np.random.Generator,
+        length: int,
+        steps: int,
+        params: Any = None,
     ) -> tuple[Cursor, Batch]:
         """`params`, if given, stand in for the environment's own."""
         params = self._params if params is None else params

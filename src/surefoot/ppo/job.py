@@ -12,7 +12,6 @@ from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name
 from surefoot.envs.recipe import EnvLike, Recipe, is_instance
 from surefoot.ppo.config import PPOConfig
-from surefoot.runs.files import damaged
 from surefoot.runs.folder import RECORD, Record, read_record
 
 KIND = "ppo"
@@ -56,9 +55,9 @@ class Job:
             "seed": int(self.seed),
             "steps": steps,
             "backend": backend,
-            "network": (_name(self.network) or UNNAMED) if custom_network else None,
-            "optimizer": _name(self.optimizer),
-            "curiosity_model": _name(self.curiosity_model),
+            "network": (code_name(self.network) or UNNAMED) if custom_network else None,
+            "optimizer": code_name(self.optimizer),
+            "curiosity_model": code_name(self.curiosity_model),
             "init": None if self.init is None else str(self.init),
             "config": dataclasses.asdict(config),
         }
@@ -67,7 +66,8 @@ class Job:
         """`record` with the new total and the names of any stand-ins, such as a moved file."""
         recipes = {"env": self.env, "eval_env": self.eval_env}
         names = {
-            key: _name(getattr(self, key)) for key in ("network", "optimizer", "curiosity_model")
+            key: code_name(getattr(self, key))
+            for key in ("network", "optimizer", "curiosity_model")
         }
         return (
             record
@@ -106,15 +106,12 @@ class Job:
         )
 
 
-def _name(code: Any) -> str | None:
+def code_name(code: Any) -> str | None:
     return None if code is None else importable_name(code) or UNNAMED
 
 
 def read_job_record(path: Path) -> Record:
-    record = read_record(path)
-    if missing := _KEYS - record.keys():
-        raise damaged(path / RECORD, f"it lacks {', '.join(sorted(missing))}")
-    return record
+    return read_record(path, _KEYS)
 
 
 def recorded(name: str | None, given: Any, argument: str) -> Any:

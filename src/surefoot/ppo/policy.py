@@ -18,6 +18,7 @@ from surefoot.ppo.agent import Agent, NetworkLike, bind, create_agent
 from surefoot.ppo.blueprint import Blueprint
 from surefoot.ppo.job import KIND
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
+from surefoot.runs.folder import read_policy
 
 
 class Policy:
@@ -151,6 +152,16 @@ class Policy:
                 f"episode_start one flag each, not {np.shape(state)} and {np.shape(episode_start)}."
             )
         return np.where(starts, blank, np.asarray(state, np.float32).reshape(blank.shape))
+
+
+def initial_policy(init: object, network: Any) -> Policy:
+    if isinstance(init, str | PathLike):
+        return Policy.from_checkpoint(read_policy(Path(init)), network)
+    if not isinstance(init, Policy):
+        raise InputError(f"init={init!r} must be a Policy, or the path of a run or a policy file.")
+    if network is not None and not init.agent.blueprint.custom_network:
+        raise InputError("The initial policy has the built-in network. Leave out network, or init.")
+    return init
 
 
 def _log_prob(agent: Agent, obs: Any, mask: Any, memory: Any, action: Any) -> Any:

@@ -1,22 +1,25 @@
 """The report on one PPO run, or on several side by side."""
 
-import json
-import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from surefoot.base.arguments import arguments_from_json
-from surefoot.base.text import number
 from surefoot.ppo.job import read_job_record
-from surefoot.runs.curves import Curve, average, read_curves
+from surefoot.runs.comparison import Columns, Comparison, Run, described, first, last
+from surefoot.runs.curves import read_curves
 from surefoot.runs.folder import Record
-from surefoot.runs.intervals import mean_and_margin
-from surefoot.runs.page import Chart, Page
+from surefoot.runs.page import Page
 
+_COLUMNS: Columns = {
+    "Steps": ("step", np.max),
+    "Seconds": ("seconds", np.max),
+    "First training return": ("episode_return", first),
+    "Last training return": ("episode_return", last),
+    "Best evaluation": ("eval_return", np.max),
+    "Last evaluation": ("eval_return", last),
+}
 _RESULTS = {
     "eval_return": ("Evaluation return", "The likeliest actions, on fixed episodes."),
     "episode_return": ("Training return", "Sampled actions, in the episodes trained on."),
@@ -37,97 +40,27 @@ _DIAGNOSTICS = {
 }
 
 
-class Run(NamedTuple):
-    path: Path
-    record: Record
-    curves: dict[str, Curve]
-
-
-def write_report(paths: Sequence[Path], out: Path) -> None:
-    groups = _group([Run(path, read_job_record(path), read_curves(path)) for path in paths])
-    runs = [run for group in groups.values() for run in group]
-    page = Page("PPO on " + ", ".join(dict.fromkeys(run.record["env"]["label"] for run in runs)))
-    page.table(["Run", "Seeds", *_COLUMNS], [_summary(*group) for group in groups.items()])
-    if len(runs) > len(groups):
-        page.paragraph(
-            "Runs that differ only in their seed are averaged; ± and shading give the 95% interval "
-            "of that mean."
-        )
-
-    def charts(metrics: dict[str, tuple[str, str]]) -> list[Chart]:
-        return [Chart(*words, _lines(groups, metric)) for metric, words in metrics.items()]
-
+def build_page(paths: Sequence[Path]) -> Page:
+    runs = Comparison((Run(p, read_job_record(p), read_curves(p)) for p in paths), _settings)
+    page = Page(f"PPO on {runs.labels()}")
+    runs.add_summary(page, _COLUMNS)
     page.heading("Results")
-    if not any(run.curves for run in runs):
+    if not any(run.curves for run in runs.runs):
         page.paragraph("No update has finished yet.")
-    page.legend(groups)
-    logged = sorted({name for run in runs for name in run.curves if name.startswith("eval_info/")})
+    page.legend(runs.groups)
+    logged = sorted({n for run in runs.runs for n in run.curves if n.startswith("eval_info/")})
     note = "From the last info of each evaluation episode."
-    page.charts(charts(_RESULTS | {n: (n.partition("/")[2], note) for n in logged}), large=True)
+    results = _RESULTS | {name: (name.partition("/")[2], note) for name in logged}
+    page.charts(runs.charts(results), large=True)
     page.heading("Diagnostics")
-    page.charts(charts(_DIAGNOSTICS))
-    page.heading("Settings")
-    page.table(["", *groups], _settings([group[0].record for group in groups.values()]))
-    page.write(out)
+    page.charts(runs.charts(_DIAGNOSTICS))
+    runs.add_settings(page)
+    return page
 
 
-def _group(runs: list[Run]) -> dict[str, list[Run]]:
-    """Runs that differ only in their seed, under the path that they share."""
-    alike = defaultdict(list)
-    for run in runs:
-        alike[json.dumps(_flat_settings(run.record), sort_keys=True)].append(run)
-    root = Path(os.path.commonpath([run.path.resolve().parent for run in runs]))
-    groups: dict[str, list[Run]] = {}
-    for group in alike.values():
-        names = [str(run.path.resolve().relative_to(root)) for run in group]
-        shared = os.path.commonpath(names) or (root.name if len(alike) == 1 else "")
-        groups[shared if shared and shared not in groups else ", ".join(names)] = group
-    return groups
-
-
-def _lines(groups: dict[str, list[Run]], metric: str) -> dict[int, Curve]:
-    found = [
-        [run.curves[metric] for run in runs if metric in run.curves] for runs in groups.values()
-    ]
-    return {index: average(curves) for index, curves in enumerate(found) if curves}
-
-
-_COLUMNS: dict[str, tuple[str, Callable[[np.ndarray], Any]]] = {
-    "Steps": ("step", np.max),
-    "Seconds": ("seconds", np.max),
-    "First training return": ("episode_return", lambda values: values[0]),
-    "Last training return": ("episode_return", lambda values: values[-1]),
-    "Best evaluation": ("eval_return", np.max),
-    "Last evaluation": ("eval_return", lambda values: values[-1]),
-}
-
-
-def _summary(name: str, runs: list[Run]) -> list[str]:
-    cells = [name, ", ".join(str(run.record["seed"]) for run in runs)]
-    for metric, pick in _COLUMNS.values():
-        values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
-        mean, margin = mean_and_margin(values) if values else (None, 0)
-        cells.append(
-            "none" if mean is None else number(mean) + f" ± {number(margin)}" * bool(margin)
-        )
-    return cells
-
-
-def _flat_settings(record: Record) -> dict[str, Any]:
-    def described(env: Record | None) -> str | None:
-        kwargs = env and arguments_from_json(env["kwargs"] or {})
-        return f"{env['label']} {kwargs or ''}".strip() if env else None
-
+def _settings(record: Record) -> dict[str, Any]:
     envs = {name: described(record[name]) for name in ("env", "eval_env")}
     own = {
         name: record[name] for name in ("steps", "network", "optimizer", "curiosity_model", "init")
     }
     return envs | own | record["config"] | {"backend": record["backend"]}
-
-
-def _settings(records: list[Record]) -> list[list[str]]:
-    """A row for each setting; those on which the runs differ come first."""
-    columns = [_flat_settings(record) | record["versions"] for record in records]
-    names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[name, *(str(column.get(name)) for column in columns)] for name in names]
-    return sorted(rows, key=lambda row: len(set(row[1:])) == 1)

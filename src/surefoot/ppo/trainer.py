@@ -4,7 +4,6 @@ import dataclasses
 import math
 from collections.abc import Callable, Mapping
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import jax
@@ -32,11 +31,10 @@ from surefoot.ppo.collect_gymnasium import GymnasiumCollector
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.curiosity import Curiosity
 from surefoot.ppo.loss import Dials
-from surefoot.ppo.policy import Policy
+from surefoot.ppo.policy import Policy, initial_policy
 from surefoot.ppo.presets import preset_or_defaults
 from surefoot.ppo.state import State
 from surefoot.ppo.update import Learner, Updater
-from surefoot.runs.folder import read_policy
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import say
 
@@ -68,7 +66,7 @@ class PPO:
             raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
         self.config = config or PPOConfig(**preset.settings)
         self._label, self._notify, self._network = recipe.label, notify, resolve(network)
-        self._init = None if init is None else _initial_policy(init, self._network)
+        self._init = None if init is None else initial_policy(init, self._network)
         if self._init is not None:
             self._adopt_shape(self._init.agent.blueprint)
         curiosity_model = resolve(curiosity_model)
@@ -253,13 +251,3 @@ class PPO:
                     f"{self._label}, step {metrics['step']}: {name} is {value}. Try a lower "
                     "learning_rate, and check that observations and rewards are not enormous."
                 )
-
-
-def _initial_policy(init: object, network: Any) -> Policy:
-    if isinstance(init, str | PathLike):
-        return Policy.from_checkpoint(read_policy(Path(init)), network)
-    if not isinstance(init, Policy):
-        raise InputError(f"init={init!r} must be a Policy, or the path of a run or a policy file.")
-    if network is not None and not init.agent.blueprint.custom_network:
-        raise InputError("The initial policy has the built-in network. Leave out network, or init.")
-    return init

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import shlex
 import time
 from collections.abc import Iterator, Mapping
 from os import PathLike
@@ -23,9 +22,9 @@ from surefoot.ppo.state import State, restore, to_checkpoint
 from surefoot.ppo.trainer import PPO
 from surefoot.ppo.validation import Validator
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import REPORT, Record, RunFolder, check_vacant
+from surefoot.runs.folder import Record, RunFolder, check_vacant
 from surefoot.runs.progress import Progress, say
-from surefoot.runs.recorder import Recorder
+from surefoot.runs.recorder import Recorder, recording
 from surefoot.runs.tensorboard import import_tensorboard
 
 
@@ -109,15 +108,30 @@ def proceed(
     *,
     steps: int | None = None,
     changes: Mapping[str, Any] | None = None,
+    env: EnvLike | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    eval_env: EnvLike | None = None,
+    eval_env_kwargs: Mapping[str, Any] | None = None,
+    network: Any = None,
+    optimizer: Any = None,
+    curiosity_model: Any = None,
     callback: Callback | None = None,
     progress: bool = True,
-    **stand_ins: Any,
 ) -> Result:
     """Go on from the last checkpoint. `changes` to the config hold for this call only."""
     record = read_job_record(path)
     with RunFolder(path) as folder:
         saved = folder.read_checkpoint()
-        job = Job.from_record(record, **stand_ins)
+        job = Job.from_record(
+            record,
+            env=env,
+            env_kwargs=env_kwargs,
+            eval_env=eval_env,
+            eval_env_kwargs=eval_env_kwargs,
+            network=network,
+            optimizer=optimizer,
+            curiosity_model=curiosity_model,
+        )
         assert job.config is not None
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
         if total != job.steps and total < saved.notes["steps"]:
@@ -185,22 +199,8 @@ class _Session:
     ) -> Result:
         """Train into `folder`, and leave a report there."""
         config = self.ppo.config
-        with Recorder(
-            folder,
-            last,
-            checkpoint_seconds=config.checkpoint_seconds,
-            tensorboard=config.tensorboard,
-        ) as recorder:
-            if changed is not None:  # Only now is every file in the folder known to be sound.
-                folder.write_record(changed)
-            try:
-                result = self.run(recorder, callback)
-            except (KeyboardInterrupt, SystemExit) as stop:
-                say(f"Stopped and saved. To go on: surefoot resume {shlex.quote(str(folder.path))}")
-                if isinstance(stop, KeyboardInterrupt):  # Whoever sends SIGTERM may not wait.
-                    _report(folder.path)
-                raise
-        _report(folder.path)
+        with recording(folder, last, config.checkpoint_seconds, config.tensorboard, changed) as log:
+            result = self.run(log, callback)
         return result._replace(summary=result.summary | {"path": str(folder.path)})
 
     def run(self, recorder: Recorder | None, callback: Callback | None) -> Result:
@@ -217,9 +217,3 @@ class _Session:
             "eval_return": score,
         }
         return Result(ppo.policy(state), summary)
-
-
-def _report(path: Path) -> None:
-    from surefoot.ppo.report import write_report  # Only now, as matplotlib is slow to import.
-
-    write_report([path], path / REPORT)

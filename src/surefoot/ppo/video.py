@@ -13,7 +13,7 @@ from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
 from surefoot.envs.local import LocalPool
 from surefoot.envs.recipe import Recipe, as_gymnasium
-from surefoot.ppo.evaluation import play, policy_player
+from surefoot.ppo.evaluation import play, policy_player, recipe_for
 from surefoot.ppo.policy import Policy
 from surefoot.runs.files import replace_file
 
@@ -25,7 +25,7 @@ MAX_FPS = 30
 def save_video(policy: Policy, recipe: Recipe, path: Path, *, seed: int) -> None:
     """Film the first episode that `evaluate` plays with this seed, up to `MAX_FRAMES` frames."""
     blueprint, frames = policy.agent.blueprint, []
-    with contextlib.closing(_filmable(recipe)) as env:
+    with contextlib.closing(_filmable(recipe_for(blueprint, recipe))) as env:
         pool = LocalPool([env], blueprint.pool_options)
         blueprint.check_fits(pool.observations, pool.actions, recipe.label)
         fps = env.metadata.get("render_fps") or MAX_FPS

@@ -1,7 +1,7 @@
 """Charts as inline SVG. Titles and legends are left to the page, where users' names stay text."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import matplotlib
 import numpy as np
@@ -34,32 +34,43 @@ def line_style(index: int) -> tuple[str, str]:
     return COLORS[index % len(COLORS)], _DASHES[index // len(COLORS) % len(_DASHES)]
 
 
-def line_chart(curves: Mapping[int, Curve], *, large: bool = False) -> str:
-    """Curves against steps, each in the style of its index and with its interval shaded."""
+def draw(paint: Callable[[Axes], None], *, large: bool = False, square: bool = False) -> str:
     width, height = (6.0, 3.4) if large else (4.0, 2.5)
+    height = width if square else height
     with matplotlib.rc_context(_STYLE):
         figure = Figure(figsize=(width, height))
         axes = figure.add_axes((0.7 / width, 0.5 / height, 1 - 0.9 / width, 1 - 0.7 / height))
-        for index, (steps, values, margins) in curves.items():
-            color, dash = line_style(index)
-            marker = "o" if len(steps) <= 20 else ""
-            axes.plot(steps, values, color=color, linestyle=dash, marker=marker, markersize=3.5)
-            if margins is not None:
-                axes.fill_between(
-                    steps, values - margins, values + margins, color=color, alpha=0.15, lw=0
-                )
-        axes.set_xlim(left=0)
-        _keep_lines_readable(axes, curves)
-        axes.set_xlabel("steps")
-        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5 if large else 4, steps=[1, 2, 2.5, 5, 10]))
+        paint(axes)
         svg = io.StringIO()
         figure.savefig(
             svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type"))
         )
     text = svg.getvalue()
     return text[text.index("<svg") :]
+
+
+def paint_lines(curves: Mapping[int, Curve], x: str, axes: Axes) -> None:
+    """Curves against a count, each in the style of its index and with its interval shaded."""
+    for index, (steps, values, margins) in curves.items():
+        color, dash = line_style(index)
+        marker = "o" if len(steps) <= 20 else ""
+        axes.plot(steps, values, color=color, linestyle=dash, marker=marker, markersize=3.5)
+        if margins is not None:
+            axes.fill_between(
+                steps, values - margins, values + margins, color=color, alpha=0.15, lw=0
+            )
+    _keep_lines_readable(axes, curves)
+    count_along(axes, x)
+
+
+def count_along(axes: Axes, name: str) -> None:
+    """Make the horizontal axis a count from 0."""
+    axes.set_xlim(left=0)
+    axes.set_xlabel(name)
+    axes.locator_params("x", integer=True)
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _keep_lines_readable(axes: Axes, curves: Mapping[int, Curve]) -> None:

@@ -8,6 +8,7 @@ import os
 import platform
 import re
 import shutil
+from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -113,7 +114,7 @@ def find_runs(path: Path) -> list[Path]:
     return sorted((record.parent for record in records), key=_natural_order)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: Path, keys: Iterable[str] = ()) -> Record:
     file = path / RECORD
     if not file.is_file():
         inner = find_runs(path)
@@ -125,6 +126,8 @@ def read_record(path: Path) -> Record:
     if not isinstance(record, dict) or "kind" not in record:
         raise damaged(file, "it names no kind of run")
     check_format(file, record.get("format"))
+    if missing := set(keys) - record.keys():
+        raise damaged(file, f"it lacks {', '.join(sorted(missing))}")
     return record
 
 

@@ -1,11 +1,14 @@
 """The report builder: one self-contained HTML page. All text that goes in is escaped."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
-from surefoot.runs.charts import line_chart, line_style
+from matplotlib.axes import Axes
+
+from surefoot.runs.charts import draw, line_style, paint_lines
 from surefoot.runs.curves import Curve
 from surefoot.runs.files import replace_file
 
@@ -30,6 +33,13 @@ class Chart(NamedTuple):
     note: str
     curves: Mapping[int, Curve]
     """By position in the legend."""
+    x: str = "steps"
+
+
+class Drawing(NamedTuple):
+    title: str
+    note: str
+    paint: Callable[[Axes], None]
 
 
 class Page:
@@ -60,13 +70,23 @@ class Page:
         self._parts.append(f'<p class="legend">{"".join(entries)}</p>')
 
     def charts(self, charts: Iterable[Chart], *, large: bool = False) -> None:
+        drawings = (
+            Drawing(*c[:2], partial(paint_lines, c.curves, c.x)) for c in charts if c.curves
+        )
+        self.drawings(drawings, large=large)
+
+    def drawings(
+        self, drawings: Iterable[Drawing], *, large: bool = False, square: bool = False
+    ) -> None:
         figures = (
             f"<figure><figcaption><b>{escape(title)}</b><small>{escape(note)}</small></figcaption>"
-            f"{line_chart(curves, large=large)}</figure>"
-            for title, note, curves in charts
-            if curves
+            f"{draw(paint, large=large, square=square)}</figure>"
+            for title, note, paint in drawings
         )
         self._parts.append(f'<div class="charts{" large" * large}">{"".join(figures)}</div>')
+
+    def extend(self, other: "Page") -> None:
+        self._parts += other._parts
 
     def write(self, path: Path) -> None:
         head = (

@@ -12,9 +12,11 @@ def say(message: str) -> None:
 
 
 class Progress:
-    def __init__(self, label: str, done: int, total: int, *, shown: bool = True) -> None:
-        self._label, self._total, self._shown = label, total, shown
-        self._first = self._done = done
+    def __init__(
+        self, label: str, done: int, total: int, *, shown: bool = True, unit: str = "steps"
+    ) -> None:
+        self._label, self._total, self._shown, self._unit = label, total, shown, unit
+        self._first = self._done = self._told = done
         self._status = ""
         self._started = self._printed = time.monotonic()
         self._bar: Any = None
@@ -36,15 +38,17 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if self._bar is not None:
             self._bar.stop()
-        elif self._shown and self._done > self._first:
+        elif self._shown and self._done > self._told:
             self._print()
 
     def _tail(self) -> str:
         rate = (self._done - self._first) / (time.monotonic() - self._started)
-        return f"{self._done:,} steps  {rate:,.0f}/s  {self._status}".rstrip()
+        pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+        of = "" if self._unit == "steps" else f" of {self._total:,}"
+        return f"{self._done:,}{of} {self._unit}  {pace}/s  {self._status}".rstrip()
 
     def _print(self) -> None:
-        self._printed = time.monotonic()
+        self._printed, self._told = time.monotonic(), self._done
         say(f"{self._label}  {min(self._done / self._total, 1):.0%}  {self._tail()}")
 
 

@@ -1,13 +1,19 @@
 """What a training loop writes to its run folder as it goes."""
 
+import contextlib
 import math
+import shlex
 import time
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Self
 
 from surefoot.base.errors import InputError
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, RunFolder
+from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, REPORT, Record, RunFolder
+from surefoot.runs.kinds import write_report
 from surefoot.runs.metrics import MetricsLog, Row
+from surefoot.runs.progress import say
 from surefoot.runs.tensorboard import TensorBoard
 
 
@@ -69,3 +75,39 @@ class Recorder:
             return float(read_checkpoint(self.path / BEST).notes["score"])
         except InputError as error:
             raise InputError(f"{error} Move that file away to go on without it.") from None
+
+
+@contextlib.contextmanager
+def recording(
+    folder: RunFolder,
+    last: Checkpoint,
+    checkpoint_seconds: float = 0,
+    tensorboard: bool = False,
+    changed: Record | None = None,
+    *,
+    resumable: bool = True,
+) -> Iterator[Recorder]:
+    """A recorder for `folder`, which is left with a report. `changed` replaces its record."""
+    with (
+        reporting(folder.path, resumable=resumable),
+        Recorder(
+            folder, last, checkpoint_seconds=checkpoint_seconds, tensorboard=tensorboard
+        ) as recorder,
+    ):
+        if changed is not None:  # Only now is every file in the folder known to be sound.
+            folder.write_record(changed)
+        yield recorder
+
+
+@contextlib.contextmanager
+def reporting(path: Path, *, resumable: bool = True) -> Iterator[None]:
+    """Write the run's report when its work ends, or is interrupted."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit) as stop:
+        way_on = f" To go on: surefoot resume {shlex.quote(str(path))}" * resumable
+        say(f"Stopped and saved.{way_on}")
+        if isinstance(stop, KeyboardInterrupt):  # Whoever sends SIGTERM may not wait.
+            write_report([path], path / REPORT)
+        raise
+    write_report([path], path / REPORT)
