@@ -29,5 +29,10 @@ def test_the_readmes_python_runs():
 
 def test_the_manual_names_every_setting_command_and_public_name():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    names = [*surefoot.PPOConfig.names(), *surefoot.MetaConfig.names(), *surefoot.__all__, *COMMANDS]
+    names = [
+        *surefoot.PPOConfig.names(),
+        *surefoot.MetaConfig.names(),
+        *surefoot.__all__,
+        *COMMANDS,
+    ]
     assert [name for name in names if not re.search(rf"[`. ]{name}\b", manual)] == []

@@ -40,7 +40,7 @@ class Navigation(_Plane):
         return jnp.zeros(2), jnp.zeros(2)
 
     def step(self, key: Array, state: Array, action: Array, params: Array) -> Outcome:
-        position = state + 0.1 * action
+        position = state + 0.1 * jnp.clip(action, -1, 1)
         arrived = jnp.all(jnp.abs(position - params) < 0.01)
         reward = -jnp.linalg.norm(position - params)
         return Outcome(position, position, reward, arrived, info={"is_success": arrived})
@@ -63,7 +63,7 @@ class Corners(_Plane):
         return position, position
 
     def step(self, key: Array, state: Array, action: Array, params: Array) -> Outcome:
-        position = state + 0.2 * action
+        position = state + 0.2 * jnp.clip(action, -1, 1)
         before, after = (jnp.linalg.norm(point - params) for point in (state, position))
         nearest = jnp.linalg.norm(position - CORNERS, axis=1).min()
         pays = (jnp.abs(position).sum() >= 0.5) & (after <= nearest + 1e-5)

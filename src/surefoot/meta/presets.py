@@ -13,10 +13,21 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
+_LEARNED_RATES = {"meta_sgd": True, "learning_rate_schedule": "linear"}
+_LOCOMOTION = _LEARNED_RATES | {
+    "tasks": 4,
+    "episodes": 10,
+    "epochs": 10,
+    "gamma": 0.95,
+    "initial_log_std": -0.5,
+    "min_log_std": -1.2,
+    "eval_tasks": 4,
+}
+
 PRESETS = {
     "navigation": Preset(200, {}),
     "corners": Preset(200, {}),
-    "cheetah-direction": Preset(200, {}),
+    "cheetah-direction": Preset(1248, _LOCOMOTION),
     "cheetah-velocity": Preset(200, {}),
     "ant-direction": Preset(200, {}),
 }

@@ -1,0 +1,28 @@
+"""A real two-node cluster, in a network namespace that has only loopback where one can be made."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+
+
+def isolation():
+    prefix = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if shutil.which("unshare") and not subprocess.run([*prefix, "true"], check=False).returncode:
+        return prefix
+    assert not os.environ.get("CI"), "CI must run Ray in a network namespace."
+    return []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("scenario", ["losses", "lost_cluster"])
+def test_ray_gives_the_local_result_through(scenario):
+    line = [*isolation(), sys.executable, HERE / "ray_scenarios.py", scenario]
+    env = os.environ | {"PYTHONPATH": str(HERE.parent)}
+    done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=500)
+    assert done.stdout.endswith("passed\n"), done.stderr
