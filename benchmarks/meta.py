@@ -12,13 +12,15 @@ PEER = Path(__file__).parents[2] / "shared" / "tools" / "maml_peer.py"
 
 
 def returns(
-    bench: Bench, family: str, starts: list[str], count: int, adapt: list[dict], shown: list[int]
+    bench: Bench, family: str, starts: list[str], count: int, adapt: list[dict]
 ) -> Iterator[Row]:
     """A row for each start and way of adapting: the mean over seeds, with their range."""
+    updates = adapt[0]["updates"]
+    yield ["Family", "Start", "Training steps", "Episodes", *range(updates + 1)]
     share = {"share": 0.1} if bench.quick else {}
     adapt = [each | {"tasks": 10} for each in adapt] if bench.quick else adapt
     for start in starts:
-        ways = adapt if start == "meta" else adapt[:1]
+        ways = adapt if start == "meta" else [adapt[0] | {"updates": 3}]
         job = {"family": family, "start": start, "adapt": ways, **share}
         runs = bench.scores("meta_runs.scores", [job | {"seed": s} for s in seeds(bench, count)])
         steps = f"{max(run['steps'] for run in runs) / 1e6:.1f}M"
@@ -27,24 +29,18 @@ def returns(
             cells = [f"{column.mean():.1f}" for column in curves.T]
             for k in (1, 3) if len(runs) > 1 else ():
                 cells[k] += f" ({curves[:, k].min():.1f} to {curves[:, k].max():.1f})"
-            yield [family, start, steps, way["episodes"], *(cells[k] for k in shown)]
-
-
-def header(shown: list[int]) -> Row:
-    return ["Family", "Start", "Training steps", "Episodes", *map(str, shown)]
+            yield [family, start, steps, way["episodes"], *cells, *[""] * (updates + 1 - len(cells))]
 
 
 def navigation(bench: Bench) -> Iterator[Row]:
     adapt = [{"updates": 10, "tasks": 100, "episodes": count} for count in (40, 5, 2, 1)]
-    yield header(shown := list(range(11)))
-    yield from returns(bench, "navigation", ["meta", "multi-task", "random"], 3, adapt, shown)
+    yield from returns(bench, "navigation", ["meta", "multi-task", "random"], 3, adapt)
 
 
 def few_updates(family: str, starts: list[str], count: int, tasks: int) -> object:
     def case(bench: Bench) -> Iterator[Row]:
-        yield header(shown := [0, 1, 2, 3])
         adapt = [{"updates": 3, "tasks": tasks, "episodes": 40}]
-        yield from returns(bench, family, starts, count, adapt, shown)
+        yield from returns(bench, family, starts, count, adapt)
 
     return case
 

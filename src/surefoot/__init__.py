@@ -11,6 +11,10 @@ from surefoot.envs.registry import register_environments as _register_environmen
 if TYPE_CHECKING:
     from surefoot.api import load, report, resume
     from surefoot.base.errors import SurefootError
+    from surefoot.blackbox.minimizing import minimize
+    from surefoot.blackbox.neural.config import EGLConfig
+    from surefoot.blackbox.optimizer import Optimizer
+    from surefoot.blackbox.sampler import OptunaSampler as OptunaSampler
     from surefoot.envs.compiled import CompiledEnv, Outcome
     from surefoot.meta.adaptation import adapt
     from surefoot.meta.adapter import Adapter
@@ -29,7 +33,10 @@ __version__ = "0.1.0"
 _HOMES = {
     "Adapter": "meta.adapter",
     "CompiledEnv": "envs.compiled",
+    "EGLConfig": "blackbox.neural.config",
     "MetaConfig": "meta.config",
+    "Optimizer": "blackbox.optimizer",
+    "OptunaSampler": "blackbox.sampler",  # Not in __all__, as importing it needs an extra.
     "Outcome": "envs.compiled",
     "PPO": "ppo.trainer",
     "PPOConfig": "ppo.config",
@@ -41,6 +48,7 @@ _HOMES = {
     "import_sb3": "ppo.exchange.sb3",
     "load": "api",
     "meta_train": "meta.training",
+    "minimize": "blackbox.minimizing",
     "report": "api",
     "resume": "api",
     "train": "ppo.training",
@@ -48,6 +56,9 @@ _HOMES = {
 
 __all__ = [
     "PPO",
+    "EGLConfig",
+    "Optimizer",
+    "minimize",
     "Adapter",
     "CompiledEnv",
     "MetaConfig",

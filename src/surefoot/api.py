@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from surefoot.ppo.agent import NetworkLike
     from surefoot.ppo.loop import Callback
     from surefoot.ppo.policy import Policy
-    from surefoot.ppo.training import Result
 
 StrPath = str | PathLike[str]
 
@@ -26,6 +25,8 @@ def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = Fa
     No code is run or imported, so a network of your own has to be passed again.
     """
     saved = read_policy(Path(path), best=best)
+    if saved.notes.get("kind") == "optimizer":
+        raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
     find_kind(saved.notes.get("kind"), path)
     from surefoot.ppo.policy import Policy
 
@@ -41,24 +42,37 @@ def resume(
     *,
     iterations: int | None = None,
     ray: str | None = None,
+    budget: int | None = None,
+    fun: Any = None,
+    args: tuple[Any, ...] | None = None,
+    constraints: Any = None,
+    workers: Any = None,
     eval_env: "EnvLike | None" = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
     curiosity_model: Any = None,
     callback: "Callback | None" = None,
     progress: bool = True,
-) -> "Policy":
+) -> Any:
     """Go on from a run's last checkpoint, to its end or to a new total of `steps`.
 
     This imports the environment, network and optimiser that the run names. Pass again whatever
     had no importable name, such as a lambda or a live environment. A meta-training run also takes
-    a total of `iterations`, and the address of a `ray` cluster.
+    a total of `iterations`, and the address of a `ray` cluster. Both return a policy.
+
+    A minimisation takes a new `budget`, `workers`, and `fun`, `args` and `constraints` if it could
+    not name them. It returns what `minimize` does.
     """
     return resume_run(
         Path(path),
         steps=steps,
         iterations=iterations,
         ray=ray,
+        budget=budget,
+        fun=fun,
+        args=args,
+        constraints=constraints,
+        workers=workers,
         env=env,
         env_kwargs=env_kwargs,
         eval_env=eval_env,
@@ -68,7 +82,7 @@ def resume(
         curiosity_model=curiosity_model,
         callback=callback,
         progress=progress,
-    ).policy
+    )[0]
 
 
 def report(*paths: StrPath, out: StrPath | None = None) -> Path:
@@ -89,8 +103,8 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
     return target
 
 
-def resume_run(path: Path, **arguments: Any) -> "Result":
-    """Arguments that are None count as not given."""
+def resume_run(path: Path, **arguments: Any) -> Any:
+    """Its product and its `summary`. Arguments that are None count as not given."""
     proceed = module(kind_of(path).resume).proceed
     given = {name: value for name, value in arguments.items() if value is not None}
     taken = inspect.signature(proceed).parameters

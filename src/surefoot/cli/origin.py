@@ -8,7 +8,7 @@ from surefoot.base.errors import InputError
 from surefoot.envs.families import Family
 from surefoot.meta.job import recorded_family
 from surefoot.ppo.job import KIND, read_job_record, recorded
-from surefoot.runs.folder import Record, read_record
+from surefoot.runs.folder import Record, check_has_policy, read_record
 
 
 class Origin(NamedTuple):
@@ -20,6 +20,7 @@ class Origin(NamedTuple):
     def of(cls, path: Path) -> Self:
         if path.is_file():
             return cls(path, None)
+        check_has_policy(path)
         if read_record(path)["kind"] == KIND:
             return cls(path, read_job_record(path))
         return cls(path, read_record(path, ["env", "network"]))

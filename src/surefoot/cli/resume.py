@@ -9,7 +9,7 @@ import tyro
 
 from surefoot import api
 from surefoot.cli.common import Command, Count, Output, parse_as
-from surefoot.cli.summary import one_run, several_runs
+from surefoot.cli.summary import each_in_turn, one_run, several_runs
 from surefoot.runs.folder import find_runs
 
 
@@ -25,6 +25,10 @@ class Resume(Command):
     """For meta-training, a new total in place of --steps."""
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
     """For meta-training, a Ray cluster to work on. The run does not remember its last one."""
+    budget: Count = None
+    """For a minimisation, a new total of evaluations."""
+    fun: str | None = None
+    """For a minimisation, its function, if the run could not name it or it has moved."""
     max_seconds: float | None = None
     """A time limit in place of the run's own."""
     workers: int | None = None
@@ -52,6 +56,8 @@ class Resume(Command):
                 steps=self.steps,
                 iterations=self.iterations,
                 ray=self.ray,
+                budget=self.budget,
+                fun=self.fun,
                 changes={name: value for name, value in changes.items() if value is not None},
                 env=self.env,
                 eval_env=self.eval_env,
@@ -61,6 +67,8 @@ class Resume(Command):
             ).summary
             for run in find_runs(self.path)
         ]
+        if any("nfev" in summary for summary in summaries):
+            return each_in_turn(summaries)
         single = summaries[0]["path"] == str(self.path)
         return one_run(summaries[0]) if single else several_runs(self.path, summaries)
 

@@ -1,4 +1,4 @@
-"""What `train`, `meta-train` and `resume` print."""
+"""What the commands that make or resume a run print."""
 
 import shlex
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from surefoot import api
 from surefoot.base.text import number
-from surefoot.cli.common import Output
+from surefoot.cli.common import Output, table
 from surefoot.runs.folder import REPORT
 from surefoot.runs.intervals import mean_and_margin
 
@@ -39,3 +39,25 @@ def several_runs(folder: Path, summaries: list[dict[str, Any]]) -> Output:
         each = ", ".join(map(number, scores))
         lines.append(f"Evaluation return: {number(mean)} ± {number(margin)} (95% interval; {each})")
     return Output(data, "\n".join([*lines, f"Runs: {folder}", f"Report: {api.report(folder)}"]))
+
+
+def minimized(summary: dict[str, Any]) -> Output:
+    path, x, value = summary["path"], summary["x"], summary["fun"]
+    names = summary["names"] or [f"x{index}" for index in range(len(x))]
+    failed = f", of which {summary['failures']:,} failed" * bool(summary["failures"])
+    error = f" ± {summary['fun_error']:.2g} (standard error)" if summary.get("fun_error") else ""
+    rows = [[name, f"{place:.10g}"] for name, place in zip(names, x, strict=True)]
+    lines = [
+        f"{summary['message']} {summary['nfev']:,} evaluations{failed}.",
+        "Value: none" if value is None else f"Value: {value:.10g}{error}",
+        table(rows[:20]) + f"\nand {len(rows) - 20:,} more; --json lists them all" * (len(rows) > 20),
+    ]
+    return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
+
+
+def each_in_turn(summaries: list[dict[str, Any]]) -> Output:
+    """For runs whose results cannot be averaged."""
+    outputs = [minimized(run) if "nfev" in run else one_run(run) for run in summaries]
+    if len(outputs) == 1:
+        return outputs[0]
+    return Output({"runs": summaries}, "\n\n".join(output.text for output in outputs))

@@ -24,12 +24,22 @@ _LOCOMOTION = _LEARNED_RATES | {
     "eval_tasks": 4,
 }
 
+_PLANE = _LEARNED_RATES | {
+    "inner_steps": 2,
+    "loss_every_step": True,
+    "hidden_sizes": (32, 32),
+    "learning_rate": 2e-3,
+    "meta_sgd_speed": 10,
+}
+_ANT = {"tasks": 2, "initial_log_std": -1.2, "min_log_std": -1.5, "gae_lambda": 0.8}
+
+# A large kl_weight keeps the unadapted policy exploring, which the first update depends on.
 PRESETS = {
-    "navigation": Preset(200, {}),
-    "corners": Preset(200, {}),
+    "navigation": Preset(160, _PLANE | {"kl_weight": 2, "gae_lambda": 0.5, "max_kl": 0.2}),
+    "corners": Preset(84, _PLANE | {"tasks": 8, "kl_weight": 0.5, "gamma": 0.95}),
     "cheetah-direction": Preset(1248, _LOCOMOTION),
-    "cheetah-velocity": Preset(200, {}),
-    "ant-direction": Preset(200, {}),
+    "cheetah-velocity": Preset(1248, _LOCOMOTION | {"tasks": 8, "episodes": 5, "min_log_std": -1.5}),
+    "ant-direction": Preset(748, _LOCOMOTION | _ANT | {"meta_sgd_speed": 3}),
 }
 _BY_ID = {FAMILIES[name]: preset for name, preset in PRESETS.items()}
 

@@ -44,7 +44,7 @@ class RunFolder:
             ) from None
 
     @classmethod
-    def create(cls, path: Path, record: Record, first: Checkpoint) -> Self:
+    def create(cls, path: Path, record: Record, first: Checkpoint | None = None) -> Self:
         """Make a run. A new folder appears all at once, so that it can always be resumed."""
         check_vacant(path)
         staging = path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}.partial")
@@ -55,7 +55,8 @@ class RunFolder:
             folder = cls(staging)
             on_failure.push(folder)
             check_vacant(path)  # Again, now that nobody else can be part of the way in.
-            write_checkpoint(staging / CHECKPOINT, first)
+            if first is not None:
+                write_checkpoint(staging / CHECKPOINT, first)
             folder.write_record(record | {"versions": _versions()})
             if staging != path:
                 folder.path = staging.rename(path)
@@ -135,10 +136,15 @@ def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
     """A policy file; or a run's latest or `best` policy."""
     if path.is_file():
         return read_checkpoint(path)
-    read_record(path)
+    check_has_policy(path)
     if best and not (path / BEST).exists():
         raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
     return read_checkpoint(path / (BEST if best else CHECKPOINT))
+
+
+def check_has_policy(path: Path) -> None:
+    if read_record(path)["kind"] == "minimize":
+        raise InputError(f"{path} is a minimisation, which has no policy. Try surefoot report.")
 
 
 def _not_a_run(path: Path) -> InputError:
@@ -154,7 +160,7 @@ def _natural_order(path: Path) -> str:
 
 def _versions() -> dict[str, str]:
     versions = {"python": platform.python_version()}
-    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy"):
+    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy", "scipy"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions

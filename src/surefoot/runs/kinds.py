@@ -22,6 +22,7 @@ KINDS = {
     "ppo": Kind("ppo.report", "ppo.training"),
     "meta": Kind("meta.report", "meta.training"),
     "adapt": Kind("meta.adaptation_report", "meta.adaptation"),
+    "minimize": Kind("blackbox.report", "blackbox.minimizing"),
 }
 
 

@@ -19,17 +19,18 @@ class MetricsLog:
     and is about to be written again, so it is dropped.
     """
 
-    def __init__(self, path: Path, size: int) -> None:
+    def __init__(self, path: Path, size: int, *, exact: bool = False) -> None:
         found = path.stat().st_size if path.exists() else 0
         if found < size:
             raise damaged(path, f"it has {found} bytes, and had {size} at the last checkpoint")
-        self.path, self.size = path, size
+        self.path, self.size, self._digits = path, size, 17 if exact else 7
         with writing(path):
             self._file = path.open("ab", buffering=0)
             self._file.truncate(size)
 
     def append(self, row: Row) -> None:
-        line = json.dumps({name: _tidy(value) for name, value in row.items()}).encode() + b"\n"
+        tidied = {name: _tidy(value, self._digits) for name, value in row.items()}
+        line = json.dumps(tidied).encode() + b"\n"
         with writing(self.path):
             try:
                 rest = memoryview(line)
@@ -48,27 +49,33 @@ class MetricsLog:
         self._file.close()
 
 
+def whole_lines(path: Path) -> int:
+    """The size of the file, less any last line that a killed run did not finish."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return sum(len(line) for line in file if line.endswith(b"\n"))
+
+
 def read_rows(path: Path) -> Iterator[Row]:
     """The rows so far. A last line that a live or killed run has not finished is passed over."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if not line.strip():
+            if not (line.strip() and line.endswith(b"\n")):
                 continue
             try:
                 row = json.loads(line)
             except ValueError:
-                if not line.endswith(b"\n"):
-                    return
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("step"), int):
                 raise damaged(path, f"line {number} is not a JSON object with a step")
             yield row
 
 
-def _tidy(value: Any) -> Any:
-    """Floats to float32's precision; JSON has no NaN."""
+def _tidy(value: Any, digits: int) -> Any:
+    """Floats to so many digits; JSON has no NaN."""
     if isinstance(value, float):
-        return float(f"{value:.7g}") if math.isfinite(value) else None
+        return float(f"{value:.{digits}g}") if math.isfinite(value) else None
     return value

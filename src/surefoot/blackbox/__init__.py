@@ -1,0 +1,1 @@
+"""Black-box minimisation: the ask/tell optimiser, `minimize`, and their runs."""

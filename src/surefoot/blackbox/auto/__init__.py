@@ -1,0 +1,1 @@
+"""The default method: gradients learned in closed form, in a region that adapts."""

@@ -1,0 +1,131 @@
+"""The report on one minimisation, or on several side by side."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from surefoot.blackbox.job import read_job_record
+from surefoot.blackbox.logbook import read_log
+from surefoot.blackbox.plots import Scene
+from surefoot.blackbox.scenery import read_scenery
+from surefoot.blackbox.space import Space
+from surefoot.runs.charts import count_along, line_style
+from surefoot.runs.comparison import Columns, Comparison, Run, last
+from surefoot.runs.curves import read_curves
+from surefoot.runs.folder import METRICS, Record
+from surefoot.runs.metrics import read_rows
+from surefoot.runs.page import Drawing, Page
+
+MAX_VARIABLES_SHOWN = 50
+_COLUMNS: Columns = {
+    "Evaluations": ("step", np.max),
+    "Seconds": ("seconds", np.max),
+    "Restarts": ("restarts", np.max),
+    "Best value": ("best", last),
+}
+_DIAGNOSTICS = {
+    "mean_gradient": ("Gradient", "A running mean of its length, over the radius's shrinkage."),
+    "loss": ("Loss", "Of the network, at the end of each fit."),
+    "normalizer_scale": ("Spread of values", "What the normaliser divides by."),
+    "radius": ("Radius", "Of exploration, within the region."),
+    "population": ("Samples in a batch", "They double at each restart."),
+}
+
+
+def build_page(paths: Sequence[Path]) -> Page:
+    runs = Comparison((Run(p, read_job_record(p), read_curves(p)) for p in paths), _settings)
+    page = Page(f"Minimising {runs.labels('objective')}")
+    runs.add_summary(page, _COLUMNS)
+    page.heading("Progress")
+    if not any("best" in run.curves for run in runs.runs):
+        page.paragraph("No evaluation has given a value yet.")
+    page.legend(runs.groups)
+
+    def drawings(metrics: dict[str, tuple[str, str]]) -> list[Drawing]:
+        return [
+            Drawing(*words, partial(_paint, runs, metric))
+            for metric, words in metrics.items()
+            if any(metric in run.curves for run in runs.runs)
+        ]
+
+    _add_gaps(runs.runs)
+    progress = {
+        "best": ("Best value", "With noise, an estimate at the recommended point."),
+        "gap": ("Distance to the best value found", "It shows the last digits being won."),
+        "size": ("Region size", "1 is half of a variable's range. Dotted lines mark restarts."),
+    }
+    page.drawings(drawings(progress), large=True)
+    page.drawings(drawings(_DIAGNOSTICS))
+    for name, (run, *_) in runs.groups.items():
+        _add_search(page, name, run)
+    runs.add_settings(page)
+    return page
+
+
+def _add_gaps(runs: list[Run]) -> None:
+    curves = [run.curves for run in runs if "best" in run.curves and not run.record["noisy"]]
+    lowest = min((each["best"].values[-1] for each in curves), default=0)
+    for each in curves:
+        steps, values, _ = each["best"]
+        if (above := values > lowest).any():
+            each["gap"] = each["best"]._replace(steps=steps[above], values=values[above] - lowest)
+
+
+def _paint(runs: Comparison, metric: str, axes: Axes) -> None:
+    """Every seed has its own line, since restarts do not average."""
+    shown = []
+    for index, group in enumerate(runs.groups.values()):
+        color, dash = line_style(index)
+        for curves in (run.curves for run in group if metric in run.curves):
+            steps, values, _ = curves[metric]
+            marker = "o" if len(steps) == 1 else ""
+            axes.plot(steps, values, color=color, ls=dash, lw=1.2, marker=marker, ds="steps-post")
+            shown.append(values)
+            if metric != "best" and len(runs.runs) == 1:
+                counts = curves["restarts"]
+                for step in counts.steps[1:][np.diff(counts.values) > 0][:100]:
+                    axes.axvline(step, color="#aaaaaa", linestyle="dotted", linewidth=0.8, zorder=0)
+    values = np.concatenate(shown)
+    if (metric != "best" or values.min() > 0) and values.max() > 100 * abs(values.min()):
+        axes.set_yscale("log", nonpositive="mask")
+    count_along(axes, "evaluations")
+
+
+def _add_search(page: Page, name: str, run: Run) -> None:
+    space = Space(**run.record["space"])
+    names = run.record["names"] or [f"x{index}" for index in range(len(space.x0))]
+    points, values, path, failures, best, answer = [], [], [], [], None, None
+    for entry in read_log(run.path, len(names)):
+        if entry.outcome.value == np.inf:
+            failures.append(entry.outcome.note or "The value was not finite.")
+            continue
+        if best is None or entry.outcome.rank < best.outcome.rank:
+            best = entry
+            path.append(len(values))
+        answer = entry if run.record["noisy"] and entry.trial < 0 else best
+        values.append(entry.outcome.value)
+        points.append(entry.x if space.dim <= 2 else None)
+    page.heading(f"The search in {name}")
+    if failures:
+        page.paragraph(f"{len(failures):,} evaluations failed. The last: {failures[-1]}")
+    if answer is None:
+        return
+    columns = (answer.x, space.x0, space.lower, space.upper)
+    rows = [[name, *(f"{column[i]:.10g}" for column in columns)] for i, name in enumerate(names)]  # type: ignore[index]
+    page.table(["Variable", "Result", "Start", "Low", "High"], rows[:MAX_VARIABLES_SHOWN])
+    if space.dim in (1, 2):
+        stops = [row for row in read_rows(run.path / METRICS) if "gradient" in row]
+        learned = (np.array([row[key] for row in stops]) for key in ("centre", "gradient"))
+        samples = space.to_unit(np.array(points)), np.array(values), np.array(path)
+        scene = Scene(space, names, *samples, *learned, read_scenery(run.path))  # type: ignore[call-arg]
+        page.drawings(scene.drawings(), large=True, square=space.dim == 2)
+
+
+def _settings(record: Record) -> dict[str, Any]:
+    names = ("method", "budget", "noisy", "workers", "vectorized", "target", "max_seconds")
+    own = {"objective": record["objective"]["label"], "variables": len(record["space"]["x0"])}
+    return own | {name: record[name] for name in names} | (record["config"] or {})
