@@ -29,7 +29,14 @@ def returns(
             cells = [f"{column.mean():.1f}" for column in curves.T]
             for k in (1, 3) if len(runs) > 1 else ():
                 cells[k] += f" ({curves[:, k].min():.1f} to {curves[:, k].max():.1f})"
-            yield [family, start, steps, way["episodes"], *cells, *[""] * (updates + 1 - len(cells))]
+            yield [
+                family,
+                start,
+                steps,
+                way["episodes"],
+                *cells,
+                *[""] * (updates + 1 - len(cells)),
+            ]
 
 
 def navigation(bench: Bench) -> Iterator[Row]:

@@ -56,12 +56,11 @@ _HOMES = {
 
 __all__ = [
     "PPO",
-    "EGLConfig",
-    "Optimizer",
-    "minimize",
     "Adapter",
     "CompiledEnv",
+    "EGLConfig",
     "MetaConfig",
+    "Optimizer",
     "Outcome",
     "PPOConfig",
     "Policy",
@@ -72,6 +71,7 @@ __all__ = [
     "import_sb3",
     "load",
     "meta_train",
+    "minimize",
     "report",
     "resume",
     "train",

@@ -43,7 +43,9 @@ class Command:
         program, *rest = arguments
         found = shutil.which(program)
         if found is None:
-            exists = f" It exists: write ./{program}, and make it executable." * Path(program).is_file()
+            exists = (
+                f" It exists: write ./{program}, and make it executable." * Path(program).is_file()
+            )
             raise InputError(
                 f"{program!r} is neither a program that can be run nor file.py:function.{exists}"
             )
@@ -59,7 +61,9 @@ class Command:
 
     @property
     def label(self) -> str:
-        return shlex.join(Path(word).name if word.startswith("/") else word for word in self.arguments)
+        return shlex.join(
+            Path(word).name if word.startswith("/") else word for word in self.arguments
+        )
 
     def to_json(self) -> dict[str, Any]:
         return dataclasses.asdict(self)
@@ -71,7 +75,9 @@ class Runner:
     def __init__(self, command: Command, names: list[str], integer: np.ndarray, run: Path) -> None:
         self._command, self._names, self._integer = command, names, integer
         self._pattern = compile_pattern(command.pattern)
-        self._templates = {_filled_name(Path(t)): _read_template(Path(t)) for t in command.templates}
+        self._templates = {
+            _filled_name(Path(t)): _read_template(Path(t)) for t in command.templates
+        }
         if len(self._templates) < len(command.templates):
             raise InputError("Two templates would be written under one name. Rename one.")
         texts = [*command.arguments, *(text for text, _ in self._templates.values())]
@@ -101,7 +107,9 @@ class Runner:
                 (folder / name).write_bytes(filled(text).encode(encoding))
         try:
             self._run(list(map(filled, self._command.arguments)), folder)
-            value = read_printed(_tail(folder / "stdout.txt"), self._pattern, self._command.residuals)
+            value = read_printed(
+                _tail(folder / "stdout.txt"), self._pattern, self._command.residuals
+            )
         except ValueError as failure:
             errors = _tail(folder / "stderr.txt")[-1000:].strip()
             return Noted(math.nan, f"{FOLDERS}/{folder.name}: {failure}\n{errors}".strip())
@@ -113,7 +121,10 @@ class Runner:
             _kill(process)
 
     def _run(self, line: list[str], folder: Path) -> None:
-        with (folder / "stdout.txt").open("wb") as out, (folder / "stderr.txt").open("wb") as errors:
+        with (
+            (folder / "stdout.txt").open("wb") as out,
+            (folder / "stderr.txt").open("wb") as errors,
+        ):
             try:  # In a session of its own, so that whatever it starts can be stopped with it.
                 streams: Any = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
                 process = subprocess.Popen(line, cwd=folder, start_new_session=True, **streams)
@@ -128,7 +139,9 @@ class Runner:
             _kill(process)
             self._running.discard(process)
         if code:
-            raise ValueError(f"it died of signal {-code}." if code < 0 else f"it exited with {code}.")
+            raise ValueError(
+                f"it died of signal {-code}." if code < 0 else f"it exited with {code}."
+            )
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

@@ -4,6 +4,7 @@ What is handed out depends only on the seed and on the order of asks and tells. 
 restored by going through those again, and its file needs to know nothing about any method.
 """
 
+import contextvars
 import math
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -78,21 +79,18 @@ class Dispatcher:
         return any(lane.queue for lane in self._lanes if lane.context is self.latest)
 
     def ask(self) -> Trial:
-        for _ in range(1 if self.exhausted else PATIENCE):
-            trial = self._next()
-            known = self._known.get(hash(trial.x.tobytes()))
-            if known is None or self.exhausted:
-                break
-            self._deliver(trial, known)
-        else:
-            self.exhausted, trial = True, self._next()
+        trial, repeats = self._next(), 0
+        while not self.exhausted and (known := self._known.get(hash(trial.x.tobytes()))):
+            trial.lane.receive(trial, known)
+            trial, repeats = self._next(), repeats + 1
+            self.exhausted = repeats == PATIENCE
         trial.number, self.latest = self.asked, trial.lane.context
         self.asked += 1
         return trial
 
     def tell(self, trial: Trial, outcome: Outcome) -> None:
         self._note(trial.x, trial.at, outcome)
-        self._deliver(trial, outcome)
+        trial.lane.receive(trial, outcome)
 
     def learn(self, x: np.ndarray, outcome: Outcome) -> None:
         """Take in a point that no search asked for."""
@@ -114,11 +112,6 @@ class Dispatcher:
             shared.best = Point(shared.space.clip(at), outcome.value, outcome.residuals)
         return better
 
-    def _deliver(self, trial: Trial, outcome: Outcome) -> None:
-        trial.outcome = outcome
-        self.shared.spent += 1
-        trial.lane.receive(trial)
-
     def _next(self) -> Trial:
         for lane in self._lanes:
             if (trial := lane.next()) is not None:
@@ -131,6 +124,8 @@ class _Lane:
 
     def __init__(self, search: Callable[[Context], Search[None]], context: Context) -> None:
         self.context, self._search, self._merit = context, search(context), Merit()
+        self._quiet = contextvars.Context()  # Cheaper than entering np.errstate at every turn.
+        self._quiet.run(np.seterr, all="ignore")  # Values may be huge or infinite; searches check.
         self._request: Request | None = None
         self._answer: Any = None
         self._resting = 0.0
@@ -161,7 +156,9 @@ class _Lane:
             self._spares += self._trials(self._sampling.more(), self._sampling)
         return self._spares.pop()
 
-    def receive(self, trial: Trial) -> None:
+    def receive(self, trial: Trial, outcome: Outcome) -> None:
+        trial.outcome = outcome
+        self.context.shared.spent += 1
         self.context.spent += 1
         self._got.append(trial)
         if trial.request is self._request:
@@ -171,7 +168,9 @@ class _Lane:
                 self._conclude(trial.request)
 
     def _conclude(self, request: Request) -> None:
-        if request.more is None:
+        if request.more is None and len(self._got) == 1:
+            trials, self._got = self._got, []
+        elif request.more is None:
             trials = sorted([t for t in self._got if t.request is request], key=_INDEX)
             self._got = [trial for trial in self._got if trial.request is not request]
         else:
@@ -181,15 +180,15 @@ class _Lane:
         if self.context.shared.constrained:
             width = max((len(row) for row in excess if row is not None), default=1)
             rows = [np.full(width, np.inf) if row is None else row for row in excess]
-            merits = self._merit(merits, np.array(rows))
-        self._answer = Answer(np.array([trial.at for trial in trials]), merits, list(residuals))
+            merits = self._quiet.run(self._merit, merits, np.array(rows))
+        points = request.points if request.more is None else np.array([t.at for t in trials])
+        self._answer = Answer(points, merits, residuals)
         self._request = None
         self.queue.clear()
 
     def _advance(self) -> None:
         try:
-            with np.errstate(all="ignore"):  # Values may be huge or infinite; searches check.
-                request = self._search.send(self._answer)
+            request = self._quiet.run(self._search.send, self._answer)
         except StopIteration:
             self._resting = math.inf
             return

@@ -57,7 +57,10 @@ class Driver:
         job, ledger = self._job, self._ledger
         reserve = min(max(job.budget // 20, 3), 100, job.budget // 2) if job.problem.noisy else 0
         if reserve:
-            self._last, self._seconds = job.budget - reserve, job.max_seconds and 0.95 * job.max_seconds
+            self._last, self._seconds = (
+                job.budget - reserve,
+                job.max_seconds and 0.95 * job.max_seconds,
+            )
         self._check_target()
         with Progress(job.label, ledger.nfev, job.budget, shown=shown, unit="evaluations") as bar:
             self._bar = bar if shown else None
@@ -117,7 +120,9 @@ class Driver:
         self._failed += 1
         if self._failed == FIRST_FAILURES or self._ledger.nfev == self._job.budget:
             kept = f" They are logged in {self._run}." * (self._run is not None)
-            raise RunError(f"The first {self._failed} evaluations all failed.{kept} The last:\n{note}")
+            raise RunError(
+                f"The first {self._failed} evaluations all failed.{kept} The last:\n{note}"
+            )
 
     def _show(self) -> None:
         if self._bar is not None:

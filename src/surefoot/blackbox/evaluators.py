@@ -82,7 +82,9 @@ def processes(
     objective: Objective, count: int, sources: list[str]
 ) -> Iterator[Callable[[np.ndarray], Outcome]]:
     """A function that `count` threads can call at once, each served by a process."""
-    job = pickled(partial(_Served, objective), "The objective", instead="a ThreadPoolExecutor as workers")
+    job = pickled(
+        partial(_Served, objective), "The objective", instead="a ThreadPoolExecutor as workers"
+    )
     workers: list[Worker] = []
     idle: SimpleQueue[Worker] = SimpleQueue()
     closing = False

@@ -44,7 +44,9 @@ class Job:
 
     def __post_init__(self) -> None:
         dim = self.problem.space.dim
-        self.budget = whole_number("budget", 200 * max(dim, 5) if self.budget is None else self.budget, least=1)
+        self.budget = whole_number(
+            "budget", 200 * max(dim, 5) if self.budget is None else self.budget, least=1
+        )
         self.args = tuple(self.args) if isinstance(self.args, tuple | list) else (self.args,)
         if not isinstance(self.constraints, Sequence) or isinstance(self.constraints, str):
             self.constraints = [] if self.constraints is None else [self.constraints]
@@ -54,8 +56,16 @@ class Job:
         if self.max_seconds is not None:
             self.max_seconds = seconds = finite_number("max_seconds", self.max_seconds)
             require(seconds > 0, "max_seconds", seconds, "be above 0", 60)
-        require(self.on_error in ("raise", "fail"), "on_error", self.on_error, "be 'raise' or 'fail'", "fail")
-        self.plot_evaluations = extra = whole_number("plot_evaluations", self.plot_evaluations, least=0)
+        require(
+            self.on_error in ("raise", "fail"),
+            "on_error",
+            self.on_error,
+            "be 'raise' or 'fail'",
+            "fail",
+        )
+        self.plot_evaluations = extra = whole_number(
+            "plot_evaluations", self.plot_evaluations, least=0
+        )
         fits = not extra or (dim in (1, 2) and 4 <= extra <= 100_000)
         require(fits, "plot_evaluations", extra, "be 0, or for 1 or 2 variables 4 to 100,000", 0)
         self.executor, self.width = _read_workers(self.workers)
@@ -66,7 +76,9 @@ class Job:
         """With the user's code loaded; `fun` stands in for a command."""
         fun = fun or resolve(self.fun)
         if not callable(fun):
-            raise InputError(f"fun={self.fun!r:.200} must be a function of a point, or file.py:name.")
+            raise InputError(
+                f"fun={self.fun!r:.200} must be a function of a point, or file.py:name."
+            )
         constraints = read_constraints([resolve(each) for each in self.constraints])
         fun, *constraints = map(self._by_names, [fun, *constraints])
         return Objective(fun, self.args, constraints, self.on_error == "fail")

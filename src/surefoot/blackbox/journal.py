@@ -33,16 +33,23 @@ class Journal:
         """Epoch, asked, trial, value, and the lengths of the point, residuals and excess."""
         self._numbers = array("d")
 
-    def add(self, epoch: int, asked: int, trial: int, x: np.ndarray | None, outcome: Outcome) -> None:
+    def add(
+        self, epoch: int, asked: int, trial: int, x: np.ndarray | None, outcome: Outcome
+    ) -> None:
         value, residuals, excess, _ = outcome
         full = len(self._numbers) >= MAX_NUMBERS
         if full and not self._replayable:
             return
-        self._rows.extend((epoch, asked, trial, value))
-        for part in (None if full and trial >= 0 else x, residuals, excess):
-            self._rows.append(0 if part is None else len(part))
-            if part is not None:
-                self._numbers.frombytes(part.tobytes())
+        row = [epoch, asked, trial, value, 0, 0, 0]
+        if x is not None and not (full and trial >= 0):
+            row[4] = self._width
+            self._numbers.frombytes(x.tobytes())
+        if residuals is not None or excess is not None:
+            for column, part in ((5, residuals), (6, excess)):
+                if part is not None:
+                    row[column] = len(part)
+                    self._numbers.frombytes(part.tobytes())
+        self._rows.fromlist(row)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         return {"rows": np.array(self._rows).reshape(-1, 7), "numbers": np.array(self._numbers)}
@@ -53,7 +60,9 @@ class Journal:
         sizes, kept = rows[:, 4:].sum(axis=1), rows[:, 4] > 0
         starts = (np.cumsum(sizes) - sizes)[kept].astype(int)
         values = rows[kept, 3]
-        return numbers[starts[:, None] + np.arange(self._width)], np.where(values < np.inf, values, np.nan)
+        return numbers[starts[:, None] + np.arange(self._width)], np.where(
+            values < np.inf, values, np.nan
+        )
 
 
 def read_entries(arrays: dict[str, np.ndarray]) -> Iterator[Entry]:
@@ -64,4 +73,6 @@ def read_entries(arrays: dict[str, np.ndarray]) -> Iterator[Entry]:
         for size in map(int, lengths):
             parts.append(numbers[end : end + size] if size else None)
             end += size
-        yield Entry(int(epoch), int(asked), int(trial), parts[0], Outcome(value, parts[1], parts[2]))
+        yield Entry(
+            int(epoch), int(asked), int(trial), parts[0], Outcome(value, parts[1], parts[2])
+        )

@@ -64,7 +64,9 @@ class Ledger:
     def check(self, outcome: Outcome) -> None:
         """Refuse an outcome whose shape differs from the others'."""
         _, residuals, excess, _ = outcome
-        if (residuals is None and excess is None and self._lengths is None) or outcome.value == math.inf:
+        if (
+            residuals is None and excess is None and self._lengths is None
+        ) or outcome.value == math.inf:
             return
         lengths = (0 if residuals is None else len(residuals), 0 if excess is None else len(excess))
         first = self._lengths = self._lengths or lengths
@@ -91,7 +93,10 @@ class Ledger:
             error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
             extra = {"fun_error": float(error), "reevaluations": len(values)}
             if checks:
-                parts = (None if part[0] is None else np.mean(part, axis=0) for part in list(zip(*checks, strict=True))[1:3])
+                parts = (
+                    None if part[0] is None else np.mean(part, axis=0)
+                    for part in list(zip(*checks, strict=True))[1:3]
+                )
                 best = Outcome(float(np.mean(values)), *parts)
             elif pick is not None:
                 best = Outcome(pick.value)

@@ -25,10 +25,14 @@ class Logbook:
 
     def __init__(self, run: Path, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._evaluations = MetricsLog(run / EVALUATIONS, whole_lines(run / EVALUATIONS), exact=True)
+        self._evaluations = MetricsLog(
+            run / EVALUATIONS, whole_lines(run / EVALUATIONS), exact=True
+        )
         self._metrics = MetricsLog(run / METRICS, whole_lines(run / METRICS), exact=True)
         self._synced = time.monotonic()
-        self._began = self._synced - max((row["seconds"] for row in read_rows(run / METRICS)), default=0)
+        self._began = self._synced - max(
+            (row["seconds"] for row in read_rows(run / METRICS)), default=0
+        )
         self._noted = self._due = ledger.nfev
         self._restarts = ledger.dispatcher.shared.restarts
         ledger.listener = self._write
@@ -65,7 +69,10 @@ class Logbook:
         self._noted, self._restarts = ledger.nfev, dispatcher.shared.restarts
         self._due = ledger.nfev + ledger.nfev // 100
         row: Row = {"step": ledger.nfev, "best": ledger.answer()["fun"], "restarts": self._restarts}
-        row |= {"phase": dispatcher.latest.phase, "seconds": round(time.monotonic() - self._began, 3)}
+        row |= {
+            "phase": dispatcher.latest.phase,
+            "seconds": round(time.monotonic() - self._began, 3),
+        }
         if dispatcher.latest.status is not None:
             with np.errstate(all="ignore"):
                 centre, size, gradient, figures = dispatcher.latest.status()

@@ -92,7 +92,9 @@ def minimize(
         progress: Whether to show progress on stderr.
     """
     if unknown := scipy.keys() - _FROM_SCIPY:
-        check_names(unknown, inspect.signature(minimize).parameters.keys() - {"scipy"}, where="minimize")
+        check_names(
+            unknown, inspect.signature(minimize).parameters.keys() - {"scipy"}, where="minimize"
+        )
     if callback is not None and "hessp" in scipy:
         callback = _as_scipy_calls(callback)
     job = Job(
@@ -117,7 +119,9 @@ class Finished(NamedTuple):
     summary: dict[str, Any]
 
 
-def start(job: Job, out: Path | None, warm_start: Any, callback: Callback | None, shown: bool) -> Finished:
+def start(
+    job: Job, out: Path | None, warm_start: Any, callback: Callback | None, shown: bool
+) -> Finished:
     if out is not None:
         check_vacant(out)
     ledger = Ledger(job.problem, replayable=False)
@@ -151,7 +155,13 @@ def proceed(
     """Go on to the run's budget, or to a new total. No logged evaluation is repeated."""
     record, budget = read_job_record(path), steps if budget is None else budget
     check_names(changes or {}, ["max_seconds", "workers"], where="A minimisation")
-    given = {"budget": budget, "fun": fun, "args": args, "constraints": constraints, "workers": workers}
+    given = {
+        "budget": budget,
+        "fun": fun,
+        "args": args,
+        "constraints": constraints,
+        "workers": workers,
+    }
     given = {name: value for name, value in given.items() if value is not None}
     job = Job.from_record(record, **given | dict(changes or {}))
     with contextlib.ExitStack() as stack:
@@ -165,7 +175,9 @@ def proceed(
             )
         objective = _open_objective(job, path, stack)
         if progress and not exact:
-            say(f"The search cannot be retraced here, so it starts from its {ledger.nfev:,} points.")
+            say(
+                f"The search cannot be retraced here, so it starts from its {ledger.nfev:,} points."
+            )
         named = {"objective": job.to_record()["objective"]} if isinstance(fun, str) else {}
         folder.write_record(record | {"budget": job.budget} | named)
         stack.enter_context(reporting(path))
@@ -184,7 +196,12 @@ def _open_objective(job: Job, run: Path | None, stack: contextlib.ExitStack) -> 
 
 
 def _run(
-    job: Job, ledger: Ledger, objective: Objective, run: Path | None, callback: Callback | None, shown: bool
+    job: Job,
+    ledger: Ledger,
+    objective: Objective,
+    run: Path | None,
+    callback: Callback | None,
+    shown: bool,
 ) -> Finished:
     began = time.monotonic()
     try:
@@ -202,7 +219,9 @@ def _run(
     result = result_of(ledger, reason)
     keys = "fun nfev success message stopped_by failures restarts maxcv fun_error".split()  # noqa: SIM905
     summary = {"x": result.x.tolist(), "names": job.names, "path": run and str(run)}
-    summary |= {key: result[key] if result[key] == result[key] else None for key in keys if key in result}
+    summary |= {
+        key: result[key] if result[key] == result[key] else None for key in keys if key in result
+    }
     return Finished(result, summary | {"seconds": time.monotonic() - began})
 
 

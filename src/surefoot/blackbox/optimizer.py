@@ -86,7 +86,10 @@ class Optimizer:
     def save(self, path: str | PathLike[str]) -> None:
         """Write one safetensors file, with the pending points in it."""
         ledger = self._ledger
-        arrays = ledger.journal.to_arrays() | {"pending": self.pending, "best": ledger.dispatcher.best_x}
+        arrays = ledger.journal.to_arrays() | {
+            "pending": self.pending,
+            "best": ledger.dispatcher.best_x,
+        }
         notes = {"kind": KIND, "asked": ledger.dispatcher.asked} | ledger.problem.to_json()
         write_checkpoint(Path(path), Checkpoint(arrays, notes))
 

@@ -18,6 +18,8 @@ Constraint = Callable[[np.ndarray], Any]
 
 def outcome_of(value: Any, slack: Any = None) -> Outcome:
     """From a number or a vector of residuals, and the values of any constraints."""
+    if isinstance(value, float) and slack is None:
+        return Outcome(float(value) if math.isfinite(value) else math.inf)
     residuals = None
     if not isinstance(value, float):
         numbers = _numbers(value, "The objective")
@@ -27,7 +29,9 @@ def outcome_of(value: Any, slack: Any = None) -> Outcome:
     excess = None if slack is None else -_numbers(slack, "A constraint")
     if not math.isfinite(value) or (excess is not None and np.isnan(excess).any()):
         return Outcome(math.inf)
-    return Outcome(float(value), residuals, None if excess is None else np.clip(excess, -1e150, 1e150))
+    return Outcome(
+        float(value), residuals, None if excess is None else np.clip(excess, -1e150, 1e150)
+    )
 
 
 def _numbers(value: Any, source: str) -> np.ndarray:
@@ -142,6 +146,8 @@ def read_told(
             column = [None] * len(rows)
         column = list(column) if np.iterable(column) else [column]
         if len(column) != len(rows):
-            raise InputError(f"There are {len(rows)} points and {len(column)} {name}. Give one each.")
+            raise InputError(
+                f"There are {len(rows)} points and {len(column)} {name}. Give one each."
+            )
         columns.append(column)
     return rows, list(map(outcome_of, *columns))

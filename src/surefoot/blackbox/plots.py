@@ -35,9 +35,13 @@ class Scene:
         if self.space.dim == 1:
             near = "Orange is the learned slope, and grey the slope between neighbouring samples."
             found = [
-                Drawing("The function", f"Through {source}. Orange marks each new best.", self._line),
+                Drawing(
+                    "The function", f"Through {source}. Orange marks each new best.", self._line
+                ),
                 Drawing("The learned gradient", f"In the last region. {near}", self._slopes),
-                Drawing("The learned function", "In the last region, over the samples.", self._model),
+                Drawing(
+                    "The learned function", "In the last region, over the samples.", self._model
+                ),
             ]
             return found[: 1 + ("field.points" in self.scenery) + ("field.values" in self.scenery)]
         note = f"From {source}; light is low. The path joins each new best, and arrows point down."
@@ -66,7 +70,9 @@ class Scene:
         unit, field = self.space.unit[0], self.scenery["field.gradients"][:, 0]
         between = np.diff(values[first]) / np.diff(x) / unit
         axes.plot(self.scenery["field.points"], field / unit, color=ORANGE, zorder=3)
-        axes.plot(_thinned(x[1:] + x[:-1]) / 2, _thinned(between), ".", color="#999999", markersize=3)
+        axes.plot(
+            _thinned(x[1:] + x[:-1]) / 2, _thinned(between), ".", color="#999999", markersize=3
+        )
         if len(between) > 10:  # Near neighbours give wild slopes.
             low, high = np.percentile(between, [5, 95])
             low, high = min(low, field.min() / unit), max(high, field.max() / unit)
@@ -82,7 +88,9 @@ class Scene:
     def _map(self, axes: Axes) -> None:
         self._contours(axes, *self._surface())
         axes.plot(*self.points[self.path].T, color=ORANGE, linewidth=1.2)
-        axes.plot(*self.points[self.path[-1]], "*", color=ORANGE, markersize=13, mec="white", zorder=5)
+        axes.plot(
+            *self.points[self.path[-1]], "*", color=ORANGE, markersize=13, mec="white", zorder=5
+        )
         self._dots(axes, self.points)
         if len(self.centres):
             few = _spread_out(self.centres, self.points, 12)

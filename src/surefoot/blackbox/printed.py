@@ -5,7 +5,8 @@ import re
 from surefoot.base.errors import InputError
 
 _NUMBER = re.compile(
-    r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?(?!\.?\d)|(?:nan|inf(?:inity)?)\b)", re.I
+    r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?(?!\.?\d)|(?:nan|inf(?:inity)?)\b)",
+    re.I,
 )
 _DECIMAL_COMMA = re.compile(r"(?<![\d.,])(0|\d+(?!,\d{3}(?!\d))),(\d+)(?![\d.,])")
 _COLOUR = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")

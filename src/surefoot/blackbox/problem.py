@@ -31,7 +31,9 @@ class Problem:
         name = str(method).lower()
         require(name in METHODS, "method", method, f"be one of {', '.join(METHODS)}", "auto")
         if config is not None and (name == "auto" or not isinstance(config, EGLConfig)):
-            raise InputError("config must be a surefoot.EGLConfig, and is for 'egl' and 'igl' only.")
+            raise InputError(
+                "config must be a surefoot.EGLConfig, and is for 'egl' and 'igl' only."
+            )
         config = None if name == "auto" else config or EGLConfig()
         return cls(space, name, whole_number("seed", seed, least=0), bool(noisy), config)
 
@@ -47,7 +49,9 @@ class Problem:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         check_names(saved["config"] or {}, EGLConfig.names(), where="The saved config")
         config = saved["config"] and EGLConfig(**saved["config"])
-        return cls.of(Space(**saved["space"]), saved["method"], saved["seed"], saved["noisy"], config)
+        return cls.of(
+            Space(**saved["space"]), saved["method"], saved["seed"], saved["noisy"], config
+        )
 
     def _searches(self) -> Method:
         if not self.space.dim:

@@ -49,21 +49,27 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             found = self._common.calculate(study)
         return {name: d for name, d in found.items() if hasattr(d, "low") and not d.single()}
 
-    def sample_relative(self, study: Any, trial: Any, search_space: dict[str, Any]) -> dict[str, Any]:
+    def sample_relative(
+        self, study: Any, trial: Any, search_space: dict[str, Any]
+    ) -> dict[str, Any]:
         if not search_space:
             return {}
         with self._lock:
             if search_space != self._space:
                 self._begin(study, search_space)
             (x,) = self._optimizer.ask()
-            chosen = {n: _value(d, v) for (n, d), v in zip(self._space.items(), x.tolist(), strict=True)}
+            chosen = {
+                n: _value(d, v) for (n, d), v in zip(self._space.items(), x.tolist(), strict=True)
+            }
             self._asked[trial.number] = x, chosen
         return chosen
 
     def sample_independent(self, study: Any, trial: Any, name: str, distribution: Any) -> Any:
         return self._independent.sample_independent(study, trial, name, distribution)
 
-    def after_trial(self, study: Any, trial: Any, state: Any, values: Sequence[float] | None) -> None:
+    def after_trial(
+        self, study: Any, trial: Any, state: Any, values: Sequence[float] | None
+    ) -> None:
         self._independent.after_trial(study, trial, state, values)
         value = _signed(study, values[0]) if state == _COMPLETE and values else math.nan
         with self._lock:
@@ -98,7 +104,10 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             log=[d.log for d in each],
             # Processes that share a study begin at different trials, and must not ask alike.
             **self._options
-            | {"seed": self._options["seed"] + len(trials), "noisy": self._options["noisy"] or mixed},
+            | {
+                "seed": self._options["seed"] + len(trials),
+                "noisy": self._options["noisy"] or mixed,
+            },
         )
         for trial in trials:
             if trial.state == _COMPLETE:

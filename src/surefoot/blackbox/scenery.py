@@ -27,7 +27,9 @@ def save_scenery(run: Path, ledger: Ledger, extra: int, evaluate: Evaluate) -> N
         points = _grid(space.near_low, space.near_high, extra)
         trials = [ledger.unasked(x) for x in space.to_x(points)]
         waiting, values = iter(trials), dict[int, float]()
-        evaluate(lambda _: next(waiting, None), lambda trial, got: values.update({id(trial): got.value}))
+        evaluate(
+            lambda _: next(waiting, None), lambda trial, got: values.update({id(trial): got.value})
+        )
         arrays |= {"grid.points": points, "grid.values": np.array([values[id(t)] for t in trials])}
     write_checkpoint(run / SCENERY, Checkpoint(arrays, {"kind": "scenery"}))
 

@@ -5,7 +5,7 @@ and in which order.
 """
 
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -34,7 +34,7 @@ class Answer(NamedTuple):
     points: np.ndarray
     values: np.ndarray
     """Infinite for a failure. With constraints, they include a penalty."""
-    residuals: list[np.ndarray | None]
+    residuals: Sequence[np.ndarray | None]
 
 
 Search = Generator[Request | Rest, Answer, Returned]

@@ -25,17 +25,29 @@ class Space:
         self.lower, self.upper = lower, upper = _read_bounds(bounds, start)
         self.integer, self.log = _mask("integer", integer, lower), _mask("log", log, lower)
         _refuse(lower > upper, "bounds[{}]=({}, {}) must go from low to high.", lower, upper)
-        _refuse(self.log & (lower <= 0), "Variable {} is log-scaled, so its lower bound, {}, must be above 0.", lower)
+        _refuse(
+            self.log & (lower <= 0),
+            "Variable {} is log-scaled, so its lower bound, {}, must be above 0.",
+            lower,
+        )
         least = np.where(self.integer, np.ceil(lower), lower)
         most = np.where(self.integer, np.floor(upper), upper)
-        _refuse(least > most, "Variable {} is an integer, and there is none from {} to {}.", lower, upper)
+        _refuse(
+            least > most,
+            "Variable {} is an integer, and there is none from {} to {}.",
+            lower,
+            upper,
+        )
         self._least, self._most, self._logs = least, most, bool(self.log.any())
         self._rounds = bool(self.integer.any())
 
         margin = 0.499 * (self.integer & (least < most))  # So that the ends get a whole share.
         low, high = self._warped(least - margin), self._warped(most + margin)
         if start is None:
-            _refuse(~np.isfinite(low) | ~np.isfinite(high), "Variable {} lacks a bound, so x0 is needed.")
+            _refuse(
+                ~np.isfinite(low) | ~np.isfinite(high),
+                "Variable {} lacks a bound, so x0 is needed.",
+            )
             start = self._tidy(self._unwarped(low / 2 + high / 2))
         _refuse(~np.isfinite(start), "x0[{}]={} must be finite.", start)
         outside = (start < lower) | (start > upper)
@@ -104,7 +116,9 @@ class Space:
     def check_within(self, x: np.ndarray) -> None:
         _refuse(~np.isfinite(x), "A point's variable {} is {}. It must be finite.", x)
         outside = (x < self.lower) | (x > self.upper)
-        _refuse(outside, "A point's variable {} is {}, outside {} to {}.", x, self.lower, self.upper)
+        _refuse(
+            outside, "A point's variable {} is {}, outside {} to {}.", x, self.lower, self.upper
+        )
         _refuse(self.integer & (x % 1 != 0), "A point's variable {} is {}, not an integer.", x)
 
     def to_json(self) -> dict[str, Any]:

@@ -47,7 +47,9 @@ def from_table(table: Mapping[str, Any]) -> dict[str, Variable]:
 
 def to_space(variables: Mapping[str, Variable], x0: Sequence[float] | None) -> Space:
     if wrong := [name for name in variables if not (name.isidentifier() and name.isascii())]:
-        raise InputError(f"The name {wrong[0]!r} must have only letters, digits and _, as in rate_1.")
+        raise InputError(
+            f"The name {wrong[0]!r} must have only letters, digits and _, as in rate_1."
+        )
     if x0 is not None and len(x0) != len(variables):
         raise InputError(f"--x0 has {len(x0)} numbers, and there are {len(variables)} variables.")
     starts = []

@@ -16,7 +16,9 @@ from surefoot.blackbox.space import Space
 from surefoot.runs.folder import read_record
 
 
-def read_warm_start(given: Any, space: Space, objective: Objective) -> list[tuple[np.ndarray, Outcome]]:
+def read_warm_start(
+    given: Any, space: Space, objective: Objective
+) -> list[tuple[np.ndarray, Outcome]]:
     """Those that lie in `space`, which may have been narrowed, under today's constraints."""
     if given is None:
         return []

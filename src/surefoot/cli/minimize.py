@@ -85,14 +85,18 @@ class Minimize(Command):
         if not named and self.x0:
             named = variables.from_words([":"], len(self.x0))
         if not named:
-            raise InputError("There are no variables. Give --bounds, such as --bounds a=0:1 b=-5:5.")
+            raise InputError(
+                "There are no variables. Give --bounds, such as --bounds a=0:1 b=-5:5."
+            )
         egl = file.pop("egl", {}) | keywords(self.egl)
         unset = {k: v for k, v in file.items() if getattr(self, k) is getattr(Minimize, k)}
         flags = dataclasses.replace(self, **unset)
 
         space = variables.to_space(named, self.x0)
         job = Job(
-            problem=Problem.of(space, flags.method or "auto", flags.seed or 0, flags.noisy, _egl(egl)),
+            problem=Problem.of(
+                space, flags.method or "auto", flags.seed or 0, flags.noisy, _egl(egl)
+            ),
             fun=flags._fun(),
             budget=flags.budget,
             constraints=self.constraint,
@@ -112,7 +116,9 @@ class Minimize(Command):
 
         if is_code_name(self.objective) and ("{" not in self.objective) and not self.template:
             if self.pattern or self.timeout or self.residuals:
-                raise InputError("pattern, residuals and timeout are for a command, not a function.")
+                raise InputError(
+                    "pattern, residuals and timeout are for a command, not a function."
+                )
             return self.objective
         try:
             words = shlex.split(self.objective) or [""]
@@ -126,7 +132,13 @@ class Minimize(Command):
 
 def _read_file(path: Path | None) -> dict[str, Any]:
     file = read_config_file(path, [*_IN_FILE.split(), "bounds", "egl"]) if path else {}
-    for name, kind in {"bounds": dict, "egl": dict, "noisy": bool, "residuals": bool, "pattern": str}.items():
+    for name, kind in {
+        "bounds": dict,
+        "egl": dict,
+        "noisy": bool,
+        "residuals": bool,
+        "pattern": str,
+    }.items():
         if not isinstance(file.get(name, kind()), kind):
             words = {dict: f"a table: [{name}]", bool: "true or false", str: "text"}[kind]
             raise InputError(f"{name}={file[name]!r} in {path} must be {words}.")

@@ -50,7 +50,8 @@ def minimized(summary: dict[str, Any]) -> Output:
     lines = [
         f"{summary['message']} {summary['nfev']:,} evaluations{failed}.",
         "Value: none" if value is None else f"Value: {value:.10g}{error}",
-        table(rows[:20]) + f"\nand {len(rows) - 20:,} more; --json lists them all" * (len(rows) > 20),
+        table(rows[:20])
+        + f"\nand {len(rows) - 20:,} more; --json lists them all" * (len(rows) > 20),
     ]
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
 

@@ -38,7 +38,9 @@ PRESETS = {
     "navigation": Preset(160, _PLANE | {"kl_weight": 2, "gae_lambda": 0.5, "max_kl": 0.2}),
     "corners": Preset(84, _PLANE | {"tasks": 8, "kl_weight": 0.5, "gamma": 0.95}),
     "cheetah-direction": Preset(1248, _LOCOMOTION),
-    "cheetah-velocity": Preset(1248, _LOCOMOTION | {"tasks": 8, "episodes": 5, "min_log_std": -1.5}),
+    "cheetah-velocity": Preset(
+        1248, _LOCOMOTION | {"tasks": 8, "episodes": 5, "min_log_std": -1.5}
+    ),
     "ant-direction": Preset(748, _LOCOMOTION | _ANT | {"meta_sgd_speed": 3}),
 }
 _BY_ID = {FAMILIES[name]: preset for name, preset in PRESETS.items()}

@@ -7,8 +7,8 @@ import numpy as np
 from surefoot.blackbox.auto.curvature import curvature
 from surefoot.blackbox.auto.differences import vary_each
 from surefoot.blackbox.auto.survey import Survey
-from surefoot.blackbox.search import Context, Field, Point, Search, Status, evaluate, length
 from surefoot.blackbox.auto.tune import T
+from surefoot.blackbox.search import Context, Field, Point, Search, Status, evaluate, length
 
 
 class Descent:
@@ -21,6 +21,7 @@ class Descent:
         self._bend = survey.spread or 1.0
         """The curvature met on recent steps."""
         self._central = False
+        self._each, self._least_width = np.arange(context.space.dim), 1e4 * context.space.grain
         self._gradient = np.zeros(context.space.dim)
 
     def run(self, evaluations: float) -> Search[None]:
@@ -33,7 +34,7 @@ class Descent:
             direction = -self.curvature.times(gradient * free) * free
             size, slope = length(direction), float(gradient @ direction)
             error = self._precision.error(here.value)
-            if self.curvature.steps and -slope <= error and self._central or not slope < 0:
+            if (self.curvature.steps and -slope <= error and self._central) or not slope < 0:
                 self.converged = slope <= 0
                 return
             lag = here.value - context.shared.best.value
@@ -70,8 +71,8 @@ class Descent:
         space, (at, value, _) = self._space, self.point
         self._precision.observe([value])
         balanced = 2 * math.sqrt(self._precision.error(value) / self._bend)
-        width = np.maximum(min(balanced * (10 if self._central else 1), 0.05), 1e4 * space.grain)
-        each = np.arange(space.dim)
+        width = np.maximum(min(balanced * (10 if self._central else 1), 0.05), self._least_width)
+        each = self._each
         if self._central:
             ahead, behind = space.clip(at + width), space.clip(at - width)
             both, _ = yield from vary_each(at, np.tile(each, 2), np.concatenate([ahead, behind]))

@@ -12,7 +12,8 @@ def vary_each(
     at: np.ndarray, variables: np.ndarray, values: np.ndarray
 ) -> Search[tuple[np.ndarray, list[np.ndarray | None]]]:
     """The objective and its residuals at `at` with each of `variables` in turn set to its value."""
-    found, residuals = [], []
+    found: list[np.ndarray] = []
+    residuals: list[np.ndarray | None] = []
     size = max(MAX_NUMBERS // len(at), 16)
     for first in range(0, len(variables), size):
         some = variables[first : first + size]
@@ -21,4 +22,4 @@ def vary_each(
         answer = yield Request(points)
         found.append(answer.values)
         residuals += answer.residuals
-    return np.concatenate(found), residuals
+    return found[0] if len(found) == 1 else np.concatenate(found), residuals

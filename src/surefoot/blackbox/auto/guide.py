@@ -7,9 +7,9 @@ import numpy as np
 
 from surefoot.blackbox.auto.quadratic import Quadratic, agreement, coefficients, fit
 from surefoot.blackbox.auto.region import Region
-from surefoot.blackbox.auto.shapes import Full
-from surefoot.blackbox.search import Context, Search, evaluate, length
+from surefoot.blackbox.auto.shapes import Full, eigen
 from surefoot.blackbox.auto.tune import T
+from surefoot.blackbox.search import Context, Search, evaluate, length
 
 
 def guide_for(context: Context, region: Region) -> "Guide | None":
@@ -45,7 +45,7 @@ class Guide:
             return
         self._model, self._wait, self._pause = model, self._every, 1
         self._context.shared.field = model.field
-        bends, axes = np.linalg.eigh(model.hessian)
+        bends, axes = eigen(model.hessian)
         bends = np.abs(bends)
         bends = np.maximum(bends, 1e-6 * bends.max() + 1e-300)
         yield from self._step(-axes @ (model.slope @ axes / bends), float(values.min()))
@@ -53,7 +53,9 @@ class Guide:
 
     def _fit(self) -> Quadratic | None:
         region = self._region
-        points, values = (np.concatenate(each)[-self._window :] for each in zip(*self._batches, strict=True))
+        points, values = (
+            np.concatenate(each)[-self._window :] for each in zip(*self._batches, strict=True)
+        )
         if not (sound := np.isfinite(values)).all():
             points, values = points[sound], values[sound]
         if len(values) < self._needed:

@@ -12,8 +12,8 @@ from surefoot.blackbox.auto.regions import explore
 from surefoot.blackbox.auto.scan import Scan
 from surefoot.blackbox.auto.shapes import Full
 from surefoot.blackbox.auto.survey import Survey, survey
-from surefoot.blackbox.search import Context, Point, Rest, Search, begin, evaluate
 from surefoot.blackbox.auto.tune import T
+from surefoot.blackbox.search import Context, Point, Rest, Search, begin, evaluate
 
 
 def local_searches(context: Context) -> Search[None]:

@@ -28,13 +28,19 @@ class _Rates:
         self.size = (mass + 2) / (dim + mass + 5)
         self.damping = 1 + 2 * max(math.sqrt((mass - 1) / (dim + 1)) - 1, 0) + self.size
         self.one = one = speed * 2 / ((dim + 1.3) ** 2 + mass)
-        self.many = many = min(1 - one, speed * 2 * (mass + 1 / mass - 1.75) / ((dim + 2) ** 2 + mass))
-        against = min(1 + one / many, 1 + 2 * bad_mass / (mass + 2), (1 - one - many) / (dim * many) * speed)
+        self.many = many = min(
+            1 - one, speed * 2 * (mass + 1 / mass - 1.75) / ((dim + 2) ** 2 + mass)
+        )
+        against = min(
+            1 + one / many, 1 + 2 * bad_mass / (mass + 2), (1 - one - many) / (dim * many) * speed
+        )
         self.mean = np.concatenate([good / good.sum(), 0 * bad])
         self.good = many * self.mean
         self.bad = many * dim * np.concatenate([0 * good, -against * bad / bad.sum()])
         self.keep = 1 - one - many * (1 - against)
-        self.path_gain, self.size_gain = (math.sqrt(c * (2 - c) * mass) for c in (self.path, self.size))
+        self.path_gain, self.size_gain = (
+            math.sqrt(c * (2 - c) * mass) for c in (self.path, self.size)
+        )
         self.expected = math.sqrt(dim) * (1 - 1 / (4 * dim) + 1 / (21 * dim**2))
         self.refresh_every = int(1 / (2 * dim * (one + many)))
 
@@ -61,7 +67,9 @@ class Region:
     def is_degenerate(self) -> bool:
         """Too small, too large or too thin for floating point."""
         shape = self.shape
-        return not self._grain < self.size * shape.longest < 1e30 or shape.longest > 1e7 * shape.shortest
+        return not (
+            self._grain < self.size * shape.longest < 1e30 and shape.longest < 1e7 * shape.shortest
+        )
 
     def sample(self) -> np.ndarray:
         white = self._rng.standard_normal((self.population, self._dim))
@@ -103,7 +111,9 @@ class Region:
         beyond = points - self._space.clip(points)
         if np.count_nonzero(beyond):
             ordered = np.sort(values[np.isfinite(values)])
-            spread = ordered[3 * len(ordered) // 4] - ordered[len(ordered) // 4] if len(ordered) else 0
+            spread = (
+                ordered[3 * len(ordered) // 4] - ordered[len(ordered) // 4] if len(ordered) else 0
+            )
             distance = (beyond * beyond) @ (1 / self.shape.variances) / (self.size**2 * self._dim)
             values = values + (spread + 1e-300) * distance
             return np.lexsort((distance, values))

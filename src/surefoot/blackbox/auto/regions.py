@@ -9,8 +9,8 @@ import numpy as np
 from surefoot.blackbox.auto.guide import guide_for
 from surefoot.blackbox.auto.region import Region, default_population
 from surefoot.blackbox.auto.shapes import sphere
-from surefoot.blackbox.search import Answer, Context, Point, Request, Search, Status
 from surefoot.blackbox.auto.tune import T
+from surefoot.blackbox.search import Answer, Context, Request, Search, Status
 
 FIRST_SIZE = 0.4
 

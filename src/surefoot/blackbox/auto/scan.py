@@ -9,8 +9,8 @@ import numpy as np
 
 from surefoot.blackbox.auto.differences import vary_each
 from surefoot.blackbox.auto.survey import Survey
-from surefoot.blackbox.search import Context, Point, Search, Status, evaluate
 from surefoot.blackbox.auto.tune import T
+from surefoot.blackbox.search import Context, Point, Search, Status, evaluate
 
 MAX_NUMBERS = 300_000
 """In the table of all variables' points."""

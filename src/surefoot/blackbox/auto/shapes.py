@@ -1,6 +1,7 @@
 """The shape of a region: a full covariance for few variables, and a diagonal one for many."""
 
 import numpy as np
+from scipy.linalg.lapack import dsyevd
 
 MAX_FULL = 100
 
@@ -32,7 +33,7 @@ class Full:
         self.refresh()
 
     def refresh(self) -> None:
-        values, vectors = np.linalg.eigh(self.covariance)
+        values, vectors = eigen(self.covariance)
         axes = np.sqrt(np.maximum(values, 1e-18 * values[-1]))
         self.shortest, self.longest = axes.item(0), axes.item(-1)
         self.root, self.inverse_root = (vectors * axes) @ vectors.T, (vectors / axes) @ vectors.T
@@ -61,6 +62,11 @@ class Diagonal:
     def refresh(self) -> None:
         self._axes = np.sqrt(self.variances)
         self.shortest, self.longest = float(self._axes.min()), float(self._axes.max())
+
+
+def eigen(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """As `np.linalg.eigh`, whose checks take longer than a small matrix does."""
+    return dsyevd(symmetric)[:2]
 
 
 def sphere(dim: int) -> Full | Diagonal:

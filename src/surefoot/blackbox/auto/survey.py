@@ -1,7 +1,6 @@
 """A first look, in four evaluations: is the function noisy, rounded, or a sum over variables?"""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np

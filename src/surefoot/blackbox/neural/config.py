@@ -79,7 +79,13 @@ class EGLConfig:
         convert_fields(self)
         check_ranges(self, _RANGES)
         widths, rule = self.hidden_sizes, "hold one or more widths from 1 to 4,096"
-        require(bool(widths) and 1 <= min(widths) <= max(widths) <= 4096, "hidden_sizes", widths, rule, (48, 48))
+        require(
+            bool(widths) and 1 <= min(widths) <= max(widths) <= 4096,
+            "hidden_sizes",
+            widths,
+            rule,
+            (48, 48),
+        )
 
 
 _PAPER: dict[str, Any] = {

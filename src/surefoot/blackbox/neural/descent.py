@@ -107,7 +107,9 @@ class NeuralDescent:
     def _explore(self) -> np.ndarray:
         config = self._config
         if config.exploration == "cone":
-            return self._around(exploration.cone(self._rng, config.batch, self._gradient, config.cone))
+            return self._around(
+                exploration.cone(self._rng, config.batch, self._gradient, config.cone)
+            )
         if config.exploration == "random":
             return self._around(exploration.cube(self._rng, config.batch, len(self.iterate)))
         return self._ball()
@@ -127,9 +129,13 @@ class NeuralDescent:
             "mean_gradient": self._mean_gradient,
         }
         if not self.model.recipe.explicit:
-            figures["prediction"] = self.normalizer.invert(self.model.value(self.iterate[None])).item()
+            figures["prediction"] = self.normalizer.invert(
+                self.model.value(self.iterate[None])
+            ).item()
         slope = _per_unit(self._gradient, self.iterate, self.region, self.normalizer)
-        return Status(self.region.point(self.iterate), float(self.region.half.min()), slope, figures)
+        return Status(
+            self.region.point(self.iterate), float(self.region.half.min()), slope, figures
+        )
 
     def _field(self, region: TrustRegion, normalizer: Normalizer, network: object) -> Field:
         def gradient(points: np.ndarray) -> np.ndarray:

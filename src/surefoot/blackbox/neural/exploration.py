@@ -12,7 +12,9 @@ def ball(rng: np.random.Generator, count: int, dim: int) -> np.ndarray:
     return rng.random((count, 1)) * _unit(rng.standard_normal((count, dim)))
 
 
-def cone(rng: np.random.Generator, count: int, gradient: np.ndarray, narrowing: float) -> np.ndarray:
+def cone(
+    rng: np.random.Generator, count: int, gradient: np.ndarray, narrowing: float
+) -> np.ndarray:
     """Half in a ball, and half within π / `narrowing` of downhill."""
     dim, downhill = len(gradient), count - count // 2
     if dim == 1:

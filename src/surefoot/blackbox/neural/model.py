@@ -34,7 +34,9 @@ class Minibatch(NamedTuple):
 
 
 class Model:
-    def __init__(self, config: EGLConfig, dim: int, explicit: bool, rng: np.random.Generator) -> None:
+    def __init__(
+        self, config: EGLConfig, dim: int, explicit: bool, rng: np.random.Generator
+    ) -> None:
         spline = config.network == "spline"
         self._config, self._rng = config, rng
         self.recipe = Recipe(explicit, spline, config.loss == "huber", config.second_order)
@@ -50,7 +52,9 @@ class Model:
         blank = jax.eval_shape(_adam(self.recipe).init, self._initial)
         self._moments = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), blank)
 
-    def fit(self, free: np.ndarray, targets: np.ndarray, blocks: np.ndarray, radius: float) -> float:
+    def fit(
+        self, free: np.ndarray, targets: np.ndarray, blocks: np.ndarray, radius: float
+    ) -> float:
         """Passes over the replay in minibatches. Returns the last one's loss."""
         config, rng, count = self._config, self._rng, len(targets)
         size = min(self._size, count)

@@ -16,7 +16,10 @@ class Normalizer:
         count, cut = len(ordered), int(0.1 * len(ordered) + 0.5)
         if self.kind == "none" or not count or ordered[0] == ordered[-1]:
             return
-        low, high = ordered[max(cut - 1, 0) if self.kind == "log" else cut], ordered[count - cut - 1]
+        low, high = (
+            ordered[max(cut - 1, 0) if self.kind == "log" else cut],
+            ordered[count - cut - 1],
+        )
         low, high = (low, high) if low < high else (ordered[0], ordered[-1])
         rate, self._fresh = 1.0 if self._fresh else RATE, False
         if self.kind == "log":  # It averages the slope and the offset of the map.

@@ -14,11 +14,15 @@ class Replay:
 
     def add(self, points: np.ndarray, values: np.ndarray) -> None:
         for first in range(0, len(values), self._size):
-            self._blocks.append((points[first : first + self._size], values[first : first + self._size]))
+            self._blocks.append(
+                (points[first : first + self._size], values[first : first + self._size])
+            )
 
     def keep_within(self, region: TrustRegion) -> None:
         """A point moved to the region's edge with its old value would be false data."""
-        blocks = [(p[inside], v[inside]) for p, v in self._blocks if (inside := region.holds(p)).any()]
+        blocks = [
+            (p[inside], v[inside]) for p, v in self._blocks if (inside := region.holds(p)).any()
+        ]
         self._blocks = deque(blocks, self._blocks.maxlen)
 
     def contents(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
