@@ -8,11 +8,12 @@ import surefoot
 from surefoot.cli.main import COMMANDS
 
 ROOT = Path(__file__).parents[1]
+LEARNERS = sorted(path for path in (ROOT / "examples").glob("*.py") if "ray" not in path.name)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=lambda p: p.name)
-def test_an_example_runs_and_beats_random_actions(example, capsys):
+@pytest.mark.parametrize("example", LEARNERS, ids=lambda p: p.name)
+def test_an_example_runs_and_beats_its_baseline(example, capsys):
     runpy.run_path(str(example), run_name="__main__")
     ours, random = map(
         float, re.search(r"return (\S+), against (\S+)", capsys.readouterr().out).groups()
@@ -31,7 +32,7 @@ def test_the_manual_names_every_setting_command_and_public_name():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     names = [
         *surefoot.PPOConfig.names(),
-        *surefoot.MetaConfig.names(),
+        *surefoot.MetaConfig.names(), *surefoot.EGLConfig.names(),
         *surefoot.__all__,
         *COMMANDS,
     ]

@@ -76,6 +76,10 @@ def losses(cluster):
 
 
 def lost_cluster(cluster):
+    example = Path(HERE).parents[1] / "examples" / "ray_executor.py"
+    printed = subprocess.check_output([sys.executable, example, cluster.address], text=True)
+    assert float(printed.splitlines()[-1].split()[0]) < 1e-6
+
     with socket.socket() as silent:  # A port of our own on which nothing listens.
         silent.bind(("127.0.0.1", 0))
         wrong = f"127.0.0.1:{silent.getsockname()[1]}"

@@ -1,0 +1,118 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from surefoot.cli.main import run
+
+
+def script(body, name="simulate"):
+    Path(name).write_text(f"#!/bin/sh\n{body}\n")
+    Path(name).chmod(0o755)
+    return f"./{name}"
+
+
+def logged():
+    return [json.loads(line) for line in Path("run/evaluations.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture
+def minimize(capfd):
+    def call(*arguments):
+        assert run(["minimize", "--json", "--out", "run", *map(str, arguments)]) == 0
+        return json.loads(capfd.readouterr().out)
+
+    return call
+
+
+def test_a_function_with_negative_bounds_and_a_resume(minimize, capfd):
+    found = minimize("scipy.optimize:rosen", "--bounds", "-2:2", "--dim", 2, "--x0", -1.2, 1, "--budget", 9)
+    assert (found["nfev"], logged()[0]["x"]) == (9, [-1.2, 1])
+    assert run(["resume", "run", "--budget", "300", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["x"] == pytest.approx([1, 1], abs=1e-4)
+    assert len(logged()) == 300
+
+
+def test_named_variables_from_a_file_reach_keywords_and_flags_win(minimize):
+    Path("model.py").write_text("def cost(rate, n):\n    print(rate)\n    return len(range(n)) + abs(rate - 0.5)\n")
+    toml = 'budget = 5\nTarget = 2.01\n[bounds]\nn = "2:9:int"\nrate = {low = 0.01, high = 9, log = true}\n'
+    Path("search.toml").write_text(toml)
+    found = minimize("model.py:cost", "--bounds", "search.toml", "--budget", 400)
+    assert (found["stopped_by"], found["names"], found["x"][0]) == ("target", ["n", "rate"], 2)
+
+
+def test_a_program_gets_arguments_and_a_template_in_a_folder_of_its_own(minimize):
+    program = script("""awk -v a="$1" '{ printf "loss %.6g\\ndone 1\\n", (a - 1)^2 + (a - $2)^2 }' in.txt""")
+    Path("in.txt.tmpl").write_bytes(b"b {b} {other} \xe9\r\n")
+    flags = "--bounds a=-3:3 b=-3:3 --budget 120 --workers 2 --template in.txt.tmpl".split()  # noqa: SIM905
+    found = minimize(*flags, "--pattern", r"loss (\S+)", "--", program, "{a}", "; touch owned")
+    assert found["x"] == pytest.approx([1, 1], abs=0.02)
+    row = logged()[7]
+    folder = Path("run", row["note"])
+    assert (folder / "in.txt").read_bytes() == f"b {row['x'][1]} {{other}} \xe9\r\n".encode("latin-1")
+    assert "done" in (folder / "stdout.txt").read_text()
+    assert not list(Path().rglob("owned"))
+
+
+def test_a_program_that_fails_hangs_or_prints_nothing_counts_as_failed(minimize):
+    program = script("case $1 in 1) echo 0; echo '<b>' >&2; exit 4;; 2) sleep 600;; 3) ;; *) echo $1;; esac")
+    found = minimize(f"{program} {{n}}", "--bounds", "n=1:5:int", "--timeout", 1)
+    assert (found["x"], found["nfev"], found["failures"]) == ([4], 5, 3)
+    notes = {row["x"][0]: row["note"] for row in logged()}
+    assert "exited with 4.\n<b>" in notes[1]
+    assert "stopped after 1 s" in notes[2]
+    assert "no number" in notes[3]
+
+
+def test_if_the_first_ones_all_fail_it_shows_why(capfd):
+    line = [script("echo 'no licence' >&2; exit 1") + " {a}", "--bounds", "a=0:1", "--out", "run"]
+    assert run(["minimize", *line]) == 1
+    assert "no licence" in capfd.readouterr().err
+    assert len(logged()) == 10
+    script("echo $1")
+    assert run(["resume", "run", "--budget", "40"]) == 0
+    assert min(row["value"] for row in logged()[10:]) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("builtins:sum", "no variables"),
+        ("builtins:sum --bounds a=2:1", "a=(2.0, 1.0) must go from low to high"),
+        ("builtins:sum --bounds 0:1 --x0 5", "The start of x0=5.0 must be within"),
+        ("builtins:sum --bounds 0:1 --budget 0", "budget=0"),
+        ("builtins:sum --bounds 0:1 --method egl --egl bacth=3", "Did you mean batch"),
+        ("nothing.py:f --bounds 0:1", "There is no file"),
+        ("--bounds a=0:1 -- ./absent {a}", "neither a program"),
+        ("--bounds rate=0:1 -- echo {rte}", "never gets rate"),
+        ("--bounds a=0:1 --pattern ( -- echo {a}", "not a regular expression"),
+    ],
+)
+def test_bad_input_exits_2_and_makes_no_run(line, message, capfd):
+    assert run(["minimize", *line.split()]) == 2
+    assert message in capfd.readouterr().err
+    assert not Path("runs").exists()
+
+
+@pytest.mark.slow
+def test_no_signal_loses_or_repeats_an_evaluation():
+    program = script(f"echo $1 $2 >> '{Path.cwd()}/calls'; sleep 0.02; echo $1 $2")
+    line = ["minimize", f"{program} {{a}} {{b}}", "--bounds", "a=-1:2", "b=-3:1", "--residuals"]
+    line += ["--budget", "200", "--workers", "3", "--out", "run"]
+    for number, code in ((signal.SIGKILL, -9), (signal.SIGINT, 130), (signal.SIGTERM, 143)):
+        goal = 30 + (len(logged()) if Path("run").exists() else 0)
+        with subprocess.Popen([sys.executable, "-m", "surefoot", *line]) as process:
+            while not (Path("calls").exists() and Path("calls").read_text().count("\n") > goal):
+                assert process.poll() is None
+                time.sleep(0.005)
+            os.kill(process.pid, number)
+            assert process.wait(60) == code
+        line = ["resume", "run"]
+    assert run(line) == 0
+    assert len({tuple(row["order"][::2]) for row in logged()}) == len(logged()) == 200
+    assert Path("calls").read_text().count("\n") <= 200 + 3 * 3
