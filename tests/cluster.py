@@ -24,6 +24,7 @@ class LoopbackCluster(contextlib.ExitStack):
             "HOME": str(self.home),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_worker_niceness": "0",  # Or a test beside this one would starve the workers.
             "RAY_health_check_initial_delay_ms": "0",
             "RAY_health_check_period_ms": "500",
             "RAY_gcs_rpc_server_reconnect_timeout_s": "5",

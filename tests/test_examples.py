@@ -32,7 +32,8 @@ def test_the_manual_names_every_setting_command_and_public_name():
     manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     names = [
         *surefoot.PPOConfig.names(),
-        *surefoot.MetaConfig.names(), *surefoot.EGLConfig.names(),
+        *surefoot.MetaConfig.names(),
+        *surefoot.EGLConfig.names(),
         *surefoot.__all__,
         *COMMANDS,
     ]

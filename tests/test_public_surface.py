@@ -15,13 +15,16 @@ FIXTURES = Path(__file__).with_name("fixtures")
 
 
 def test_the_public_names():
-    names = "PPO Adapter CompiledEnv EGLConfig MetaConfig Optimizer Outcome PPOConfig Policy SurefootError"
-    names += " adapt evaluate export import_sb3 load meta_train minimize report resume train"
+    names = "PPO Adapter CompiledEnv EGLConfig MetaConfig Optimizer Outcome PPOConfig Policy"
+    names += " SurefootError adapt evaluate export import_sb3 load meta_train minimize report"
+    names += " resume train"
     assert surefoot.__all__ == names.split()
     assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
 
 
-@pytest.mark.parametrize("saved", sorted(FIXTURES.glob("format-*/*/expected.json")), ids=lambda path: path.parent.name)
+@pytest.mark.parametrize(
+    "saved", sorted(FIXTURES.glob("format-*/*/expected.json")), ids=lambda path: path.parent.name
+)
 def test_a_saved_run_still_loads_resumes_and_reports(saved):
     """`expected.json` has what the release that wrote the run predicted, and logged next."""
     shutil.copytree(saved.parent, "run")

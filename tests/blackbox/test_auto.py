@@ -47,13 +47,17 @@ def test_it_finds_the_minimum(fun, dim, budget):
     assert surefoot.minimize(fun, bounds=box(dim), budget=budget, target=1e-8).fun <= 1e-8
 
 
-@pytest.mark.parametrize(("size", "offset", "gain"), [(1e-6, 0, 1e12), (1e5, 3e6, 1e-12), (1, -40, 1)])
+@pytest.mark.parametrize(
+    ("size", "offset", "gain"), [(1e-6, 0, 1e12), (1e5, 3e6, 1e-12), (1, -40, 1)]
+)
 @pytest.mark.parametrize("fun", [ellipsoid, rastrigin, rosen])
 def test_no_origin_or_scale_is_assumed(fun, size, offset, gain):
     def moved(x):
         return gain * (fun((x - offset) / size) + 7)
 
-    result = surefoot.minimize(moved, bounds=[(offset - 5 * size, offset + 5 * size)] * 5, budget=1500)
+    result = surefoot.minimize(
+        moved, bounds=[(offset - 5 * size, offset + 5 * size)] * 5, budget=1500
+    )
     assert fun((result.x - offset) / size) < 1e-7
 
 
@@ -82,7 +86,9 @@ def test_the_rounding_of_values_is_read_from_their_digits(seen, value, error):
 def test_thousands_of_variables_need_no_matrix():
     aim = np.linspace(-2, 2, 3000)
     tracemalloc.start()
-    result = surefoot.minimize(lambda x: (x - aim) @ (x - aim) + (x - aim).sum() ** 2, bounds=box(3000), budget=9100)
+    result = surefoot.minimize(
+        lambda x: (x - aim) @ (x - aim) + (x - aim).sum() ** 2, bounds=box(3000), budget=9100
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert result.fun < 1e-3 * aim @ aim
@@ -91,7 +97,9 @@ def test_thousands_of_variables_need_no_matrix():
 
 def test_noise_gives_a_recommendation_that_was_evaluated_afresh():
     rng = np.random.default_rng(0)
-    result = surefoot.minimize(lambda x: (x - 1) @ (x - 1) + rng.normal(), bounds=box(3), budget=2000, noisy=True)
+    result = surefoot.minimize(
+        lambda x: (x - 1) @ (x - 1) + rng.normal(), bounds=box(3), budget=2000, noisy=True
+    )
     assert (result.nfev, result.reevaluations) == (2000, 100)
     np.testing.assert_array_equal(result.x_iters[-100:], np.tile(result.x, (100, 1)))
     assert result.fun == pytest.approx(result.func_vals[-100:].mean())
@@ -109,7 +117,9 @@ def test_residuals_take_no_more_than_twice_least_squares(bounds):
         calls.append(p)
         return p[0] * np.exp(-p[1] * time) + p[2] - data
 
-    theirs = optimize.least_squares(residuals, [1, 0.5, 0], bounds=np.transpose(bounds or [(-np.inf, np.inf)] * 3))
+    theirs = optimize.least_squares(
+        residuals, [1, 0.5, 0], bounds=np.transpose(bounds or [(-np.inf, np.inf)] * 3)
+    )
     ours = surefoot.minimize(residuals, [1, 0.5, 0], bounds, 2 * len(calls))
     assert ours.fun <= 2 * theirs.cost * (1 + 1e-6)
     np.testing.assert_array_equal(ours.residuals, residuals(ours.x))
@@ -140,7 +150,9 @@ def test_integer_log_and_fixed_variables():
     def cost(x):
         return (x[0] - 7.3) ** 2 + (np.log10(x[1]) + 6) ** 2 + (x[2] - x[3]) ** 2
 
-    result = surefoot.minimize(cost, None, [(-20, 20), (1e-9, 10), (0.3, 0.3), (0, 1)], 600, integer=[0], log=[1])
+    result = surefoot.minimize(
+        cost, None, [(-20, 20), (1e-9, 10), (0.3, 0.3), (0, 1)], 600, integer=[0], log=[1]
+    )
     np.testing.assert_allclose(result.x, [7, 1e-6, 0.3, 0.3], rtol=1e-3)
     assert not (result.x_iters[:, 0] % 1).any()
     assert set(result.x_iters[:, 2]) == {0.3}
@@ -180,7 +192,9 @@ def test_the_regions_rates_are_the_tutorials():
 @pytest.mark.parametrize("shape", [lambda: Full(np.eye(4)), lambda: Diagonal(np.ones(4))])
 def test_a_region_takes_the_shape_of_the_inverse_hessian(shape):
     weights = np.logspace(0, 6, 4)
-    region = Region(Space(np.zeros(4), None), np.random.default_rng(0), np.ones(4), 1.0, shape(), 10)
+    region = Region(
+        Space(np.zeros(4), None), np.random.default_rng(0), np.ones(4), 1.0, shape(), 10
+    )
     for _ in range(200):
         points = region.sample()
         region.update(points, points**2 @ weights)

@@ -58,7 +58,9 @@ def test_the_generator_is_private_and_seed_0_is_a_seed():
 
 
 def test_auto_starts_without_jax():
-    code = "import sys, surefoot; surefoot.minimize(sum, [1], budget=9); print('jax' in sys.modules)"
+    code = (
+        "import sys, surefoot; surefoot.minimize(sum, [1], budget=9); print('jax' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
@@ -73,7 +75,10 @@ def test_the_reasons_to_stop():
     result = surefoot.minimize(rosen, bounds=BOX, target=0.5)
     assert result.func_vals[-1] <= 0.5 < result.func_vals[:-1].min()
     assert surefoot.minimize(rosen, bounds=BOX, callback=lambda r: r.nfev == 12).nfev == 12
-    assert surefoot.minimize(rosen, bounds=BOX, budget=1e9, max_seconds=0.05).stopped_by == "max_seconds"
+    assert (
+        surefoot.minimize(rosen, bounds=BOX, budget=1e9, max_seconds=0.05).stopped_by
+        == "max_seconds"
+    )
     result = surefoot.minimize(rosen, bounds=[(-1, 1)] * 2, integer=True)
     assert (result.stopped_by, result.nfev, result.fun) == ("exhausted", 9, 0)
     assert surefoot.minimize(sum, bounds=[(3, 3)]).nfev == 1
@@ -130,7 +135,9 @@ def test_an_exception_passes_through_with_all_that_was_evaluated():
     assert result.nfev == 200
     assert not {x.tobytes() for x in earlier.x_iters} & {x.tobytes() for x in again.points}
 
-    assert surefoot.minimize(Counted(fail_at=30), bounds=BOX, budget=99, on_error="fail").failures == 1
+    assert (
+        surefoot.minimize(Counted(fail_at=30), bounds=BOX, budget=99, on_error="fail").failures == 1
+    )
     with pytest.raises(surefoot.SurefootError, match=r"(?s)first 10 .*ZeroDivisionError"):
         surefoot.minimize(lambda x: 1 / 0, bounds=BOX, on_error="fail")
 
@@ -149,7 +156,9 @@ def test_evaluations_in_flight_are_kept_when_one_raises():
 
 def test_a_warm_start_begins_at_its_best_point():
     points = np.array([[9, 9, 9], [1.001, 1, 1], [0, 1, 0]])
-    result = surefoot.minimize(rosen, bounds=BOX, budget=60, warm_start=(points, rosen(points.T)), out="run")
+    result = surefoot.minimize(
+        rosen, bounds=BOX, budget=60, warm_start=(points, rosen(points.T)), out="run"
+    )
     assert result.fun < 1e-6 < surefoot.minimize(rosen, bounds=BOX, budget=60).fun
     assert surefoot.minimize(rosen, bounds=BOX, budget=1, warm_start="run").fun == result.fun
     assert surefoot.resume("run", budget=70, progress=False).nfev == 70
@@ -196,7 +205,11 @@ def test_a_damaged_log_or_a_lower_budget_changes_nothing():
 
 @pytest.mark.parametrize(
     ("dim", "method", "extra", "title"),
-    [(1, "igl", 0, "The learned function"), (2, "auto", 0, "The learned gradient"), (2, "auto", 30, "extra evaluations")],
+    [
+        (1, "igl", 0, "The learned function"),
+        (2, "auto", 0, "The learned gradient"),
+        (2, "auto", 30, "extra evaluations"),
+    ],
 )
 def test_the_report_draws_the_function_within_the_budget(dim, method, extra, title):
     fun = Counted(lambda x: np.sin(3 * x.sum()) + x @ x)
@@ -253,7 +266,10 @@ def test_it_is_a_scipy_method():
 def test_it_is_an_optuna_sampler():
     def objective(trial):
         rate = trial.suggest_float("rate", 1e-6, 1, log=True)
-        layers, drop = trial.suggest_int("layers", 2, 20, step=2), trial.suggest_float("drop", 0, 1, step=0.1)
+        layers, drop = (
+            trial.suggest_int("layers", 2, 20, step=2),
+            trial.suggest_float("drop", 0, 1, step=0.1),
+        )
         if trial.number == 9:
             raise optuna.TrialPruned
         return -((np.log10(rate) + 4) ** 2) - (layers - 14) ** 2 - (drop - 0.3) ** 2
@@ -265,7 +281,9 @@ def test_it_is_an_optuna_sampler():
     assert study.best_params == pytest.approx({"rate": 1e-4, "layers": 14, "drop": 0.3}, rel=0.02)
 
     def mixed(trial):
-        return (trial.suggest_categorical("kind", ["a", "b"]) == "a") + trial.suggest_float("x", -1, 3) ** 2
+        return (trial.suggest_categorical("kind", ["a", "b"]) == "a") + trial.suggest_float(
+            "x", -1, 3
+        ) ** 2
 
     study = optuna.create_study(sampler=surefoot.OptunaSampler())
     study.optimize(mixed, n_trials=60)

@@ -66,12 +66,17 @@ def test_the_spline_interpolates_and_only_touched_knots_learn(rng):
     spline = Spline.create(rng, 2, (8,), 2)
     found = spline.embed(np.array([[-1, 0.125]], np.float32))[0]
     tables = spline.tables
-    np.testing.assert_allclose(found, [tables[0, 0], 0.75 * tables[1, 11] + 0.25 * tables[1, 12]], atol=1e-5)
+    np.testing.assert_allclose(
+        found, [tables[0, 0], 0.75 * tables[1, 11] + 0.25 * tables[1, 12]], atol=1e-5
+    )
 
     model = Model(surefoot.EGLConfig(network="spline", passes=2, replay=4), 3, True, rng)
     before, free = model.network, rng.uniform(0.01, 0.09, (24, 3))
     model.fit(free, free.sum(axis=1), np.array([24]), 0.1)
-    assert np.flatnonzero((model.network.tables != before.tables).any(axis=(0, 2))).tolist() == [10, 11]
+    assert np.flatnonzero((model.network.tables != before.tables).any(axis=(0, 2))).tolist() == [
+        10,
+        11,
+    ]
     model.reset()
     assert same(model.network, before)
     assert not any(np.any(leaf) for leaf in jax.tree.leaves(model._moments))
@@ -80,7 +85,9 @@ def test_the_spline_interpolates_and_only_touched_knots_learn(rng):
 def test_a_restart_squeezes_around_the_best_point_and_drops_what_is_outside(rng):
     space = Space(None, BOX)
     shared = Shared(space, False, Point(np.zeros(3), np.inf), np.zeros(3))
-    search = NeuralDescent(Context(shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True)
+    search = NeuralDescent(
+        Context(shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True
+    )
     best = np.array([0.9, 0.2, -0.1])
     search._learn(Answer(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), []))
     shared.best, radius = Point(best, 0.0), search.radius
@@ -110,7 +117,9 @@ def test_the_regions_edge_has_a_finite_coordinate():
 def test_normalisers_worked_by_hand(kind, expected, scale):
     normalizer, values = Normalizer(kind), scale * np.array([1.0, 9, 26])
     normalizer.update(scale * np.array([*range(1, 11), np.inf]))
-    np.testing.assert_allclose(normalizer(values), np.multiply(expected, scale if kind == "none" else 1))
+    np.testing.assert_allclose(
+        normalizer(values), np.multiply(expected, scale if kind == "none" else 1)
+    )
     np.testing.assert_allclose(normalizer.invert(normalizer(values)), values)
 
 
@@ -123,7 +132,10 @@ def test_the_log_normaliser_averages_slope_and_offset_from_any_batch_size():
 
 
 def test_exploration_fills_a_ball_evenly_in_radius_and_a_cone_downhill(rng):
-    assert stats.kstest(np.linalg.norm(exploration.ball(rng, 2000, 5), axis=1), "uniform").pvalue > 0.01
+    assert (
+        stats.kstest(np.linalg.norm(exploration.ball(rng, 2000, 5), axis=1), "uniform").pvalue
+        > 0.01
+    )
     cone = exploration.cone(rng, 2000, np.array([0, 3.0, 0]), 4)[1000:]
     angles = np.arccos(-cone[:, 1] / np.linalg.norm(cone, axis=1))
     assert np.pi / 4.1 < angles.max() <= np.pi / 4

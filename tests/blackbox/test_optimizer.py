@@ -27,7 +27,9 @@ def test_any_batch_size_converges(count):
 
 def test_one_at_a_time_is_minimize():
     ours = work(surefoot.Optimizer([0, 1, 0], BOX, seed=3), 300, 1)
-    np.testing.assert_array_equal(ours.x_iters, surefoot.minimize(rosen, [0, 1, 0], BOX, 300, seed=3).x_iters)
+    np.testing.assert_array_equal(
+        ours.x_iters, surefoot.minimize(rosen, [0, 1, 0], BOX, 300, seed=3).x_iters
+    )
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=12), st.booleans())
@@ -48,11 +50,13 @@ def test_any_order_of_asks_and_tells_is_saved_and_goes_on_alike(moves, noisy):
 
 
 def test_a_neural_method_is_saved_with_all_of_its_state():
-    optimizer = surefoot.Optimizer(bounds=BOX, method="egl")
+    optimizer = surefoot.Optimizer(bounds=BOX, method="egl", config=surefoot.EGLConfig(patience=0, least_iterations=2))
     assert work(optimizer, 30, 17).restarts
     optimizer.ask(5)
     optimizer.save("saved")
-    np.testing.assert_array_equal(work(surefoot.Optimizer.load("saved"), 9, 9).x_iters, work(optimizer, 9, 9).x_iters)
+    np.testing.assert_array_equal(
+        work(surefoot.Optimizer.load("saved"), 9, 9).x_iters, work(optimizer, 9, 9).x_iters
+    )
 
 
 def test_points_past_the_journals_limit_are_asked_for_again(monkeypatch):

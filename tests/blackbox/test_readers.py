@@ -11,7 +11,10 @@ from surefoot.blackbox.variables import Variable, from_table, from_words, to_spa
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 
 
-@given(FINITE, st.sampled_from(["{}", "step 3\r\nloss2 = {}\r\n\r\n", "50%\r\x1b[1m{}\x1b[0m", "f: {} m"]))
+@given(
+    FINITE,
+    st.sampled_from(["{}", "step 3\r\nloss2 = {}\r\n\r\n", "50%\r\x1b[1m{}\x1b[0m", "f: {} m"]),
+)
 def test_any_number_is_read_back(value, layout):
     for text in (repr(value), f"{value:.17E}".replace("E", "D")):
         assert read_printed(layout.format(text), None, False) == [value]
@@ -32,7 +35,9 @@ def test_printed_values(text, pattern, many, expected):
     assert read_printed(text, compile_pattern(pattern), many) == expected
 
 
-@pytest.mark.parametrize("text", ["", "3\ndone", "1,234", "epoch 3 loss 4", "information", "v1.2.3"])
+@pytest.mark.parametrize(
+    "text", ["", "3\ndone", "1,234", "epoch 3 loss 4", "information", "v1.2.3"]
+)
 def test_what_is_not_one_number_fails(text):
     with pytest.raises(ValueError, match="it printed"):
         read_printed(text, None, False)

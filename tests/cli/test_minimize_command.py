@@ -31,7 +31,9 @@ def minimize(capfd):
 
 
 def test_a_function_with_negative_bounds_and_a_resume(minimize, capfd):
-    found = minimize("scipy.optimize:rosen", "--bounds", "-2:2", "--dim", 2, "--x0", -1.2, 1, "--budget", 9)
+    found = minimize(
+        "scipy.optimize:rosen", "--bounds", "-2:2", "--dim", 2, "--x0", -1.2, 1, "--budget", 9
+    )
     assert (found["nfev"], logged()[0]["x"]) == (9, [-1.2, 1])
     assert run(["resume", "run", "--budget", "300", "--json"]) == 0
     assert json.loads(capfd.readouterr().out)["x"] == pytest.approx([1, 1], abs=1e-4)
@@ -39,28 +41,37 @@ def test_a_function_with_negative_bounds_and_a_resume(minimize, capfd):
 
 
 def test_named_variables_from_a_file_reach_keywords_and_flags_win(minimize):
-    Path("model.py").write_text("def cost(rate, n):\n    print(rate)\n    return len(range(n)) + abs(rate - 0.5)\n")
-    toml = 'budget = 5\nTarget = 2.01\n[bounds]\nn = "2:9:int"\nrate = {low = 0.01, high = 9, log = true}\n'
+    Path("model.py").write_text(
+        "def cost(rate, n):\n    print(rate)\n    return len(range(n)) + abs(rate - 0.5)\n"
+    )
+    toml = 'budget = 5\nTarget = 2.01\n[bounds]\nn = "2:9:int"\n'
+    toml += 'rate = {low = 0.01, high = 9, log = true}\n'
     Path("search.toml").write_text(toml)
     found = minimize("model.py:cost", "--bounds", "search.toml", "--budget", 400)
     assert (found["stopped_by"], found["names"], found["x"][0]) == ("target", ["n", "rate"], 2)
 
 
 def test_a_program_gets_arguments_and_a_template_in_a_folder_of_its_own(minimize):
-    program = script("""awk -v a="$1" '{ printf "loss %.6g\\ndone 1\\n", (a - 1)^2 + (a - $2)^2 }' in.txt""")
+    program = script(
+        """awk -v a="$1" '{ printf "loss %.6g\\ndone 1\\n", (a - 1)^2 + (a - $2)^2 }' in.txt"""
+    )
     Path("in.txt.tmpl").write_bytes(b"b {b} {other} \xe9\r\n")
     flags = "--bounds a=-3:3 b=-3:3 --budget 120 --workers 2 --template in.txt.tmpl".split()  # noqa: SIM905
     found = minimize(*flags, "--pattern", r"loss (\S+)", "--", program, "{a}", "; touch owned")
     assert found["x"] == pytest.approx([1, 1], abs=0.02)
     row = logged()[7]
     folder = Path("run", row["note"])
-    assert (folder / "in.txt").read_bytes() == f"b {row['x'][1]} {{other}} \xe9\r\n".encode("latin-1")
+    assert (folder / "in.txt").read_bytes() == f"b {row['x'][1]} {{other}} \xe9\r\n".encode(
+        "latin-1"
+    )
     assert "done" in (folder / "stdout.txt").read_text()
     assert not list(Path().rglob("owned"))
 
 
 def test_a_program_that_fails_hangs_or_prints_nothing_counts_as_failed(minimize):
-    program = script("case $1 in 1) echo 0; echo '<b>' >&2; exit 4;; 2) sleep 600;; 3) ;; *) echo $1;; esac")
+    program = script(
+        "case $1 in 1) echo 0; echo '<b>' >&2; exit 4;; 2) sleep 600;; 3) ;; *) echo $1;; esac"
+    )
     found = minimize(f"{program} {{n}}", "--bounds", "n=1:5:int", "--timeout", 1)
     assert (found["x"], found["nfev"], found["failures"]) == ([4], 5, 3)
     notes = {row["x"][0]: row["note"] for row in logged()}

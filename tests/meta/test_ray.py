@@ -16,7 +16,9 @@ def isolation():
     prefix = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if shutil.which("unshare") and not subprocess.run([*prefix, "true"], check=False).returncode:
         return prefix
-    warnings.warn("No network namespace can be made here; Ray only binds to loopback.", stacklevel=1)
+    warnings.warn(
+        "No network namespace can be made here; Ray only binds to loopback.", stacklevel=1
+    )
     return []
 
 

@@ -161,11 +161,11 @@ class _Lane:
         self.context.shared.spent += 1
         self.context.spent += 1
         self._got.append(trial)
-        if trial.request is self._request:
+        if (request := trial.request) is self._request:
             self._out -= 1
             self._fresh += 1
             if self._fresh >= self._needed:
-                self._conclude(trial.request)
+                self._conclude(request)  # type: ignore[arg-type]
 
     def _conclude(self, request: Request) -> None:
         if request.more is None and len(self._got) == 1:

@@ -31,10 +31,11 @@ def open_evaluator(job: Job, objective: Objective, stack: contextlib.ExitStack) 
         return lambda *both: evaluators.in_batches(objective, size, *both)
     if job.executor is None and job.width == 1:
         return lambda *both: evaluators.one_by_one(objective, *both)
-    width, evaluate = min(job.width, job.budget), objective
+    width = min(job.width, job.budget)
+    evaluate: Any = objective
     if job.executor is None and not isinstance(job.fun, Command):
         sources = source_files(job.fun, *job.constraints)
-        evaluate = stack.enter_context(evaluators.processes(objective, width, sources))  # type: ignore[arg-type]
+        evaluate = stack.enter_context(evaluators.processes(objective, width, sources))
     executor = job.executor or stack.enter_context(evaluators.threads(width))
     return lambda *both: evaluators.side_by_side(evaluate, executor, width, *both)
 

@@ -36,9 +36,9 @@ def outcome_of(value: Any, slack: Any = None) -> Outcome:
 
 def _numbers(value: Any, source: str) -> np.ndarray:
     try:
-        if value is not None and not isinstance(value, str | bytes) and not np.iscomplexobj(value):
-            if (numbers := np.array(value, float).ravel()).size:
-                return numbers
+        real = value is not None and not isinstance(value, str | bytes) and np.isrealobj(value)
+        if real and (numbers := np.array(value, float).ravel()).size:
+            return numbers
     except OverflowError:
         return np.array([np.inf])
     except (TypeError, ValueError):

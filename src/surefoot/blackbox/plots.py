@@ -120,7 +120,7 @@ class Scene:
             few = _spread_out(points, points, 80)
             ranks = np.unique(values[few], return_inverse=True)[1]
             with contextlib.suppress(RuntimeError, ValueError):  # The points lie on a line.
-                axes.tricontourf(*points[few].T, ranks, 12, cmap="Blues", alpha=0.6)
+                axes.tricontourf(points[few, 0], points[few, 1], ranks, 12, cmap="Blues", alpha=0.6)
 
     def _dots(self, axes: Axes, points: np.ndarray) -> None:
         axes.plot(*_thinned(points).T, ".", color="#333333", markersize=1.5, alpha=0.6)

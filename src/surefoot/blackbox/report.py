@@ -98,7 +98,8 @@ def _paint(runs: Comparison, metric: str, axes: Axes) -> None:
 def _add_search(page: Page, name: str, run: Run) -> None:
     space = Space(**run.record["space"])
     names = run.record["names"] or [f"x{index}" for index in range(len(space.x0))]
-    points, values, path, failures, best, answer = [], [], [], [], None, None
+    values: list[float] = []
+    points, path, failures, best, answer = [], [], [], None, None
     for entry in read_log(run.path, len(names)):
         if entry.outcome.value == np.inf:
             failures.append(entry.outcome.note or "The value was not finite.")
@@ -119,9 +120,9 @@ def _add_search(page: Page, name: str, run: Run) -> None:
     page.table(["Variable", "Result", "Start", "Low", "High"], rows[:MAX_VARIABLES_SHOWN])
     if space.dim in (1, 2):
         stops = [row for row in read_rows(run.path / METRICS) if "gradient" in row]
-        learned = (np.array([row[key] for row in stops]) for key in ("centre", "gradient"))
+        centres, slopes = (np.array([row[key] for row in stops]) for key in ("centre", "gradient"))
         samples = space.to_unit(np.array(points)), np.array(values), np.array(path)
-        scene = Scene(space, names, *samples, *learned, read_scenery(run.path))  # type: ignore[call-arg]
+        scene = Scene(space, names, *samples, centres, slopes, read_scenery(run.path))
         page.drawings(scene.drawings(), large=True, square=space.dim == 2)
 
 

@@ -26,6 +26,9 @@ class OptunaSampler(optuna.samplers.BaseSampler):
             By default Optuna's TPE.
     """
 
+    _study: str | None
+    _space: dict[str, Any]
+
     def __init__(
         self,
         seed: int = 0,
@@ -90,7 +93,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         self._lock, self._study = threading.Lock(), None
-        self._space: dict[str, Any] = {}
+        self._space = {}
         self._asked: dict[int, Any] = {}
 
     def _begin(self, study: Any, space: dict[str, Any]) -> None:
@@ -100,14 +103,12 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         mixed = any(hasattr(d, "choices") for trial in trials for d in trial.distributions.values())
         self._optimizer = Optimizer(
             bounds=[(_place(d, d.low), _place(d, d.high)) for d in each],
+            # Processes that share a study begin at different trials, and must not ask alike.
+            seed=self._options["seed"] + len(trials),
+            method=self._options["method"],
             integer=[d.step is not None for d in each],
             log=[d.log for d in each],
-            # Processes that share a study begin at different trials, and must not ask alike.
-            **self._options
-            | {
-                "seed": self._options["seed"] + len(trials),
-                "noisy": self._options["noisy"] or mixed,
-            },
+            noisy=self._options["noisy"] or mixed,
         )
         for trial in trials:
             if trial.state == _COMPLETE:

@@ -8,8 +8,6 @@ from collections import deque
 
 import numpy as np
 
-from surefoot.blackbox.auto.tune import T
-
 MAX_DENSE = 100
 
 
@@ -31,7 +29,7 @@ class Dense:
         weight[1] += product / 2
         cross = (weight[:, None] * scaled - mapped)[:, :, None] * scaled
         self._parts = self._parts + cross + cross.transpose(0, 2, 1)
-        self._guess = max(self._guess, T.inflate * (step @ step) / product)
+        self._guess = max(self._guess, (step @ step) / product)
         self.matrix = self._guess * self._parts[0] + self._parts[1]
         self.steps += 1
 

@@ -7,8 +7,11 @@ import numpy as np
 from surefoot.blackbox.auto.curvature import curvature
 from surefoot.blackbox.auto.differences import vary_each
 from surefoot.blackbox.auto.survey import Survey
-from surefoot.blackbox.auto.tune import T
 from surefoot.blackbox.search import Context, Field, Point, Search, Status, evaluate, length
+
+EVALUATIONS = 100
+"""The most that one descent takes, for each variable."""
+FIRST_STEP = 0.4
 
 
 class Descent:
@@ -24,48 +27,48 @@ class Descent:
         self._each, self._least_width = np.arange(context.space.dim), 1e4 * context.space.grain
         self._gradient = np.zeros(context.space.dim)
 
-    def run(self, evaluations: float) -> Search[None]:
+    def run(self) -> Search[None]:
+        """Until it converges, proves hopeless or rough, or has spent its evaluations."""
         context, space = self._context, self._space
-        context.phase, context.status, end = "descent", self._status, context.spent + evaluations
-        gradient, hopeless, misses = (yield from self._differentiate()), 0, 0.0
+        context.phase, context.status = "descent", self._status
+        end, hopeless, misses = context.spent + EVALUATIONS * space.dim, 0, 0.0
+        gradient = yield from self._differentiate()
         while context.spent < end:
-            here, self._gradient = self.point, gradient
+            here, self._gradient, informed = self.point, gradient, self.curvature.steps > 0
             free = np.where(gradient > 0, here.at > space.low, here.at < space.high)
             direction = -self.curvature.times(gradient * free) * free
-            size, slope = length(direction), float(gradient @ direction)
-            error = self._precision.error(here.value)
-            if (self.curvature.steps and -slope <= error and self._central) or not slope < 0:
-                self.converged = slope <= 0
+            promise, error = -float(gradient @ direction), self._precision.error(here.value)
+            # It may have all but reached a minimum that is not the best one.
+            lags = informed and promise < 0.01 * (here.value - context.shared.best.value)
+            hopeless = hopeless + 1 if lags else 0
+            settled = informed and self._central and promise <= error
+            if hopeless >= 2 or settled or not 0 < promise < math.inf:
+                self.converged = promise >= 0
                 return
-            lag = here.value - context.shared.best.value
-            hopeless = hopeless + 1 if self.curvature.steps and -slope < T.quit * lag else 0
-            if hopeless >= 2:  # It has all but reached a minimum that is not the best.
-                self.converged = True
-                return
-            reach = T.first * math.sqrt(space.dim)
-            share = min(1.0, 2 * reach / size) if self.curvature.steps else reach / size
-            there = yield from self._line_search(share * direction, share * slope)
-            step = there.at - here.at
-            distance = length(step)
-            misses = 0.7 * misses + 0.3 * (here.value - there.value < -T.miss * slope)
-            if misses > T.rough and self.curvature.steps > 3:
-                self.point = there
-                return
-            if here.value - there.value <= 2 * error or distance < T.tiny:
-                if self._central:
-                    self.point, self.converged = there, -slope <= 100 * error
-                    return
-                self.point, self._central = there, True
-                gradient = yield from self._differentiate()
-                continue
 
-            self.point, self.steps = there, [*self.steps[-4:], step]
-            gradient = yield from self._differentiate()
-            change = (gradient - self._gradient) * free
-            if (product := float(step @ change)) > 1e-12 * distance * length(change):
-                self.curvature.update(step, change)
-                context.shared.field = self._field
-                self._bend = max(float(change @ change) / product, self._bend / 2)
+            reach = FIRST_STEP * math.sqrt(space.dim) / (length(direction) or 1.0)
+            share = min(1.0, 2 * reach) if informed else reach
+            self.point = yield from self._line_search(share * direction, -share * promise)
+            step, gain = self.point.at - here.at, here.value - self.point.value
+            misses = 0.7 * misses + 0.3 * (gain < 0.01 * promise)
+            if misses > 0.6 and self.curvature.steps > 3:  # The slopes are those of ripples.
+                return
+            if gain > 2 * error and length(step) > 1e-9:
+                gradient = yield from self._differentiate()
+                self._learn(step, (gradient - self._gradient) * free)
+            elif self._central:
+                self.converged = promise <= 100 * error
+                return
+            else:
+                self._central = True
+                gradient = yield from self._differentiate()
+
+    def _learn(self, step: np.ndarray, change: np.ndarray) -> None:
+        self.steps = [*self.steps[-4:], step]
+        if (product := float(step @ change)) > 1e-12 * length(step) * length(change):
+            self.curvature.update(step, change)
+            self._bend = max(float(change @ change) / product, self._bend / 2)
+            self._context.shared.field = self._field
 
     def _differentiate(self) -> Search[np.ndarray]:
         space, (at, value, _) = self._space, self.point
@@ -108,11 +111,11 @@ class Descent:
                 continue
             gains += 1
             if gains > 1 and math.isfinite(long[1]):
-                share = vertex_of(short, (best_share, best.value), long)
+                share = _vertex_of(short, (best_share, best.value), long)
             else:
                 ratio = _vertex(slope * best_share, best.value - start.value)
-                share = min(best_share * min(ratio, T.reach), (best_share + long[0]) / 2)
-            if gains >= T.tries or not abs(share - best_share) > T.accurate * best_share:
+                share = min(best_share * min(ratio, 10), (best_share + long[0]) / 2)
+            if gains >= 6 or not abs(share - best_share) > 0.3 * best_share:
                 break
         return best
 
@@ -130,7 +133,7 @@ def _vertex(slope: float, change: float) -> float:
     return -slope / (2 * (change - slope)) if change > slope else math.inf
 
 
-def vertex_of(*points: tuple[float, float]) -> float:
+def _vertex_of(*points: tuple[float, float]) -> float:
     """The same for the parabola through three points, of which the middle one is lowest."""
     (a, fa), (b, fb), (c, fc) = points
     left, right = (b - a) * (fc - fb), (c - b) * (fa - fb)

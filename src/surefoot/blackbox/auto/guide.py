@@ -8,19 +8,23 @@ import numpy as np
 from surefoot.blackbox.auto.quadratic import Quadratic, agreement, coefficients, fit
 from surefoot.blackbox.auto.region import Region
 from surefoot.blackbox.auto.shapes import Full, eigen
-from surefoot.blackbox.auto.tune import T
 from surefoot.blackbox.search import Context, Search, evaluate, length
+
+MAX_VARIABLES = 20
+"""A fit takes time as the sixth power of the variables."""
+GATE = 0.8
+"""The rank correlation with a fresh batch from which the field is trusted."""
 
 
 def guide_for(context: Context, region: Region) -> "Guide | None":
-    return Guide(context, region) if context.space.dim <= T.model_dim else None
+    return Guide(context, region) if context.space.dim <= MAX_VARIABLES else None
 
 
 class Guide:
     def __init__(self, context: Context, region: Region) -> None:
         self._context, self._region = context, region
         self._needed = coefficients(context.space.dim)
-        self._window = max(round(T.window * self._needed), region.population)
+        self._window = max(2 * self._needed, region.population)
         self._batches: deque[tuple[np.ndarray, np.ndarray]] = deque(
             maxlen=self._window // region.population + 1
         )
@@ -39,7 +43,7 @@ class Guide:
             self._wait = 0 if self._model else self._back_off()
             return
         predicted = self._model.values(self._context.space.evaluated(points))
-        model = self._fit() if agreement(predicted, values) >= T.gate else None
+        model = self._fit() if agreement(predicted, values) >= GATE else None
         if model is None:
             self._model, self._wait = None, self._back_off()
             return
@@ -73,13 +77,13 @@ class Guide:
         if point.value < to_beat:
             region.centre = point.at
             if distance < radius / 2:
-                region.size *= T.shrink
+                region.size *= 0.7
 
     def _warp(self, bends: np.ndarray, axes: np.ndarray) -> None:
         """Stretch the region a little along directions of low curvature, at the same volume."""
         logs = np.log(bends)
         logs = np.minimum(np.maximum(logs - logs.sum() / len(logs), -2), 2)
-        root = self._shape.root @ (axes * np.exp(-T.warp * (logs - logs.sum() / len(logs))))
+        root = self._shape.root @ (axes * np.exp(-0.15 * (logs - logs.sum() / len(logs))))
         self._shape.stretch(root)
 
     def _back_off(self) -> int:

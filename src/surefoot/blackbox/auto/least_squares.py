@@ -14,9 +14,9 @@ from surefoot.blackbox.search import Context, Point, Search, Status, evaluate, l
 
 
 class LeastSquares:
-    def __init__(self, context: Context, start: Point, radius: float = 1.0) -> None:
-        self.point, self.converged = start, False
-        self._context, self._space, self._radius = context, context.space, radius
+    def __init__(self, context: Context, start: Point) -> None:
+        self.point = start
+        self._context, self._space, self._radius = context, context.space, 1.0
         self._jacobian = np.zeros((len(self._residuals), self._space.dim))
         self._width = 0.0
 
@@ -31,7 +31,6 @@ class LeastSquares:
             promised, distance = here.value - float(expected @ expected), length(step)
             if not (promised > 1e-14 * here.value and np.any(np.abs(step) > space.grain)):
                 if fresh:
-                    self.converged = True
                     return
                 fresh = yield from self._differentiate()
                 continue

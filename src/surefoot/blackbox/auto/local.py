@@ -12,7 +12,6 @@ from surefoot.blackbox.auto.regions import explore
 from surefoot.blackbox.auto.scan import Scan
 from surefoot.blackbox.auto.shapes import Full
 from surefoot.blackbox.auto.survey import Survey, survey
-from surefoot.blackbox.auto.tune import T
 from surefoot.blackbox.search import Context, Point, Rest, Search, begin, evaluate
 
 
@@ -30,7 +29,7 @@ def local_searches(context: Context) -> Search[None]:
     if not found.smooth:
         return
     if found.separable and space.boxed:
-        yield from Scan(context, shared.best, found).run(patience=T.scan_rounds)
+        yield from Scan(context, shared.best, found).run()
         start = shared.best
 
     descent = yield from _descend_and_finish(context, start, found)
@@ -40,7 +39,7 @@ def local_searches(context: Context) -> Search[None]:
         pays = leads and 2 * sum(converged) >= len(converged)
         start = yield from _next_start(context, 0.5 if pays else 0.15)
         descent = Descent(context, start, found)
-        yield from descent.run(T.limit * space.dim)
+        yield from descent.run()
         best, converged = min(best, descent.point.value), [*converged[-99:], descent.converged]
 
 
@@ -66,7 +65,7 @@ def _fit_residuals(context: Context, start: Point) -> Search[None]:
 def _descend_and_finish(context: Context, start: Point, found: Survey) -> Search[Descent]:
     """If the descent does not converge, a region takes over, in the shape that it learned."""
     space, descent = context.space, Descent(context, start, found)
-    yield from descent.run(T.limit * space.dim)
+    yield from descent.run()
     matrix = descent.curvature.matrix
     if not descent.converged and descent.curvature.steps >= 4 and matrix is not None:
         values, vectors = np.linalg.eigh(matrix)

@@ -9,7 +9,6 @@ import numpy as np
 from surefoot.blackbox.auto.guide import guide_for
 from surefoot.blackbox.auto.region import Region, default_population
 from surefoot.blackbox.auto.shapes import sphere
-from surefoot.blackbox.auto.tune import T
 from surefoot.blackbox.search import Answer, Context, Request, Search, Status
 
 FIRST_SIZE = 0.4
@@ -22,14 +21,14 @@ def largest_population(dim: int) -> int:
 def restarting_regions(context: Context) -> Search[None]:
     """Each has twice the samples of the last, and so sees past finer ripples (IPOP-CMA-ES)."""
     space, shared = context.space, context.shared
-    population = round(T.pop0 * default_population(space.dim))
-    centre = shared.best.at if T.from_best else shared.start
+    population = default_population(space.dim)
+    centre = shared.start
     while True:
-        region = Region(space, context.rng, centre, T.sigma, sphere(space.dim), population)
+        region = Region(space, context.rng, centre, FIRST_SIZE, sphere(space.dim), population)
         yield from explore(context, region)
         shared.restarts += 1
         centre = space.anywhere(context.rng) if shared.hint is None else shared.hint.at
-        shared.hint, population = None, min(T.grow * population, largest_population(space.dim))
+        shared.hint, population = None, min(2 * population, largest_population(space.dim))
 
 
 def explore(context: Context, region: Region) -> Search[None]:
@@ -61,7 +60,7 @@ class _Watch:
         self._shared, self._region = context.shared, region
         dim, population = context.space.dim, region.population
         self._lows: deque[float] = deque(maxlen=10 + 30 * dim // population)
-        self._patience = T.stall + T.stall * dim**1.5 / population
+        self._patience = 100 + 100 * dim**1.5 / population
         self._lowest, self._idle = math.inf, 0
 
     def is_over(self, lowest: float) -> bool:
@@ -74,7 +73,7 @@ class _Watch:
         if len(lows) < (lows.maxlen or 0) or region.batches % 4:
             return False
         span, behind = max(lows) - min(lows), self._lowest - self._shared.best.value
-        return self._idle > self._patience or not span > 1e-14 * abs(lowest) + T.behind * behind
+        return self._idle > self._patience or not span > 1e-14 * abs(lowest) + 0.003 * behind
 
 
 def _status(region: Region, last: Answer) -> Status:

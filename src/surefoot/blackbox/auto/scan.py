@@ -9,9 +9,9 @@ import numpy as np
 
 from surefoot.blackbox.auto.differences import vary_each
 from surefoot.blackbox.auto.survey import Survey
-from surefoot.blackbox.auto.tune import T
 from surefoot.blackbox.search import Context, Point, Search, Status, evaluate
 
+ROUNDS = 400
 MAX_NUMBERS = 300_000
 """In the table of all variables' points."""
 
@@ -24,25 +24,18 @@ class Scan:
         self._heights = np.zeros_like(self._places)
         """What each adds to the value at `point`."""
         self._rows = np.arange(len(start.at))
-        self.idle = 0
-        """Rounds since the last gain."""
-        self.holds = True
+        self._holds = True
         """Whether the function has kept behaving as a sum."""
 
-    @property
-    def full(self) -> bool:
-        return self._places.size > MAX_NUMBERS or self._places.shape[1] > T.scan_rounds
-
-    def run(self, patience: float) -> Search[None]:
-        """Until `patience` rounds in a row have gained nothing."""
+    def run(self) -> Search[None]:
         context, space = self._context, self._context.space
-        context.phase, context.status, self.idle = "scan", self._status, 0
+        context.phase, context.status = "scan", self._status
         while self._places.shape[1] < 3:
             (here, *_), low, high = self.point, space.near_low, space.near_high
             end, other = (low, high) if self._places.shape[1] == 1 else (high, low)
             yield from self._try(np.where(np.abs(here - end) > 1e-3, end, (here + other) / 2))
         yield from self._gather()
-        while self.holds and self.idle < patience and not self.full:
+        while self._holds and self._places.shape[1] < min(ROUNDS, MAX_NUMBERS / space.dim):
             yield from self._try(self._choose())
             yield from self._gather()
 
@@ -59,18 +52,17 @@ class Scan:
         best = self._rows, self._heights.argmin(axis=1)
         gains, old = self._heights[best], self.point
         error = self._precision.error(old.value)
-        self.idle = 0 if gains.min() < -4 * error else self.idle + 1
         if gains.min() < 0:
             new = yield from evaluate(np.where(gains < 0, self._places[best], old.at))
             surprise = abs(new.value - old.value - gains.sum())
-            self.holds = surprise <= 8 * len(gains) * error - 1e-3 * gains.sum()
+            self._holds = surprise <= 8 * len(gains) * error - 1e-3 * gains.sum()
             self.point, self._heights = new, self._heights - gains[:, None]
 
     def _choose(self) -> np.ndarray:
         places, heights, rows = self._places, self._heights, self._rows
         gaps = places[:, 1:] - places[:, :-1]
         error = 4 * self._precision.error(self.point.value)
-        roots = np.sqrt(heights + error + T.eps * np.median(heights, axis=1, keepdims=True))
+        roots = np.sqrt(heights + error + 1e-3 * np.median(heights, axis=1, keepdims=True))
         widest = (gaps / (roots[:, 1:] + roots[:, :-1])).argmax(axis=1)
         middle = places[rows, widest] + gaps[rows, widest] / 2
 
@@ -88,7 +80,7 @@ class Scan:
         left, right, shift = gaps[:, :-1][lowest], gaps[:, 1:][lowest], shifts[lowest]
         if places.shape[1] % 2 == 0:
             balancing = np.sign(right - left) * np.sqrt(left * right)
-            lopsided = np.maximum(left, right) > T.lop * np.minimum(left, right)
+            lopsided = np.maximum(left, right) > 4 * np.minimum(left, right)
             shift = np.where(lopsided & (np.abs(shift) < np.abs(balancing)), balancing, shift)
         return np.where(promising, places[:, 1:-1][lowest] + shift, middle)
 

@@ -20,9 +20,9 @@ class EGLConfig:
     """Around the iterate: a ball, half a ball and half a cone downhill, or a cube."""
     cone: float = 2.0
     """The cone's half-angle is π divided by this."""
-    radius: float = 0.1
+    radius: float = 0.2
     """Of exploration, times the square root of the number of variables."""
-    radius_shrink: float = 0.97
+    radius_shrink: float = 0.9
     """The radius is multiplied by this at each restart."""
 
     # Learning
@@ -32,7 +32,7 @@ class EGLConfig:
     """Widths of the dense network. The spline network's width is the first."""
     learning_rate: float = 3e-3
     """Adam's. The spline tables learn at 0.1."""
-    passes: int = 6
+    passes: int = 16
     """Over the replay, in each fit."""
     minibatch_size: int = 128
     """Points in each step of a fit."""
@@ -62,7 +62,7 @@ class EGLConfig:
     """It also needs more than this many since the last one."""
     trust_region: bool = True
     """A restart squeezes the region around the best point."""
-    shrink: float = 0.7
+    shrink: float = 0.9
     """What a squeeze multiplies the region's width by."""
 
     @classmethod
@@ -92,6 +92,7 @@ _PAPER: dict[str, Any] = {
     "batch": 64,
     "warm_up": 5,
     "radius": 0.1,
+    "radius_shrink": 0.97,
     "hidden_sizes": (256, 512, 512, 256),
     "learning_rate": 1e-3,
     "passes": 60,

@@ -131,10 +131,12 @@ def _fit(
     def step(index: Any, carry: Any) -> Any:
         network, moments, _ = carry
         value, gradient = jax.value_and_grad(loss)(network, jax.tree.map(lambda x: x[index], plan))
+        change: Any
+        new: Any
         change, new = _adam(recipe).update(gradient, moments)
         moved = jax.tree.map(lambda x, dx: x - rate * dx, network, change)
         if recipe.spline:  # Sparse Adam: a knot that the minibatch did not touch stays as it was.
-            keep = partial(jnp.where, (gradient.tables == 0).all(axis=-1, keepdims=True))
+            keep: Any = partial(jnp.where, (gradient.tables == 0).all(axis=-1, keepdims=True))
             moved = moved._replace(tables=network.tables - TABLE_RATE * keep(0, change.tables))
             mu = new.mu._replace(tables=keep(moments.mu.tables, new.mu.tables))
             nu = new.nu._replace(tables=keep(moments.nu.tables, new.nu.tables))
