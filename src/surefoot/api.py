@@ -14,20 +14,24 @@ if TYPE_CHECKING:
     from surefoot.envs.recipe import EnvLike
     from surefoot.ppo.agent import NetworkLike
     from surefoot.ppo.loop import Callback
-    from surefoot.ppo.policy import Policy
 
 StrPath = str | PathLike[str]
 
 
-def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = False) -> "Policy":
+def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = False) -> Any:
     """A run's latest policy, its `best` one in evaluation, or a file from `Policy.save`.
 
-    No code is run or imported, so a network of your own has to be passed again.
+    No code is run or imported, so a network of your own has to be passed again. A streaming run
+    gives a `StreamPolicy`, and always its best.
     """
     saved = read_policy(Path(path), best=best)
     if saved.notes.get("kind") == "optimizer":
         raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
     find_kind(saved.notes.get("kind"), path)
+    if saved.notes["kind"] == "stream":
+        from surefoot.streaming.policy import StreamPolicy
+
+        return StreamPolicy.from_checkpoint(saved)
     from surefoot.ppo.policy import Policy
 
     return Policy.from_checkpoint(saved, network)

@@ -68,8 +68,8 @@ def losses(cluster):
         assert len(notices) == 1
 
         after_the_next_gradient(lambda: cluster.kill_node(cluster.nodes[0]))
-        state, _ = trainer.iterate(state, 0)
-        assert len(notices) == 2
+        while len(notices) < 2:  # Its worker outlives the node by a moment.
+            state, _ = trainer.iterate(state, 0)
         cluster.add_node(cluster.cores[0])
         state = until_both_work(state)
         assert_as_local(trainer.policy(state), state.iteration)

@@ -1,7 +1,6 @@
 """Settings that users write: TOML files and KEY=VALUE pairs."""
 
 import ast
-import codecs
 import json
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any
 
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
+from surefoot.base.text import decode
 
 MAX_BYTES = 1 << 20
 
@@ -66,12 +66,7 @@ def _read_text(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, the limit for a config file. Is it the right one?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")  # What older Windows editors save.
-    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+    return decode(data)
 
 
 def _quote_line(text: str, message: str) -> str:

@@ -1,4 +1,17 @@
-"""Numbers for people to read."""
+"""Text as people save it, and numbers for them to read."""
+
+import codecs
+import re
+
+
+def decode(data: bytes) -> str:
+    """From UTF-8, UTF-16 or what older Windows editors save, with plain line ends and spaces."""
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode("utf-16" if wide else "cp1252", errors="replace")
+    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def number(value: float) -> str:

@@ -15,7 +15,7 @@ from surefoot.runs.folder import read_policy
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Command):
-    """Write a policy as one ONNX file, from raw observation to valid action."""
+    """Write a policy as one ONNX file; or a bitrate controller also as JavaScript, to FILE.mjs."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run or a policy file."""
@@ -31,7 +31,8 @@ class Export(Command):
         if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
             raise InputError(CUSTOM_NETWORK)
         error = export(api.load(self.path, best=self.best), self.file)
-        text = f"Wrote {self.file}. Largest relative error against the policy: {error:.1e}"
+        checked = self.file.suffix.lower() == ".onnx"
+        text = f"Wrote {self.file}." + f" Largest relative error against the policy: {error:.1e}" * checked
         return Output({"max_error": error, "path": str(self.file)}, text)
 
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "meta-train": "Train a policy that adapts to a new task in a few episodes.",
     "adapt": "Fit a copy of a policy to a new task, and show the gain.",
     "minimize": "Minimise a function or a program from its values alone.",
+    "stream": "Train, adapt and compare video bitrate controllers.",
     "resume": "Go on with a run from its last checkpoint.",
     "evaluate": "Play episodes with a trained policy, beside a random one.",
     "report": "Write an HTML report on one run, or compare several.",

@@ -21,7 +21,9 @@ class Origin(NamedTuple):
         if path.is_file():
             return cls(path, None)
         check_has_policy(path)
-        if read_record(path)["kind"] == KIND:
+        if (kind := read_record(path)["kind"]).startswith("stream"):
+            raise InputError(f"{path} is a bitrate controller. See surefoot stream --help.")
+        if kind == KIND:
             return cls(path, read_job_record(path))
         return cls(path, read_record(path, ["env", "network"]))
 

@@ -67,7 +67,7 @@ class Resume(Command):
             ).summary
             for run in find_runs(self.path)
         ]
-        if any("nfev" in summary for summary in summaries):
+        if any("backend" not in summary for summary in summaries):
             return each_in_turn(summaries)
         single = summaries[0]["path"] == str(self.path)
         return one_run(summaries[0]) if single else several_runs(self.path, summaries)

@@ -13,16 +13,19 @@ from surefoot.runs.intervals import mean_and_margin
 
 def one_run(summary: dict[str, Any]) -> Output:
     path = summary["path"]
+    backend = f" ({summary['backend']} backend)" if "backend" in summary else ""
     lines = [
         f"Reached {summary['steps']:,} steps in {summary['seconds']:.1f} s, of which "
-        f"{summary['compile_seconds']:.1f} s compiling ({summary['backend']} backend)."
+        f"{summary['compile_seconds']:.1f} s compiling{backend}."
     ]
     if returns := summary.get("eval_returns"):
         each = ", ".join(map(number, returns))
         lines.append(f"Return on held-out tasks, before adapting and after each update: {each}")
-    elif summary["eval_return"] is not None:
+    elif summary.get("validation_qoe") is not None:
+        lines.append(f"Best validation QoE: {number(summary['validation_qoe'])}")
+    elif summary.get("eval_return") is not None:
         lines.append(f"Evaluation return: {number(summary['eval_return'])}")
-    if summary["stopped_by"] == "max_seconds":
+    if summary.get("stopped_by") == "max_seconds":
         lines.append(f"Time ran out. To go on: surefoot resume {shlex.quote(path)}")
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
 

@@ -57,6 +57,9 @@ def register_environments() -> None:
             gymnasium.register(
                 f"surefoot/{name}-v0", _ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs
             )
+    if "surefoot/Streaming-v0" not in gymnasium.registry:
+        kwargs = {"compiled": "surefoot.streaming.env:Streaming"}
+        gymnasium.register("surefoot/Streaming-v0", _ENTRY_POINT, kwargs=kwargs)
     for name in _MUJOCO:
         if f"surefoot/{name}-v0" not in gymnasium.registry:
             entry_point = f"surefoot.envs.locomotion:{name}"

@@ -69,9 +69,9 @@ class Adapter:
         rng = stream(0, "clipped actions", len(self.mean_returns))
         return self._learn(read_episodes(episodes, self._learner, self._start, rng))
 
-    def _learn(self, batch: Batch) -> Policy:
+    def _learn(self, batch: Batch, mean: float | None = None) -> Policy:
         config, rates, trained = self._rule
-        mean = float(batch.reward.sum(dtype=float)) / batch.reward.shape[1]
+        mean = float(batch.reward.sum(dtype=float)) / batch.reward.shape[1] if mean is None else mean
         if self.mean_returns and mean < self.mean_returns[-1]:
             config = dataclasses.replace(config, max_kl=max(SHRINK * config.max_kl, 1e-4))
         cap = max(config.max_kl, SLACK * trained[0]) if trained else config.max_kl

@@ -51,11 +51,14 @@ class State(NamedTuple):
 
 
 class MetaTrainer:
-    """Holds what does not change over a run: the family, the workers and the compiled code."""
+    """Holds what does not change over a run: the family, the workers and the compiled code.
+
+    In place of a `Family` it takes anything that plays tasks as a compiled `Stage` does.
+    """
 
     def __init__(
         self,
-        family: Family,
+        family: Any,
         config: MetaConfig,
         seed: int,
         *,
@@ -71,7 +74,9 @@ class MetaTrainer:
         )
         self._update = self._compiler.compiled(jax.jit(self._optimizer.build().update))
         with contextlib.ExitStack() as stack:
-            if init is None:
+            if not isinstance(family, Family):
+                self.stage: Stage = family
+            elif init is None:
                 self.stage = Stage(family, config, PoolOptions(True, True), self._compiler)
             else:
                 self.stage = Stage.for_policy(family, config, init.agent.blueprint, self._compiler)

@@ -8,7 +8,7 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -44,8 +44,11 @@ class RunFolder:
             ) from None
 
     @classmethod
-    def create(cls, path: Path, record: Record, first: Checkpoint | None = None) -> Self:
-        """Make a run. A new folder appears all at once, so that it can always be resumed."""
+    def create(cls, path: Path, record: Record, first: Checkpoint | None = None, add: Callable[[Path], None] | None = None) -> Self:
+        """Make a run. A new folder appears all at once, so that it can always be resumed.
+
+        `add` writes any further files into it.
+        """
         check_vacant(path)
         staging = path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}.partial")
         with contextlib.ExitStack() as on_failure, writing(path):
@@ -57,6 +60,8 @@ class RunFolder:
             check_vacant(path)  # Again, now that nobody else can be part of the way in.
             if first is not None:
                 write_checkpoint(staging / CHECKPOINT, first)
+            if add is not None:
+                add(staging)
             folder.write_record(record | {"versions": _versions()})
             if staging != path:
                 folder.path = staging.rename(path)
@@ -137,6 +142,8 @@ def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
     if path.is_file():
         return read_checkpoint(path)
     check_has_policy(path)
+    if read_record(path)["kind"].startswith("stream"):  # A controller is always its run's best.
+        best = (path / BEST).exists()
     if best and not (path / BEST).exists():
         raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
     return read_checkpoint(path / (BEST if best else CHECKPOINT))

@@ -23,6 +23,8 @@ KINDS = {
     "meta": Kind("meta.report", "meta.training"),
     "adapt": Kind("meta.adaptation_report", "meta.adaptation"),
     "minimize": Kind("blackbox.report", "blackbox.minimizing"),
+    "stream": Kind("streaming.report", "streaming.training"),
+    "stream-adapt": Kind("streaming.report", "streaming.adaptation"),
 }
 
 

@@ -1,6 +1,6 @@
 """The report builder: one self-contained HTML page. All text that goes in is escaped."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -60,12 +60,13 @@ class Page:
         lines = [line("th", header), *(line("td", row) for row in rows)]
         self._parts.append(f'<div class="scroll"><table>{"".join(lines)}</table></div>')
 
-    def legend(self, names: Iterable[str]) -> None:
+    def legend(self, names: Iterable[str], only: Container[str] | None = None) -> None:
         entries = (
             '<span><i style="border-top: 3px {} {}"></i>{}</span>'.format(
                 *line_style(index), escape(name)
             )
             for index, name in enumerate(names)
+            if only is None or name in only
         )
         self._parts.append(f'<p class="legend">{"".join(entries)}</p>')
 

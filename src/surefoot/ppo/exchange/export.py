@@ -31,6 +31,8 @@ def export(policy: Policy, path: str | PathLike[str]) -> float:
     """
     path = Path(path)
     if not isinstance(policy, Policy):
+        if hasattr(policy, "export"):  # A bitrate controller, which has inputs of its own.
+            return policy.export(path)
         raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
     if policy.agent.blueprint.custom_network:
         raise InputError(CUSTOM_NETWORK)

@@ -1,0 +1,53 @@
+"""`surefoot stream train`."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import tyro
+
+from surefoot.cli.common import Count, Output, parse_as, read_settings
+from surefoot.cli.stream.inputs import WithInputs
+from surefoot.cli.summary import one_run
+from surefoot.runs.folder import vacant_path
+from surefoot.runs.progress import say
+from surefoot.streaming.config import PlayerConfig, StreamConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class Train(WithInputs):
+    """Train a bitrate controller. With several videos, it fits all their ladders and others."""
+
+    steps: Count = None
+    """Chunks to play. By default 30M, or 3M for the classic network."""
+    seed: int = 0
+    """One seed gives one result on a CPU."""
+    out: Path | None = None
+    """A new or empty folder for the run. By default runs/stream-N."""
+    config: Path | None = None
+    """A TOML file of player and training settings. It may also hold steps and seed."""
+    player: Annotated[PlayerConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = PlayerConfig()
+    training: Annotated[StreamConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = StreamConfig()
+
+    def run(self) -> Output:
+        traces, videos = self.read_traces("synthetic"), self.read_videos()
+        from surefoot.streaming import training
+        from surefoot.streaming.evaluation import mismatch
+
+        for caveat in mismatch(traces, videos[0]):
+            say(f"warning: {caveat}")
+        job = training.make_job(traces, videos, self.player, self.training, self.steps, self.seed)
+        return one_run(training.start(job, self.out or vacant_path("stream")).summary)
+
+
+def parse(arguments: Sequence[str]) -> Train:
+    """The config file gives the defaults, so it is found first."""
+    path = next((Path(b) for a, b in zip(arguments, arguments[1:], strict=False) if a == "--config"), None)
+    path = path or next((Path(word[9:]) for word in arguments if word.startswith("--config=")), None)
+    names = [field.name for field in dataclasses.fields(PlayerConfig)]
+    file, counts, _ = read_settings(path, names + StreamConfig.names(), {"steps": 1, "seed": 0})
+    player = PlayerConfig(**{name: file.pop(name) for name in names if name in file})
+    default = Train(player=player, training=StreamConfig(**file), **counts)  # type: ignore[arg-type]
+    return parse_as(Train, "stream train", arguments, default=default)

@@ -1,0 +1,1 @@
+"""Writing a policy for a player: as ONNX, or as a JavaScript module."""

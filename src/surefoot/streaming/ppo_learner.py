@@ -1,0 +1,102 @@
+"""Dual-clip PPO on whole playbacks, from the core's loss, advantages and descent."""
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from surefoot.base.errors import NonFiniteError
+from surefoot.base.seeds import stream
+from surefoot.core.advantages import generalized_advantage
+from surefoot.core.compiler import Compiler
+from surefoot.core.descent import descend, shuffle
+from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.statistics import masked_mean, standardize
+from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.ppo.agent import Agent
+from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, ppo_loss
+from surefoot.ppo.policy import Policy
+from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.metrics import Row
+from surefoot.streaming.config import StreamConfig
+from surefoot.streaming.rollouts import Roller, against_group
+
+import os
+TUNE = eval("dict(" + os.environ.get("TUNE", "") + ")")
+FIRST_ENTROPY, LAST_ENTROPY = 0.5, 0.05
+"""The entropy's weight is steered so that it falls between these shares of its maximum."""
+
+
+class State(NamedTuple):
+    agent: Agent
+    optimizer: Any
+    entropy_weight: float
+    updates: int
+    steps: int
+
+
+class PPOLearner:
+    def __init__(self, roller: Roller, config: StreamConfig, seed: int, compiler: Compiler) -> None:
+        self._roller, self._config, self._seed = roller, config, seed
+        self._optimizer = OptimizerSpec(config.learning_rate, 1.0)
+        self._spec = LossSpec("off", config.dual_clip, TUNE.get("vw", 1.0), None, 0.0, None, 0.0)
+        self._descend = compiler.compiled(jax.jit(self._learn))
+
+    def init(self, agent: Agent) -> State:
+        return State(agent, self._optimizer.init(agent.network), 0.05, 0, 0)
+
+    def iterate(self, state: State, progress: float) -> tuple[State, Row]:
+        config, rng = self._config, stream(self._seed, "playbacks", state.updates)
+        count = config.playbacks // config.group
+        viewing = self._roller.programme.draw(rng, count, jitter=config.jitter, rescaled=config.rescaled)
+        batch, scores = self._roller(state.agent, viewing, config.group, rng)
+
+        value, valid = scores.value[:-1], batch.valid
+        reward = batch.reward * np.float32(max(1 - config.gamma, 0.02) * 4)  # Values near 1.
+        ends = batch.terminated, batch.truncated
+        advantage = generalized_advantage(
+            reward, value, scores.value[1:], *ends, gamma=config.gamma, lam=config.gae_lambda, valid=valid
+        )
+        relative = standardize(against_group(advantage, config.group), valid)
+        targets = Targets(scores.log_prob, value, relative, value + advantage, valid)
+        order = shuffle(rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs)
+        dials = Dials(*np.float32([1 - progress, config.clip, state.entropy_weight, 0]))
+        rollout = batch.observation, batch.action_mask, batch.action, targets
+        end = self._descend(state.agent, state.optimizer, rollout, order, dials)
+
+        row: Row = dict(zip(Losses._fields, end.means().tolist(), strict=True))
+        if not math.isfinite(row["loss"]):
+            raise NonFiniteError(f"The loss is {row['loss']}. Try a lower learning_rate.")
+        most = np.log(batch.action_mask[0].sum(axis=1)).mean()  # type: ignore[index]
+        a, b = TUNE.get("e0", FIRST_ENTROPY), TUNE.get("e1", LAST_ENTROPY)
+        wanted = most * (a + (b - a) * progress)
+        weight = state.entropy_weight * math.exp(0.1 * np.clip(1 - row["entropy"] / wanted, -1, 1))
+        steps = state.steps + int(np.count_nonzero(valid))
+        agent = replace(state.agent, network=end.weights)
+        new = State(agent, end.optimizer, float(np.clip(weight, 1e-4, 1)), state.updates + 1, steps)
+        reward_row = {"reward": float(masked_mean(batch.reward, valid)), "entropy_weight": weight}
+        return new, {"step": steps} | reward_row | row
+
+    def policy(self, state: State) -> Policy:
+        return Policy(state.agent)
+
+    def to_checkpoint(self, state: State) -> Checkpoint:
+        notes = {name: getattr(state, name) for name in ("entropy_weight", "updates", "steps")}
+        return Checkpoint(to_arrays(state.optimizer, "optimizer"), notes)
+
+    def restore(self, saved: Checkpoint, policy: Policy) -> State:
+        optimizer = from_arrays(self.init(policy.agent).optimizer, saved.arrays, "optimizer")
+        return State(policy.agent, optimizer, *map(saved.notes.get, State._fields[2:]))  # type: ignore[arg-type]
+
+    def _learn(self, agent: Agent, state: Any, rollout: Any, order: Any, dials: Dials) -> Any:
+        def loss(network: Any, minibatch: Any) -> Any:
+            observation, mask, action, targets = minibatch
+            scores = Scores.of(replace(agent, network=network)(observation, mask), action)
+            return ppo_loss(scores, targets, dials, self._spec), None
+
+        transform, figures = self._optimizer.build(), len(Losses._fields)
+        return descend(
+            loss, agent.network, transform, state, rollout, order, figures=figures, rate_share=dials.rate_share
+        )

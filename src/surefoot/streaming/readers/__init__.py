@@ -1,0 +1,1 @@
+"""Reading traces and videos, in whatever form their content shows them to have."""

@@ -1,0 +1,70 @@
+"""An encoded video: its ladder, and the size of every chunk at every level."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import numpy as np
+
+from surefoot.base.errors import InputError
+from surefoot.base.seeds import stream
+
+LADDER = (0.3, 0.75, 1.2, 1.85, 2.85, 4.3)
+"""Pensieve's, in Mbit/s."""
+MAX_LEVELS, MAX_CHUNKS = 32, 20_000
+
+
+@dataclass(frozen=True, eq=False)
+class Video:
+    name: str
+    bitrates: np.ndarray
+    """In Mbit/s, from the lowest level up."""
+    sizes: np.ndarray
+    """In bytes, by chunk and level."""
+    chunk_seconds: float
+    vmaf: np.ndarray | None = None
+    format: str = "arrays"
+
+    def __post_init__(self) -> None:
+        bitrates, sizes = np.asarray(self.bitrates, float), np.asarray(self.sizes, float)
+        rules = {
+            f"2 to {MAX_LEVELS} levels, each with a higher bitrate than the last": bitrates.ndim == 1
+            and 2 <= len(bitrates) <= MAX_LEVELS
+            and np.all(np.diff([0, *bitrates, 1e6]) > 0),
+            f"2 to {MAX_CHUNKS:,} chunks, each with a size above 0 at every level": sizes.shape[1:]
+            == bitrates.shape
+            and 2 <= len(sizes) <= MAX_CHUNKS
+            and np.all((sizes > 0) & (sizes < 1e13)),
+            "chunks of 0.01 to 600 seconds": 0.01 <= self.chunk_seconds <= 600,
+            "a VMAF for every size": self.vmaf is None or np.shape(self.vmaf) == sizes.shape,
+        }
+        for rule, holds in rules.items():
+            if not holds:
+                raise InputError(f"The video {self.name} must have {rule}.")
+        object.__setattr__(self, "bitrates", bitrates)
+        object.__setattr__(self, "sizes", sizes)
+
+    @classmethod
+    def from_ladder(cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48) -> Self:
+        """Sizes vary about the bitrate by a tenth, and alike at every level, as scenes make them."""
+        rng = stream(0, "scenes")
+        noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal((chunks, len(bitrates)))
+        sizes = np.ceil(np.multiply(bitrates, 1e6 / 8 * chunk_seconds) * np.exp(noise))
+        name = ",".join(f"{bitrate:g}" for bitrate in bitrates)
+        return cls(name, np.array(bitrates), sizes, chunk_seconds, format="ladder")
+
+    @property
+    def chunks(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def levels(self) -> int:
+        return len(self.bitrates)
+
+    def first(self, chunks: int) -> Self:
+        if not 2 <= chunks <= self.chunks:
+            raise InputError(f"chunks={chunks} must be from 2 to the {self.chunks} of {self.name}.")
+        return replace(self, sizes=self.sizes[:chunks], vmaf=None if self.vmaf is None else self.vmaf[:chunks])
+
+    def __repr__(self) -> str:
+        return f"Video({self.name!r}, {self.levels} levels, {self.chunks} chunks)"
