@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from statistics import median
 
 import numpy as np
-from blackbox_runs import CURVES, FOUR, fit
 
 from bbob import BUDGETS
+from blackbox_runs import CURVES, FOUR, fit
 from harness import CORES, Bench, Row, compare, main, measure, race, seeds
 
 # Evaluations for each dimension. The slower peers get only the budgets that they are known for.

@@ -50,7 +50,9 @@ def test_any_order_of_asks_and_tells_is_saved_and_goes_on_alike(moves, noisy):
 
 
 def test_a_neural_method_is_saved_with_all_of_its_state():
-    optimizer = surefoot.Optimizer(bounds=BOX, method="egl", config=surefoot.EGLConfig(patience=0, least_iterations=2))
+    optimizer = surefoot.Optimizer(
+        bounds=BOX, method="egl", config=surefoot.EGLConfig(patience=0, least_iterations=2)
+    )
     assert work(optimizer, 30, 17).restarts
     optimizer.ask(5)
     optimizer.save("saved")

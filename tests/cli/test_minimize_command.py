@@ -45,7 +45,7 @@ def test_named_variables_from_a_file_reach_keywords_and_flags_win(minimize):
         "def cost(rate, n):\n    print(rate)\n    return len(range(n)) + abs(rate - 0.5)\n"
     )
     toml = 'budget = 5\nTarget = 2.01\n[bounds]\nn = "2:9:int"\n'
-    toml += 'rate = {low = 0.01, high = 9, log = true}\n'
+    toml += "rate = {low = 0.01, high = 9, log = true}\n"
     Path("search.toml").write_text(toml)
     found = minimize("model.py:cost", "--bounds", "search.toml", "--budget", 400)
     assert (found["stopped_by"], found["names"], found["x"][0]) == ("target", ["n", "rate"], 2)

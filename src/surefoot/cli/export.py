@@ -32,7 +32,10 @@ class Export(Command):
             raise InputError(CUSTOM_NETWORK)
         error = export(api.load(self.path, best=self.best), self.file)
         checked = self.file.suffix.lower() == ".onnx"
-        text = f"Wrote {self.file}." + f" Largest relative error against the policy: {error:.1e}" * checked
+        text = (
+            f"Wrote {self.file}."
+            + f" Largest relative error against the policy: {error:.1e}" * checked
+        )
         return Output({"max_error": error, "path": str(self.file)}, text)
 
 

@@ -71,7 +71,9 @@ class Adapter:
 
     def _learn(self, batch: Batch, mean: float | None = None) -> Policy:
         config, rates, trained = self._rule
-        mean = float(batch.reward.sum(dtype=float)) / batch.reward.shape[1] if mean is None else mean
+        mean = (
+            float(batch.reward.sum(dtype=float)) / batch.reward.shape[1] if mean is None else mean
+        )
         if self.mean_returns and mean < self.mean_returns[-1]:
             config = dataclasses.replace(config, max_kl=max(SHRINK * config.max_kl, 1e-4))
         cap = max(config.max_kl, SLACK * trained[0]) if trained else config.max_kl

@@ -101,7 +101,9 @@ class Policy:
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint, network: NetworkLike | None = None) -> Self:
         if "policy" not in saved.notes:
-            raise InputError("This file holds no PPO policy. A bitrate controller is for surefoot stream.")
+            raise InputError(
+                "This file holds no PPO policy. A bitrate controller is for surefoot stream."
+            )
         blueprint = Blueprint.from_json(saved.notes["policy"])
         if blueprint.custom_network != (network is not None):
             raise InputError(

@@ -44,7 +44,13 @@ class RunFolder:
             ) from None
 
     @classmethod
-    def create(cls, path: Path, record: Record, first: Checkpoint | None = None, add: Callable[[Path], None] | None = None) -> Self:
+    def create(
+        cls,
+        path: Path,
+        record: Record,
+        first: Checkpoint | None = None,
+        add: Callable[[Path], None] | None = None,
+    ) -> Self:
         """Make a run. A new folder appears all at once, so that it can always be resumed.
 
         `add` writes any further files into it.

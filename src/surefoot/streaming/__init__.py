@@ -33,7 +33,20 @@ _HOMES = {
     "read_video": "readers.videos",
     "train": "training",
 }
-__all__ = ["Player", "PlayerConfig", "StreamConfig", "StreamPolicy", "Streaming", "Trace", "Video", "adapt", "evaluate", "read_traces", "read_video", "train"]
+__all__ = [
+    "Player",
+    "PlayerConfig",
+    "StreamConfig",
+    "StreamPolicy",
+    "Streaming",
+    "Trace",
+    "Video",
+    "adapt",
+    "evaluate",
+    "read_traces",
+    "read_video",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -89,16 +89,25 @@ def adapt(
             for adapted in updated(policy, own, videos, updates, seed):
                 adapted.trained_on = sorted({*policy.trained_on, *seen})
                 score = validate(adapted)
-                result = Adaptation(adapted if score > result.qoe_after else result.policy, [*result.qoe, score])
+                result = Adaptation(
+                    adapted if score > result.qoe_after else result.policy, [*result.qoe, score]
+                )
                 bar.advance(len(result.qoe) - 1, f"validation QoE {number(score)}")
                 yield result
 
     if out is None:
         return list(rounds())[-1]
-    record: dict[str, Any] = {"kind": KIND, "traces": {"label": f"{len(every):,} traces"}, "seed": seed}
+    record: dict[str, Any] = {
+        "kind": KIND,
+        "traces": {"label": f"{len(every):,} traces"},
+        "seed": seed,
+    }
     record |= {"videos": [each.name for each in videos], "updates": updates}
     first = policy.to_checkpoint()
-    with RunFolder.create(Path(out), record, first) as folder, recording(folder, first, resumable=False) as log:
+    with (
+        RunFolder.create(Path(out), record, first) as folder,
+        recording(folder, first, resumable=False) as log,
+    ):
         log.log({"step": 0, "eval_qoe": result.qoe_before})
         for so_far in rounds():
             log.log({"step": len(so_far.qoe) - 1, "eval_qoe": so_far.qoe[-1]})
@@ -113,12 +122,18 @@ def updated(
     start, outlook = to_policy(policy), policy.outlook
     if not start.attached.notes:  # It was not meta-trained.
         start = Rule(dataclasses.replace(stage.RULE, meta_sgd=False), None, []).attach(start.agent)
-    roller = Roller(Programme(traces, videos, outlook.levels), outlook, StreamConfig.longest_stall, Compiler())
+    roller = Roller(
+        Programme(traces, videos, outlook.levels), outlook, StreamConfig.longest_stall, Compiler()
+    )
     adapter, networks = Adapter(start), stage.Networks(roller, [], start.agent)
     for update in range(updates):
-        batch = networks.play(adapter.policy.agent, (None, 1.0), PLAYBACKS, stream(seed, "adapting", update))
+        batch = networks.play(
+            adapter.policy.agent, (None, 1.0), PLAYBACKS, stream(seed, "adapting", update)
+        )
         yield to_stream_policy(adapter._learn(batch, mean=0.0), outlook, videos, policy.trained_on)
 
 
 def proceed(path: Path, **_: Any) -> NoReturn:
-    raise InputError(f"{path} is an adapted policy, not a training run. For more updates, adapt it.")
+    raise InputError(
+        f"{path} is an adapted policy, not a training run. For more updates, adapt it."
+    )

@@ -26,14 +26,19 @@ _FIGURES = {
 def build_page(result: "Comparison") -> Page:
     scores, names = result.scores, list(result.chunks)
     page = Page(f"{result.video.name} on {len(result.traces):,} traces")
-    page.paragraph(f"These are simulator scores, under the {result.player.qoe} QoE. Intervals are paired by trace.")
+    page.paragraph(
+        f"These are simulator scores, under the {result.player.qoe} QoE. Intervals are paired by trace."
+    )
     for caveat in result.caveats:
         page.paragraph(f"Warning: {caveat}")
     header, *rows = result.table()
     page.table(header, rows)
     page.heading("Share of traces at or below each score")
     page.legend(names)
-    cdfs = (Drawing(*words, partial(_cdf, [each[key] for each in scores.values()])) for key, words in _FIGURES.items())
+    cdfs = (
+        Drawing(*words, partial(_cdf, [each[key] for each in scores.values()]))
+        for key, words in _FIGURES.items()
+    )
     page.drawings(cdfs, large=True)
 
     shown = list(dict.fromkeys([names[0] if names[0] == "policy" else "mpc", "mpc"]))
@@ -44,10 +49,20 @@ def build_page(result: "Comparison") -> Page:
         title = result.traces[index].name
         each = ", ".join(f"{name} {scores[name]['qoe'][index]:.3f}" for name in shown)
         own = {style: Chunk._make(x[index] for x in chunks) for style, chunks in lines.items()}
-        level = Drawing(title, f"Bitrate in Mbit/s, over the throughput in grey. QoE: {each}.", partial(_bitrates, own))
-        page.drawings([level, Drawing("Buffer", "In seconds. Shading marks stalls.", partial(_buffers, own))], large=True)
+        level = Drawing(
+            title,
+            f"Bitrate in Mbit/s, over the throughput in grey. QoE: {each}.",
+            partial(_bitrates, own),
+        )
+        page.drawings(
+            [level, Drawing("Buffer", "In seconds. Shading marks stalls.", partial(_buffers, own))],
+            large=True,
+        )
     page.heading("Settings")
-    settings = dataclasses.asdict(result.player) | {"bitrates": result.video.bitrates.tolist(), "chunks": result.video.chunks}
+    settings = dataclasses.asdict(result.player) | {
+        "bitrates": result.video.bitrates.tolist(),
+        "chunks": result.video.chunks,
+    }
     page.table(["Setting", "Value"], [[name, str(value)] for name, value in settings.items()])
     return page
 
@@ -58,7 +73,10 @@ def _cdf(columns: list[np.ndarray], axes: Axes) -> None:
         axes.ecdf(values, color=color, linestyle=dash, compress=False)
     low, high = np.percentile(columns, [2, 98])  # A few traces with an outage would flatten it.
     if high > low:
-        axes.set_xlim(max(axes.get_xlim()[0], 1.3 * low - 0.3 * high), min(axes.get_xlim()[1], 1.3 * high - 0.3 * low))
+        axes.set_xlim(
+            max(axes.get_xlim()[0], 1.3 * low - 0.3 * high),
+            min(axes.get_xlim()[1], 1.3 * high - 0.3 * low),
+        )
 
 
 def _clock(chunks: Chunk) -> np.ndarray:
@@ -70,7 +88,9 @@ def _bitrates(lines: dict[int, Chunk], axes: Axes) -> None:
     first = next(iter(lines.values()))
     axes.stairs(first.size * 8e-6 / first.delay, _clock(first), color="#dddddd", fill=True)
     for style, chunks in lines.items():
-        axes.stairs(chunks.bitrate, _clock(chunks), color=line_style(style)[0], baseline=None, linewidth=1.5)
+        axes.stairs(
+            chunks.bitrate, _clock(chunks), color=line_style(style)[0], baseline=None, linewidth=1.5
+        )
     axes.set_xlabel("seconds")
 
 
@@ -80,7 +100,12 @@ def _buffers(lines: dict[int, Chunk], axes: Axes) -> None:
         before, ends = np.append(0, chunks.buffer[:-1]), starts + chunks.delay
         left = np.maximum(before - chunks.delay, 0)
         times = np.column_stack([starts, ends - chunks.stall, ends, ends])
-        axes.plot(times.ravel(), np.column_stack([before, left, left, chunks.buffer + chunks.sleep]).ravel(), color=color, linewidth=1.2)
+        axes.plot(
+            times.ravel(),
+            np.column_stack([before, left, left, chunks.buffer + chunks.sleep]).ravel(),
+            color=color,
+            linewidth=1.2,
+        )
         for end, stall in zip(ends[chunks.stall > 0], chunks.stall[chunks.stall > 0], strict=True):
             axes.axvspan(end - stall, end, color=color, alpha=0.15, linewidth=0)
     axes.set_xlabel("seconds")

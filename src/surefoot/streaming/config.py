@@ -34,7 +34,9 @@ class PlayerConfig:
         """From one of these, a mapping of settings, or None."""
         if isinstance(given, cls):
             return given
-        require(isinstance(given, Mapping | None), "player", given, "be a PlayerConfig", {"qoe": "log"})
+        require(
+            isinstance(given, Mapping | None), "player", given, "be a PlayerConfig", {"qoe": "log"}
+        )
         check_names(given or {}, [field.name for field in dataclasses.fields(cls)], where="player")
         return cls(**given or {})
 
@@ -95,10 +97,18 @@ class StreamConfig:
         convert_fields(self)
         check_ranges(self, _RANGES)
         widths, rule = self.hidden_sizes, "hold one or more widths from 1 to 4,096"
-        require(bool(widths) and 1 <= min(widths) <= max(widths) <= 4096, "hidden_sizes", widths, rule, (128, 64))
+        require(
+            bool(widths) and 1 <= min(widths) <= max(widths) <= 4096,
+            "hidden_sizes",
+            widths,
+            rule,
+            (128, 64),
+        )
         for name in ("group", "minibatches"):
             value = getattr(self, name)
-            require(self.playbacks % value == 0, name, value, f"divide playbacks={self.playbacks}", 1)
+            require(
+                self.playbacks % value == 0, name, value, f"divide playbacks={self.playbacks}", 1
+            )
         require(self.meta or not self.tasks, "meta", False, "be set for tasks to apply", True)
 
 

@@ -55,11 +55,22 @@ class Comparison:
 
     def difference(self, name: str, other: str = "mpc") -> tuple[float, float]:
         """The 95% interval of how much more QoE `name` has than `other`, paired by trace."""
-        mean, margin = mean_and_margin(np.subtract(*(playing.scores(self.chunks[n])["qoe"] for n in (name, other))))
+        mean, margin = mean_and_margin(
+            np.subtract(*(playing.scores(self.chunks[n])["qoe"] for n in (name, other)))
+        )
         return float(mean - margin), float(mean + margin)
 
     def table(self) -> list[list[str]]:
-        rows = [["controller", "QoE", "against mpc, 95%", "Mbit/s", "stall, s a chunk", "switch, Mbit/s"]]
+        rows = [
+            [
+                "controller",
+                "QoE",
+                "against mpc, 95%",
+                "Mbit/s",
+                "stall, s a chunk",
+                "switch, Mbit/s",
+            ]
+        ]
         for name, each in self.scores.items():
             qoe, *others = (f"{values.mean():.3f}" for values in each.values())
             interval = "{:+.3f} to {:+.3f}".format(*self.difference(name)) * (name != "mpc")
@@ -73,7 +84,9 @@ class Comparison:
         writer = csv.writer(text)
         writer.writerow(["trace", "folder", "controller", "qoe", "bitrate", "stall", "switching"])
         for name, each in self.scores.items():
-            for trace, *figures in zip(self.traces, *(x.tolist() for x in each.values()), strict=True):
+            for trace, *figures in zip(
+                self.traces, *(x.tolist() for x in each.values()), strict=True
+            ):
                 writer.writerow([*map(_as_text, (trace.name, trace.folder, name)), *figures])
         replace_file(folder / SCORES, text.getvalue().encode(errors="replace"))
         build_page(self).write(folder / REPORT)
@@ -110,7 +123,13 @@ def evaluate(
 
 
 def compare(
-    policy: StreamPolicy | None, traces: list[Trace], video: Any, own: Mapping[str, Any], optimum: bool, player: Any, out: Any
+    policy: StreamPolicy | None,
+    traces: list[Trace],
+    video: Any,
+    own: Mapping[str, Any],
+    optimum: bool,
+    player: Any,
+    out: Any,
 ) -> Comparison:
     if out is not None:
         check_vacant(Path(out))
@@ -120,32 +139,48 @@ def compare(
     video, simulator = read_video(video), Simulator(PlayerConfig.of(player))
     simulator.check(video)
     if len(traces) * video.chunks > MAX_CHUNKS:
-        raise InputError(f"That makes over {MAX_CHUNKS:,} chunks, the limit. Give fewer traces, or --chunks.")
+        raise InputError(
+            f"That makes over {MAX_CHUNKS:,} chunks, the limit. Give fewer traces, or --chunks."
+        )
     functions = {name: resolve(each) for name, each in own.items()}
     for name, function in functions.items():
         if name in _TAKEN or not callable(function):
-            raise InputError(f"The controller {name} must be a function, named other than {', '.join(_TAKEN)}.")
+            raise InputError(
+                f"The controller {name} must be a function, named other than {', '.join(_TAKEN)}."
+            )
     batched = classic_controllers(video, simulator.qoe)
     if policy is not None:
         policy.check(video)
         batched = {"policy": policy} | batched
 
     world, viewing = World.of(traces, [video]), Viewing.plain(np.arange(len(traces)))
-    theirs = {name: playing.play_in_turn(simulator, world, name, f) for name, f in functions.items()}
-    chunks = {name: playing.play(simulator, world, viewing, each) for name, each in batched.items()} | theirs
+    theirs = {
+        name: playing.play_in_turn(simulator, world, name, f) for name, f in functions.items()
+    }
+    chunks = {
+        name: playing.play(simulator, world, viewing, each) for name, each in batched.items()
+    } | theirs
     chunks |= {"optimum": playing.play_optimum(simulator, world)} if optimum else {}
-    result = Comparison(traces, video, simulator.config, chunks, _caveats(policy, traces, video, simulator.config))
+    result = Comparison(
+        traces, video, simulator.config, chunks, _caveats(policy, traces, video, simulator.config)
+    )
     if out is not None:
         result.write(Path(out))
     return result
 
 
-def _caveats(policy: StreamPolicy | None, traces: list[Trace], video: Video, player: PlayerConfig) -> list[str]:
+def _caveats(
+    policy: StreamPolicy | None, traces: list[Trace], video: Video, player: PlayerConfig
+) -> list[str]:
     found, seen = [], set(policy.trained_on if policy else ())
     if known := [trace.name for trace in traces if trace.fingerprint in seen]:
-        found.append(f"{len(known):,} of the {len(traces):,} traces were trained on, such as {known[0]}. That flatters the policy.")
+        found.append(
+            f"{len(known):,} of the {len(traces):,} traces were trained on, such as {known[0]}. That flatters the policy."
+        )
     if policy is not None and policy.outlook.player != player:
-        found.append("The policy was trained for another player or QoE than the one that scores it.")
+        found.append(
+            "The policy was trained for another player or QoE than the one that scores it."
+        )
     return found + mismatch(traces, video)
 
 

@@ -23,12 +23,16 @@ def relative(player: Player, qoe: QoE, xp: Any) -> Any:
     def total(x: Any) -> Any:
         return xp.sum(x, axis=-1, keepdims=True)
 
-    buffer, left, seconds = (x[..., None] for x in (player.buffer, player.chunks_left, player.chunk_seconds))
+    buffer, left, seconds = (
+        x[..., None] for x in (player.buffer, player.chunks_left, player.chunk_seconds)
+    )
     offered, seen = xp.sign(player.bitrates), xp.sign(player.download_seconds)
     top = xp.max(player.bitrates, axis=-1, keepdims=True)
     rates = player.download_bytes * 8e-6 / xp.maximum(player.download_seconds, 1e-9)
     weights = seen * _LAST_FIVE
-    usual = xp.maximum(total(weights), 1.0) / xp.maximum(total(weights / xp.maximum(rates, 1e-9)), 1e-9)
+    usual = xp.maximum(total(weights), 1.0) / xp.maximum(
+        total(weights / xp.maximum(rates, 1e-9)), 1e-9
+    )
     waits = player.next_sizes * 8e-6 / usual
 
     was = _chosen(player, xp)

@@ -33,7 +33,10 @@ class Tower(eqx.Module):
         self.rows = rows
         self.branches = tuple(Dense.create(rng, min(row, KERNEL), FILTERS) for row in rows)
         places = sum(max(row - KERNEL, 0) + 1 for row in rows)
-        self.hidden, self.output = Dense.create(rng, places * FILTERS, 128), Dense.create(rng, 128, outputs, gain)
+        self.hidden, self.output = (
+            Dense.create(rng, places * FILTERS, 128),
+            Dense.create(rng, 128, outputs, gain),
+        )
 
     def convolve(self, x: Any, xp: Any) -> Any:
         starts = np.cumsum((0, *self.rows))
@@ -62,13 +65,23 @@ class Classic(eqx.Module):
 
 
 def new_agent(outlook: Outlook, hidden_sizes: tuple[int, ...], rng: np.random.Generator) -> Agent:
-    shape = PPOConfig(hidden_sizes=hidden_sizes, activation="relu", shared_trunk=True, normalize_observations=False)
-    spaces, network = (Box(-np.inf, np.inf, (outlook.width,)), Discrete(outlook.levels)), _custom(outlook)
+    shape = PPOConfig(
+        hidden_sizes=hidden_sizes,
+        activation="relu",
+        shared_trunk=True,
+        normalize_observations=False,
+    )
+    spaces, network = (
+        (Box(-np.inf, np.inf, (outlook.width,)), Discrete(outlook.levels)),
+        _custom(outlook),
+    )
     blueprint = Blueprint.of(*spaces, shape, masked=True, custom_network=network is not None)
     return create_agent(blueprint, rng, network=network)
 
 
-def to_stream_policy(policy: Policy, outlook: Outlook, videos: list[Video], trained_on: list[str]) -> StreamPolicy:
+def to_stream_policy(
+    policy: Policy, outlook: Outlook, videos: list[Video], trained_on: list[str]
+) -> StreamPolicy:
     network: Any = jax.tree.map(np.asarray, policy.agent.network)
     if outlook.network == "classic":  # A convolution is a dense layer whose weights repeat.
         tower = network.module.actor

@@ -1,7 +1,6 @@
 """A trained controller. It plays in NumPy, so loading and scoring one needs no JAX."""
 
 import dataclasses
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -37,7 +36,11 @@ class Outlook(NamedTuple):
     @property
     def width(self) -> int:
         one, history, levels = np.ones(()), np.ones(HISTORY), np.ones(self.levels)
-        return len(self.features(Player(one, one, one, one, history, history, levels, levels, levels, one), np))
+        return len(
+            self.features(
+                Player(one, one, one, one, history, history, levels, levels, levels, one), np
+            )
+        )
 
 
 class StreamPolicy:
@@ -92,7 +95,12 @@ class StreamPolicy:
 
     def to_checkpoint(self) -> Checkpoint:
         outlook = self.outlook._asdict() | {"player": dataclasses.asdict(self.outlook.player)}
-        notes = {"kind": KIND, "outlook": outlook, "agent": self.weights.notes, "trained_on": self.trained_on}
+        notes = {
+            "kind": KIND,
+            "outlook": outlook,
+            "agent": self.weights.notes,
+            "trained_on": self.trained_on,
+        }
         arrays = dict(self.weights.arrays)
         for index, (weight, bias) in enumerate(self.layers):
             arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
@@ -105,12 +113,21 @@ class StreamPolicy:
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint) -> Self:
         arrays, notes = saved
-        outlook = Outlook(**notes["outlook"] | {"player": PlayerConfig(**notes["outlook"]["player"])})
+        outlook = Outlook(
+            **notes["outlook"] | {"player": PlayerConfig(**notes["outlook"]["player"])}
+        )
         count = sum(name.startswith("layers.") for name in arrays) // 2
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(count)]
         own = {name: x for name, x in arrays.items() if name.startswith(("policy.", "attached."))}
         videos = [
-            Video(name, arrays[f"videos.{i}.bitrates"], arrays[f"videos.{i}.sizes"], seconds, arrays.get(f"videos.{i}.vmaf"), format)
+            Video(
+                name,
+                arrays[f"videos.{i}.bitrates"],
+                arrays[f"videos.{i}.sizes"],
+                seconds,
+                arrays.get(f"videos.{i}.vmaf"),
+                format,
+            )
             for i, (name, seconds, format) in enumerate(notes["videos"])
         ]
         return cls(outlook, layers, Checkpoint(own, notes["agent"]), videos, notes["trained_on"])
@@ -121,7 +138,9 @@ class StreamPolicy:
 
 def checked(policy: Any) -> StreamPolicy:
     if not isinstance(policy, StreamPolicy):
-        raise InputError(f"{policy!r:.200} is not a bitrate controller. Load a run of stream train.")
+        raise InputError(
+            f"{policy!r:.200} is not a bitrate controller. Load a run of stream train."
+        )
     return policy
 
 

@@ -1,6 +1,7 @@
 """Dual-clip PPO on whole playbacks, from the core's loss, advantages and descent."""
 
 import math
+import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ from surefoot.runs.metrics import Row
 from surefoot.streaming.config import StreamConfig
 from surefoot.streaming.rollouts import Roller, against_group
 
-import os
 TUNE = eval("dict(" + os.environ.get("TUNE", "") + ")")
 FIRST_ENTROPY, LAST_ENTROPY = 0.5, 0.05
 """The entropy's weight is steered so that it falls between these shares of its maximum."""
@@ -50,18 +50,28 @@ class PPOLearner:
     def iterate(self, state: State, progress: float) -> tuple[State, Row]:
         config, rng = self._config, stream(self._seed, "playbacks", state.updates)
         count = config.playbacks // config.group
-        viewing = self._roller.programme.draw(rng, count, jitter=config.jitter, rescaled=config.rescaled)
+        viewing = self._roller.programme.draw(
+            rng, count, jitter=config.jitter, rescaled=config.rescaled
+        )
         batch, scores = self._roller(state.agent, viewing, config.group, rng)
 
         value, valid = scores.value[:-1], batch.valid
         reward = batch.reward * np.float32(max(1 - config.gamma, 0.02) * 4)  # Values near 1.
         ends = batch.terminated, batch.truncated
         advantage = generalized_advantage(
-            reward, value, scores.value[1:], *ends, gamma=config.gamma, lam=config.gae_lambda, valid=valid
+            reward,
+            value,
+            scores.value[1:],
+            *ends,
+            gamma=config.gamma,
+            lam=config.gae_lambda,
+            valid=valid,
         )
         relative = standardize(against_group(advantage, config.group), valid)
         targets = Targets(scores.log_prob, value, relative, value + advantage, valid)
-        order = shuffle(rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs)
+        order = shuffle(
+            rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs
+        )
         dials = Dials(*np.float32([1 - progress, config.clip, state.entropy_weight, 0]))
         rollout = batch.observation, batch.action_mask, batch.action, targets
         end = self._descend(state.agent, state.optimizer, rollout, order, dials)
@@ -98,5 +108,12 @@ class PPOLearner:
 
         transform, figures = self._optimizer.build(), len(Losses._fields)
         return descend(
-            loss, agent.network, transform, state, rollout, order, figures=figures, rate_share=dials.rate_share
+            loss,
+            agent.network,
+            transform,
+            state,
+            rollout,
+            order,
+            figures=figures,
+            rate_share=dials.rate_share,
         )

@@ -20,7 +20,9 @@ class QoE(NamedTuple):
     def of(cls, config: PlayerConfig) -> Self:
         worth, stall, rise, drop, offset = _WEIGHTS[config.qoe]
         switch = config.switch_weight
-        return cls(config.qoe, worth, config.stall_weight or stall, switch * rise, switch * drop, offset)
+        return cls(
+            config.qoe, worth, config.stall_weight or stall, switch * rise, switch * drop, offset
+        )
 
     def qualities(self, bitrates: Any, vmaf: Any, xp: Any) -> Any:
         """Of each level. An absent one, whose bitrate is 0, has the lowest's or less."""

@@ -12,7 +12,10 @@ from surefoot.runs.folder import Record, read_record
 from surefoot.runs.page import Page
 
 _RESULTS = {
-    "eval_qoe": ("Validation QoE", "On held-out traces, from many starts. The best policy is kept."),
+    "eval_qoe": (
+        "Validation QoE",
+        "On held-out traces, from many starts. The best policy is kept.",
+    ),
     "reward": ("Training reward", "QoE over the top quality, with sampled levels."),
 }
 _DIAGNOSTICS = {
@@ -27,7 +30,9 @@ def build_page(paths: Sequence[Path]) -> Page:
     keys = ["traces", "videos", "seed", "versions"]
     runs = Comparison((Run(p, read_record(p, keys), read_curves(p)) for p in paths), _settings)
     adapting = "updates" in runs.runs[0].record
-    page = Page(f"{'Adapting' if adapting else 'Training'} a bitrate controller on {runs.labels('traces')}")
+    page = Page(
+        f"{'Adapting' if adapting else 'Training'} a bitrate controller on {runs.labels('traces')}"
+    )
     unit = "updates" if adapting else "steps"
     columns: Columns = {
         unit.title(): ("step", np.max),

@@ -33,7 +33,9 @@ class Roller:
         The scores' values have one more row: that of the last successor.
         """
         shape = self.programme.length + 1, len(viewing.trace)
-        noise = np.repeat(rng.uniform(1 - NOISE, 1 + NOISE, shape), group, axis=1).astype(np.float32)
+        noise = np.repeat(rng.uniform(1 - NOISE, 1 + NOISE, shape), group, axis=1).astype(
+            np.float32
+        )
         viewing = Viewing._make(np.repeat(x, group).astype(_single(x)) for x in viewing)
         choices = agent.blueprint.actions.draw_noise(rng, (shape[0] - 1, group * shape[1]))
         return jax.tree.map(np.asarray, self._scan(agent, self._world, viewing, noise, choices))
@@ -41,7 +43,9 @@ class Roller:
     def _play(self, agent: Agent, world: World, viewing: Viewing, noise: Any, choices: Any) -> Any:
         simulator, qoe = self._simulator, self._simulator.qoe
         mask, end = world.bitrates[viewing.video] > 0, world.chunks[viewing.video]
-        unit = qoe.worth * qoe.qualities(world.bitrates, jnp.full_like(world.bitrates, 100), jnp).max(axis=1)
+        unit = qoe.worth * qoe.qualities(
+            world.bitrates, jnp.full_like(world.bitrates, 100), jnp
+        ).max(axis=1)
 
         def see(now: Playback) -> Any:
             return self._outlook.features(simulator.observe(world, viewing, now), jnp)
@@ -60,7 +64,9 @@ class Roller:
         first, _ = simulator.start(world, viewing, noise[0])
         last, (batch, scores) = jax.lax.scan(step, first, (noise[1:], choices))
         value = jnp.concatenate([scores.value, agent(see(last), mask).value[None]])
-        return batch._replace(truncated=batch.truncated.at[-1].set(last.chunk < end)), scores._replace(value=value)
+        return batch._replace(
+            truncated=batch.truncated.at[-1].set(last.chunk < end)
+        ), scores._replace(value=value)
 
 
 def against_group(values: np.ndarray, group: int) -> np.ndarray:

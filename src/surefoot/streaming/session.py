@@ -47,9 +47,13 @@ class Session:
             notify("No trace is held out, so validation plays the training traces.")
         self._tasks = divide(traces, config.tasks, job.seed) if config.meta else {}
         if self._tasks:
-            notify("Tasks: " + ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items()))
+            notify(
+                "Tasks: " + ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
+            )
         variants = stream(job.seed, "ladders") if len(videos) > 1 else None
-        programme = Programme(traces, videos, levels, variants=variants, first_level=job.player.first_level)
+        programme = Programme(
+            traces, videos, levels, variants=variants, first_level=job.player.first_level
+        )
         self._roller = Roller(programme, self._outlook, config.longest_stall, self._compiler)
         self._validate = Validator(held, videos, simulator)
         self._seen = sorted({trace.fingerprint for trace in job.traces})
@@ -71,7 +75,10 @@ class Session:
         return to_stream_policy(learned, self._outlook, self.job.videos, self._seen)
 
     def checkpoint(self) -> Checkpoint:
-        (arrays, notes), own = self.policy().to_checkpoint(), self._learner.to_checkpoint(self._state)
+        (arrays, notes), own = (
+            self.policy().to_checkpoint(),
+            self._learner.to_checkpoint(self._state),
+        )
         optimizer = {name: x for name, x in own.arrays.items() if name.startswith("optimizer.")}
         counters = {name: x for name, x in own.notes.items() if isinstance(x, int | float)}
         return Checkpoint(arrays | optimizer, notes | counters | {"meta": self._in_meta})

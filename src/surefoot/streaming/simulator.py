@@ -112,7 +112,9 @@ class Simulator:
 
     def check(self, video: Video) -> None:
         if self.config.qoe == "vmaf" and video.vmaf is None:
-            raise InputError(f"qoe='vmaf' needs files chunk_vmaf0 and up, which {video.name} lacks.")
+            raise InputError(
+                f"qoe='vmaf' needs files chunk_vmaf0 and up, which {video.name} lacks."
+            )
         if self.config.first_level >= video.levels:
             raise InputError(
                 f"first_level={self.config.first_level} must be below the {video.levels} levels of "
@@ -139,11 +141,17 @@ class Simulator:
         delay = xp.maximum((passed * viewing.slowness + config.round_trip) * noise, 1e-9)
         stall = xp.maximum(delay - now.buffer, 0)
         buffer = xp.maximum(now.buffer - delay, 0) + world.chunk_seconds[video]
-        sleep = config.sleep_quantum * xp.ceil(xp.maximum(buffer - config.buffer_cap, 0) / config.sleep_quantum)
-        position = (now.position + passed + sleep / viewing.slowness) % world.links.period(viewing.trace)
+        sleep = config.sleep_quantum * xp.ceil(
+            xp.maximum(buffer - config.buffer_cap, 0) / config.sleep_quantum
+        )
+        position = (now.position + passed + sleep / viewing.slowness) % world.links.period(
+            viewing.trace
+        )
 
         previous = xp.maximum(chunk - 1, viewing.chunk)
-        qualities = (self._quality(world, video, *at) for at in ((chunk, level), (previous, now.level)))
+        qualities = (
+            self._quality(world, video, *at) for at in ((chunk, level), (previous, now.level))
+        )
         downloads = (
             xp.concatenate([old[..., 1:], new[..., None]], axis=-1)
             for old, new in ((now.download_bytes, size), (now.download_seconds, delay))

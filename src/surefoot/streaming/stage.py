@@ -1,5 +1,6 @@
 """Kinds of network as tasks, for `meta` to train on and adapt to."""
 
+import os
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.streaming.rollouts import Roller, against_group
 
-import os
 TUNE = eval("dict(" + os.environ.get("TUNE", "") + ")")
 GROUP = 8
 JITTER = 0.15
@@ -48,8 +48,12 @@ class Networks:
     def play(self, agent: Agent, task: Any, episodes: int, rng: np.random.Generator) -> Batch:
         """Rewards are taken against those of the playbacks that shared a trace."""
         among, factor = task
-        viewing = self._roller.programme.draw(rng, -(-episodes // GROUP), jitter=JITTER, among=among)
-        batch, _ = self._roller(agent, viewing._replace(bandwidth=factor * viewing.bandwidth), GROUP, rng)
+        viewing = self._roller.programme.draw(
+            rng, -(-episodes // GROUP), jitter=JITTER, among=among
+        )
+        batch, _ = self._roller(
+            agent, viewing._replace(bandwidth=factor * viewing.bandwidth), GROUP, rng
+        )
         successor = np.roll(batch.observation, -1, axis=0)  # The last is never used.
         return batch._replace(reward=against_group(batch.reward, GROUP), successor=successor)
 

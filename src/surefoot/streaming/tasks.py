@@ -24,7 +24,9 @@ def divide(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict[str,
     else:
         labels = [next((p for p in rule if _matches(trace, p)), REST) for trace in traces]
         if unused := [pattern for pattern in rule if pattern not in labels]:
-            raise InputError(f"No training trace is left for the pattern {unused[0]!r}. They have names such as {traces[0].name}.")
+            raise InputError(
+                f"No training trace is left for the pattern {unused[0]!r}. They have names such as {traces[0].name}."
+            )
     if len(set(labels)) < 2:
         raise InputError(f"tasks={rule} makes one task, and meta-training needs two or more.")
     return {label: np.flatnonzero(np.equal(labels, label)) for label in sorted(set(labels))}
@@ -39,7 +41,10 @@ def _clusters(traces: Sequence[Trace], seed: int) -> np.ndarray:
     from scipy.cluster.vq import kmeans, vq
 
     points = np.log(
-        [[t.mean, t.variation + 0.05, np.abs(np.diff(t.rates)).mean() / t.mean + 0.02] for t in traces]
+        [
+            [t.mean, t.variation + 0.05, np.abs(np.diff(t.rates)).mean() / t.mean + 0.02]
+            for t in traces
+        ]
     )
     points /= points.std(axis=0) + 1e-9
     count = min(CLUSTERS, max(len(traces) // 4, 2), len(traces))

@@ -48,7 +48,9 @@ class Trace:
     @cached_property
     def variation(self) -> float:
         """The standard deviation over time, as a share of the mean."""
-        return float(np.sqrt(np.diff(self.times) @ (self.rates[1:] / self.mean - 1) ** 2 / self.seconds))
+        return float(
+            np.sqrt(np.diff(self.times) @ (self.rates[1:] / self.mean - 1) ** 2 / self.seconds)
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -56,7 +58,9 @@ class Trace:
         shares = np.cumsum(np.diff(self.times) * self.rates[1:]) / (self.mean * self.seconds)
         marks = np.interp(np.linspace(0, self.seconds, 18)[1:-1], self.times[1:], shares)
         level = self.mean if self.variation < 1e-9 else 0  # Constant traces differ only in this.
-        return hashlib.sha256(f"{np.round(marks, 5).tolist()} {self.seconds:.2f} {level:.6g}".encode()).hexdigest()[:16]
+        return hashlib.sha256(
+            f"{np.round(marks, 5).tolist()} {self.seconds:.2f} {level:.6g}".encode()
+        ).hexdigest()[:16]
 
     def scaled(self, factor: float) -> Self:
         return replace(self, rates=self.rates * factor)
@@ -74,8 +78,13 @@ def generate(count: int, seed: int) -> list[Trace]:
         stretches = np.cumsum(rng.random(400) < 1 / rng.uniform(8, 40))
         levels = np.exp(spread * rng.standard_normal(400))
         levels *= np.where((kind == "patchy") & (rng.random(400) < 0.1), 0.2, 1)
-        rates = np.exp(rng.uniform(-0.4, 1.5) + 0.2 * rng.standard_normal(400)) * levels[stretches % 400]
-        traces.append(Trace(f"{kind}-{seed}-{index}", np.arange(400.0), rates, kind, format="generated"))
+        rates = (
+            np.exp(rng.uniform(-0.4, 1.5) + 0.2 * rng.standard_normal(400))
+            * levels[stretches % 400]
+        )
+        traces.append(
+            Trace(f"{kind}-{seed}-{index}", np.arange(400.0), rates, kind, format="generated")
+        )
     return traces
 
 
@@ -87,6 +96,8 @@ def hold_out(traces: Sequence[Trace], share: float, seed: int) -> tuple[list[Tra
     if len(distinct) == 1 or not share:
         return list(traces), list(traces)
     count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
-    held = {distinct[i] for i in stream(seed, "validation traces").permutation(len(distinct))[:count]}
+    held = {
+        distinct[i] for i in stream(seed, "validation traces").permutation(len(distinct))[:count]
+    }
     marked = [(trace, kind in held) for trace, kind in zip(traces, kinds, strict=True)]
     return [t for t, out in marked if not out], [t for t, out in marked if out]

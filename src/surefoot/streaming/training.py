@@ -57,8 +57,12 @@ def train(
 def make_job(traces: Any, videos: Any, player: Any, config: Any, steps: Any, seed: Any) -> Job:
     if not isinstance(config := config or StreamConfig(), StreamConfig):
         raise InputError(f"config={config!r:.200} must be a StreamConfig.")
-    steps = whole_number("steps", DEFAULT_STEPS[config.network] if steps is None else steps, least=1)
-    return Job(traces, videos, PlayerConfig.of(player), config, steps, whole_number("seed", seed, least=0))
+    steps = whole_number(
+        "steps", DEFAULT_STEPS[config.network] if steps is None else steps, least=1
+    )
+    return Job(
+        traces, videos, PlayerConfig.of(player), config, steps, whole_number("seed", seed, least=0)
+    )
 
 
 class Result(NamedTuple):
@@ -81,7 +85,11 @@ def start(job: Job, out: Path | None, *, progress: bool = True) -> Result:
 
 
 def proceed(
-    path: Path, *, steps: int | None = None, changes: Mapping[str, Any] | None = None, progress: bool = True
+    path: Path,
+    *,
+    steps: int | None = None,
+    changes: Mapping[str, Any] | None = None,
+    progress: bool = True,
 ) -> Result:
     began, record = time.monotonic(), read_job_record(path)
     check_names(changes or {}, ["max_seconds"], where="A streaming run")
@@ -90,7 +98,9 @@ def proceed(
         job = Job.of_run(path, StreamPolicy.from_checkpoint(saved).videos)
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
         if total != job.steps and total < saved.notes["steps"]:
-            raise InputError(f"steps={total} is the new total, and must be at least the {saved.notes['steps']} already taken.")
+            raise InputError(
+                f"steps={total} is the new total, and must be at least the {saved.notes['steps']} already taken."
+            )
         config = dataclasses.replace(job.config, **(changes or {}))
         session = Session(dataclasses.replace(job, steps=total, config=config), lambda _: None)
         session.restore(saved)
@@ -98,7 +108,12 @@ def proceed(
 
 
 def _record(
-    session: Session, folder: RunFolder, last: Checkpoint, changed: Record | None, began: float, shown: bool
+    session: Session,
+    folder: RunFolder,
+    last: Checkpoint,
+    changed: Record | None,
+    began: float,
+    shown: bool,
 ) -> Result:
     with recording(folder, last, CHECKPOINT_SECONDS, changed=changed) as recorder:
         session.run(recorder, shown)

@@ -16,8 +16,13 @@ CHUNKS = 40_000
 
 
 class Validator:
-    def __init__(self, traces: Sequence[Trace], videos: Sequence[Video], simulator: Simulator) -> None:
-        self._simulator, self._world = simulator, World.of(traces, [v.first(min(v.chunks, 200)) for v in videos])
+    def __init__(
+        self, traces: Sequence[Trace], videos: Sequence[Video], simulator: Simulator
+    ) -> None:
+        self._simulator, self._world = (
+            simulator,
+            World.of(traces, [v.first(min(v.chunks, 200)) for v in videos]),
+        )
         self._viewings = []
         for index, chunks in enumerate(self._world.chunks):
             rng, count = stream(0, "validation starts", index), CHUNKS // (chunks * len(videos)) + 1

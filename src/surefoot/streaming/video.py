@@ -28,7 +28,8 @@ class Video:
     def __post_init__(self) -> None:
         bitrates, sizes = np.asarray(self.bitrates, float), np.asarray(self.sizes, float)
         rules = {
-            f"2 to {MAX_LEVELS} levels, each with a higher bitrate than the last": bitrates.ndim == 1
+            f"2 to {MAX_LEVELS} levels, each with a higher bitrate than the last": bitrates.ndim
+            == 1
             and 2 <= len(bitrates) <= MAX_LEVELS
             and np.all(np.diff([0, *bitrates, 1e6]) > 0),
             f"2 to {MAX_CHUNKS:,} chunks, each with a size above 0 at every level": sizes.shape[1:]
@@ -45,10 +46,14 @@ class Video:
         object.__setattr__(self, "sizes", sizes)
 
     @classmethod
-    def from_ladder(cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48) -> Self:
+    def from_ladder(
+        cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48
+    ) -> Self:
         """Sizes vary about the bitrate by a tenth, and alike at every level, as scenes make them."""
         rng = stream(0, "scenes")
-        noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal((chunks, len(bitrates)))
+        noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal(
+            (chunks, len(bitrates))
+        )
         sizes = np.ceil(np.multiply(bitrates, 1e6 / 8 * chunk_seconds) * np.exp(noise))
         name = ",".join(f"{bitrate:g}" for bitrate in bitrates)
         return cls(name, np.array(bitrates), sizes, chunk_seconds, format="ladder")
@@ -64,7 +69,9 @@ class Video:
     def first(self, chunks: int) -> Self:
         if not 2 <= chunks <= self.chunks:
             raise InputError(f"chunks={chunks} must be from 2 to the {self.chunks} of {self.name}.")
-        return replace(self, sizes=self.sizes[:chunks], vmaf=None if self.vmaf is None else self.vmaf[:chunks])
+        return replace(
+            self, sizes=self.sizes[:chunks], vmaf=None if self.vmaf is None else self.vmaf[:chunks]
+        )
 
     def __repr__(self) -> str:
         return f"Video({self.name!r}, {self.levels} levels, {self.chunks} chunks)"

@@ -28,7 +28,11 @@ class Programme:
     ) -> None:
         """With `variants`, half of the playbacks are of ladders made up from the real ones."""
         self._real = len(videos)
-        made = [_variant(videos[i % len(videos)], first_level, variants) for i in range(VARIANTS)] if variants else []
+        made = (
+            [_variant(videos[i % len(videos)], first_level, variants) for i in range(VARIANTS)]
+            if variants
+            else []
+        )
         self.world = World.of(traces, [*videos, *(video for video, _ in made)], levels)
         self._factors = np.array([1.0] * len(videos) + [factor for _, factor in made])
         self._means = np.array([trace.mean for trace in traces])
@@ -51,7 +55,10 @@ class Programme:
         spare = np.maximum(world.chunks[video] - 1 - self.length, 0)
         chunk = np.where(rng.random(count) < 0.3, spare, rng.integers(spare + 1))
 
-        ladders = np.log(world.bitrates[video, 0] * 1.5), np.log(world.bitrates[video].max(axis=1) * 2)
+        ladders = (
+            np.log(world.bitrates[video, 0] * 1.5),
+            np.log(world.bitrates[video].max(axis=1) * 2),
+        )
         moved = np.exp(rng.uniform(np.minimum(*ladders), np.maximum(*ladders))) / self._means[trace]
         factors = np.exp(jitter * rng.standard_normal((2, count)))
         bandwidth = np.where(rng.random(count) < rescaled, moved, factors[0] * self._factors[video])
@@ -63,10 +70,17 @@ def _variant(video: Video, first_level: int, rng: np.random.Generator) -> tuple[
     """With fewer levels, spread otherwise, in other chunks; and the factor on its top bitrate."""
     count = rng.integers(min(max(4, first_level + 1), video.levels), video.levels + 1)
     kept = np.sort(rng.choice(video.levels, count, replace=False))
-    old, factor, longer = video.bitrates[kept], np.exp(rng.uniform(-0.7, 2.3)), np.exp(rng.uniform(-0.5, 0.3))
+    old, factor, longer = (
+        video.bitrates[kept],
+        np.exp(rng.uniform(-0.7, 2.3)),
+        np.exp(rng.uniform(-0.5, 0.3)),
+    )
     bitrates = factor * video.bitrates[-1] * (old / old[-1]) ** rng.uniform(0.7, 1.5)
     start = rng.integers(max(video.chunks - 3 * LONGEST, 0) + 1)
     part = slice(start, start + 3 * LONGEST), kept
-    sizes, vmaf = video.sizes[part] * longer * bitrates / old, None if video.vmaf is None else video.vmaf[part]
+    sizes, vmaf = (
+        video.sizes[part] * longer * bitrates / old,
+        None if video.vmaf is None else video.vmaf[part],
+    )
     seconds = float(np.clip(video.chunk_seconds * longer, 0.01, 600))
     return replace(video, bitrates=bitrates, sizes=sizes, vmaf=vmaf, chunk_seconds=seconds), factor

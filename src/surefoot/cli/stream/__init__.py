@@ -24,4 +24,6 @@ def parse(arguments: Sequence[str]) -> Any:
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS) or " See surefoot stream --help."
         raise InputError(f"There is no command stream {name!r}.{hint}")
-    return import_module("surefoot.cli.export" if name == "export" else f"{__name__}.{name}").parse(rest)
+    return import_module("surefoot.cli.export" if name == "export" else f"{__name__}.{name}").parse(
+        rest
+    )

@@ -34,9 +34,13 @@ class Adapt(WithInputs):
 
         result = adapt(policy, traces, self.updates, self.seed, out, video=video)
         before, after, kept = result.qoe_before, result.qoe_after, result.updates_kept
-        verdict = f"No update beat the old policy's validation QoE of {number(before)}, so it is kept."
+        verdict = (
+            f"No update beat the old policy's validation QoE of {number(before)}, so it is kept."
+        )
         if kept:
-            verdict = f"Validation QoE rose from {number(before)} to {number(after)}, at update {kept}."
+            verdict = (
+                f"Validation QoE rose from {number(before)} to {number(after)}, at update {kept}."
+            )
         data = {"qoe_before": before, "qoe_after": after, "updates_kept": kept, "path": str(out)}
         return Output(data, f"{verdict}\nPolicy: {out}\nReport: {out / REPORT}")
 

@@ -29,7 +29,9 @@ class Evaluate(WithInputs):
     """Picks the made-up traces, if there are no others. Scoring draws no random number."""
     out: Path | None = None
     """A new or empty folder for scores.csv and the report. By default runs/comparison-N."""
-    player: Annotated[PlayerConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = PlayerConfig()
+    player: Annotated[PlayerConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
+        PlayerConfig()
+    )
 
     def run(self) -> Output:
         from surefoot.streaming.evaluation import SCORES, compare
@@ -44,11 +46,19 @@ class Evaluate(WithInputs):
         for caveat in result.caveats:
             say(f"warning: {caveat}")
         scores = result.scores
-        data = {key: {name: float(each[key].mean()) for name, each in scores.items()} for key in scores["mpc"]}
+        data = {
+            key: {name: float(each[key].mean()) for name, each in scores.items()}
+            for key in scores["mpc"]
+        }
         against = {name: result.difference(name) for name in scores}
         lines = [f"{video.name}, {len(traces):,} traces, in the simulator", table(result.table())]
         lines += [f"Each trace: {out / SCORES}", f"Report: {out / REPORT}"]
-        more = {"against_mpc": against, "traces": len(traces), "warnings": result.caveats, "path": str(out)}
+        more = {
+            "against_mpc": against,
+            "traces": len(traces),
+            "warnings": result.caveats,
+            "path": str(out),
+        }
         return Output(data | more, "\n".join(lines))
 
 

@@ -39,13 +39,17 @@ class WithInputs(Command):
         from surefoot.streaming import read_traces
 
         units = {"time_unit": self.time_unit, "rate_unit": self.rate_unit}
-        return read_traces(self.traces or otherwise, columns=keywords(self.columns), scale=self.scale, **units)  # type: ignore[arg-type]
+        return read_traces(
+            self.traces or otherwise, columns=keywords(self.columns), scale=self.scale, **units
+        )  # type: ignore[arg-type]
 
     def read_videos(self, otherwise: "Video | None" = None) -> "list[Video]":
         from surefoot.streaming import read_video
 
         return [
-            read_video(each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks)
+            read_video(
+                each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks
+            )
             for each in self.video or [otherwise]
         ]
 

@@ -19,7 +19,9 @@ LISTED = 20
 class Inspect(WithInputs):
     """Show what is understood of some traces and videos."""
 
-    paths: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="[PATH ...]")] = ()
+    paths: Annotated[
+        tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="[PATH ...]")
+    ] = ()
     """Traces, as for --traces."""
 
     def run(self) -> Output:
@@ -32,7 +34,10 @@ class Inspect(WithInputs):
         rows = [["traces", "count", "format", "median s", "Mbit/s: 10%", "50%", "90%"]]
         for name, group in groups.items():
             formats = ", ".join(Counter(trace.format for trace in group))
-            figures = np.median([t.seconds for t in group]), *np.percentile([t.mean for t in group], [10, 50, 90])
+            figures = (
+                np.median([t.seconds for t in group]),
+                *np.percentile([t.mean for t in group], [10, 50, 90]),
+            )
             rows.append([name, str(len(group)), formats, *map(number, figures)])
         lines = [table(rows)] * bool(traces) + [
             f"{v.name} ({v.format}): {v.chunks} chunks of {v.chunk_seconds:.4g} s at "
@@ -41,11 +46,22 @@ class Inspect(WithInputs):
         ]
         data: dict[str, Any] = {
             "traces": [
-                {"name": t.name, "format": t.format, "rows": len(t.times), "seconds": t.seconds, "mean": t.mean}
+                {
+                    "name": t.name,
+                    "format": t.format,
+                    "rows": len(t.times),
+                    "seconds": t.seconds,
+                    "mean": t.mean,
+                }
                 for t in traces
             ],
             "videos": [
-                {"name": v.name, "format": v.format, "bitrates": v.bitrates.tolist(), "chunks": v.chunks}
+                {
+                    "name": v.name,
+                    "format": v.format,
+                    "bitrates": v.bitrates.tolist(),
+                    "chunks": v.chunks,
+                }
                 | {"chunk_seconds": v.chunk_seconds, "vmaf": v.vmaf is not None}
                 for v in videos
             ],

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
@@ -28,8 +29,12 @@ class Train(WithInputs):
     """A new or empty folder for the run. By default runs/stream-N."""
     config: Path | None = None
     """A TOML file of player and training settings. It may also hold steps and seed."""
-    player: Annotated[PlayerConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = PlayerConfig()
-    training: Annotated[StreamConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = StreamConfig()
+    player: Annotated[PlayerConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
+        PlayerConfig()
+    )
+    training: Annotated[
+        StreamConfig, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes
+    ] = StreamConfig()
 
     def run(self) -> Output:
         traces, videos = self.read_traces("synthetic"), self.read_videos()
@@ -44,8 +49,10 @@ class Train(WithInputs):
 
 def parse(arguments: Sequence[str]) -> Train:
     """The config file gives the defaults, so it is found first."""
-    path = next((Path(b) for a, b in zip(arguments, arguments[1:], strict=False) if a == "--config"), None)
-    path = path or next((Path(word[9:]) for word in arguments if word.startswith("--config=")), None)
+    path = next((Path(b) for a, b in pairwise(arguments) if a == "--config"), None)
+    path = path or next(
+        (Path(word[9:]) for word in arguments if word.startswith("--config=")), None
+    )
     names = [field.name for field in dataclasses.fields(PlayerConfig)]
     file, counts, _ = read_settings(path, names + StreamConfig.names(), {"steps": 1, "seed": 0})
     player = PlayerConfig(**{name: file.pop(name) for name in names if name in file})

@@ -13,7 +13,9 @@ def to_onnx(policy: StreamPolicy) -> Any:
     """Its inputs are the fields of `Player` that the policy reads, as float32 with a batch axis."""
     tracer, levels = Tracer(), policy.outlook.levels
     widths = Player((), (), (), (), (HISTORY,), (HISTORY,), (levels,), (levels,), (levels,), ())
-    inputs = Player._make(Value(tracer, name, ("batch", *w)) for name, w in widths._asdict().items())
+    inputs = Player._make(
+        Value(tracer, name, ("batch", *w)) for name, w in widths._asdict().items()
+    )
     logits = policy.logits(inputs, tracer)
     tracer.nodes.append(helper.make_node("Identity", [logits.name], ["scores"]))
     tracer.nodes.append(helper.make_node("ArgMax", ["scores"], ["level"], axis=-1, keepdims=0))
@@ -23,7 +25,12 @@ def to_onnx(policy: StreamPolicy) -> Any:
         tracer.nodes,
         "surefoot_bitrate",
         [declare(each.name, TensorProto.FLOAT, each.shape) for each in inputs if each.name in used],
-        [declare("level", TensorProto.INT64, ["batch"]), declare("scores", TensorProto.FLOAT, ["batch", levels])],
+        [
+            declare("level", TensorProto.INT64, ["batch"]),
+            declare("scores", TensorProto.FLOAT, ["batch", levels]),
+        ],
         tracer.constants,
     )
-    return helper.make_model(graph, producer_name="surefoot", ir_version=8, opset_imports=[helper.make_opsetid("", 17)])
+    return helper.make_model(
+        graph, producer_name="surefoot", ir_version=8, opset_imports=[helper.make_opsetid("", 17)]
+    )

@@ -38,7 +38,9 @@ class Tracer:
     def _name(self, x: Any) -> str:
         if isinstance(x, Value):
             return x.name
-        array = x if isinstance(x, np.ndarray) and x.dtype == np.int64 else np.asarray(x, np.float32)
+        array = (
+            x if isinstance(x, np.ndarray) and x.dtype == np.int64 else np.asarray(x, np.float32)
+        )
         self.constants.append(numpy_helper.from_array(array, f"constant_{len(self.constants)}"))
         return str(self.constants[-1].name)
 

@@ -31,11 +31,15 @@ def export(policy: StreamPolicy, path: Path) -> float:
 
     data, players = to_onnx(policy).SerializeToString(), sample_players(policy)
     session = runtime.InferenceSession(data, providers=["CPUExecutionProvider"])
-    feed = {each.name: getattr(players, each.name).astype(np.float32) for each in session.get_inputs()}
+    feed = {
+        each.name: getattr(players, each.name).astype(np.float32) for each in session.get_inputs()
+    }
     ours, offered = policy.logits(players, np), players.bitrates > 0
     gaps = np.abs(session.run(["scores"], feed)[0] - ours)[offered]
     if not (error := float(gaps.max() / np.abs(ours[offered]).max())) <= TOLERANCE:
-        raise RunError(f"The ONNX graph differs from the policy by a relative {error:.2g}. Nothing was written.")
+        raise RunError(
+            f"The ONNX graph differs from the policy by a relative {error:.2g}. Nothing was written."
+        )
     replace_file(path, data)
     return error
 
@@ -58,7 +62,14 @@ def _javascript(policy: StreamPolicy) -> str:
     if policy.outlook.network != "dense":
         raise InputError("Only the dense network is written as JavaScript. Try a name in .onnx.")
     qoe, short = QoE.of(policy.outlook.player), np.vectorize(lambda x: float(f"{x:.8g}"))
-    layers = [{"weights": short(w.T).tolist(), "biases": short(b).tolist()} for w, b in policy.layers]
-    data = {"levels": policy.outlook.levels, "qoe": qoe.kind, "stallWeight": qoe.stall, "layers": layers}
+    layers = [
+        {"weights": short(w.T).tolist(), "biases": short(b).tolist()} for w, b in policy.layers
+    ]
+    data = {
+        "levels": policy.outlook.levels,
+        "qoe": qoe.kind,
+        "stallWeight": qoe.stall,
+        "layers": layers,
+    }
     template = files(__package__).joinpath("controller.mjs").read_text()
     return template.replace("/* policy */ null", json.dumps(data, separators=(",", ":")))

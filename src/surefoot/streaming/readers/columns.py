@@ -48,7 +48,9 @@ class Reading:
         known = self.rate_unit is None or rate_unit(self.rate_unit, exact=True) is not None
         require(known, "rate_unit", self.rate_unit, "be such as Mbit/s, kbps or MB/s", "kbps")
         check_names(self.columns, _NAMES, where="columns")
-        require(1e-9 <= finite_number("scale", self.scale) <= 1e9, "scale", self.scale, "be above 0", 1)
+        require(
+            1e-9 <= finite_number("scale", self.scale) <= 1e9, "scale", self.scale, "be above 0", 1
+        )
 
     def find(self, table: Table, role: str) -> int | None:
         names, wanted = table.header or [], self.columns.get(role)
@@ -56,13 +58,21 @@ class Reading:
             return wanted - 1
         if wanted is not None:
             if (wanted := str(wanted).lower()) not in (lowered := [name.lower() for name in names]):
-                raise InputError(f"{table.label} has no column {wanted!r}. Its header is {names or 'absent'}.")
+                raise InputError(
+                    f"{table.label} has no column {wanted!r}. Its header is {names or 'absent'}."
+                )
             return lowered.index(wanted)
         rated = [i for i, name in enumerate(names) if _RATE.search(_spaced(name))]
         for word in _NAMES[role].split():  # The likeliest word first.
-            found = [i for i, name in enumerate(names) if word in _words(name) and (role == "rate" or i not in rated)]
+            found = [
+                i
+                for i, name in enumerate(names)
+                if word in _words(name) and (role == "rate" or i not in rated)
+            ]
             if len(found) > 1 and role in ("rate", "bytes"):
-                raise InputError(f"{table.label} has several columns that could be the {role}: {names}. Pick one with --columns {role}=NAME.")
+                raise InputError(
+                    f"{table.label} has several columns that could be the {role}: {names}. Pick one with --columns {role}=NAME."
+                )
             if found:
                 return found[0]
         return rated[0] if role == "rate" and len(rated) == 1 else None
@@ -72,7 +82,13 @@ class Reading:
         if (moments := table.moments(column)) is not None:
             return moments, True
         values = table.numbers(column)
-        words = [self.time_unit.lower()] if self.time_unit else _words(table.header[column]) if table.header else []
+        words = (
+            [self.time_unit.lower()]
+            if self.time_unit
+            else _words(table.header[column])
+            if table.header
+            else []
+        )
         unit = next((_SECONDS[word] for word in reversed(words) if word in _SECONDS), None)
         # Times since 1970 show their unit by their size.
         unit = unit or next((u for u in (1, 1e-3, 1e-6, 1e-9) if 5e8 < values[0] * u < 5e9), None)
@@ -84,7 +100,9 @@ class Reading:
         try:
             unit = rate_unit(name, exact=bool(self.rate_unit))
         except ValueError:
-            raise InputError(f"{table.label}: {name!r} may mean bits or bytes. Say which with --rate-unit, as Mbit/s or MB/s.") from None
+            raise InputError(
+                f"{table.label}: {name!r} may mean bits or bytes. Say which with --rate-unit, as Mbit/s or MB/s."
+            ) from None
         return table.numbers(column) * (unit or 1), unit is not None
 
 

@@ -11,7 +11,9 @@ from surefoot.streaming.readers.renditions import Rendition
 from surefoot.streaming.readers.shelf import Shelf
 from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
 
-_DURATION = re.compile(r"P(?:0+Y)?(?:0+M)?(?:([\d.]+)D)?(?:T(?:([\d.]+)H)?(?:([\d.]+)M)?(?:([\d.]+)S)?)?")
+_DURATION = re.compile(
+    r"P(?:0+Y)?(?:0+M)?(?:([\d.]+)D)?(?:T(?:([\d.]+)H)?(?:([\d.]+)M)?(?:([\d.]+)S)?)?"
+)
 
 
 def read_dash(shelf: Shelf, name: str, text: str) -> list[Rendition]:
@@ -20,7 +22,11 @@ def read_dash(shelf: Shelf, name: str, text: str) -> list[Rendition]:
     if len(periods) != 1:
         raise InputError(f"{label} has {len(periods)} periods. It must have one.")
     sets = [
-        [[root, periods[0], group, level] for level in group.findall("Representation") if _is_video(group, level)]
+        [
+            [root, periods[0], group, level]
+            for level in group.findall("Representation")
+            if _is_video(group, level)
+        ]
         for group in periods[0].findall("AdaptationSet")
     ]
     # Several sets are one ladder if each has a single level, and otherwise alternatives.
@@ -38,10 +44,16 @@ def _parse(label: str, text: str) -> Element:
         raise InputError(f"{label}, line {parser.CurrentLineNumber}: a DOCTYPE is not allowed.")
 
     def start(tag: str, attributes: dict[str, str]) -> None:
-        builder.start(tag.rpartition(":")[2], attributes | {"@": f"{label}, line {parser.CurrentLineNumber + skipped}"})
+        builder.start(
+            tag.rpartition(":")[2],
+            attributes | {"@": f"{label}, line {parser.CurrentLineNumber + skipped}"},
+        )
 
     parser.StartDoctypeDeclHandler, parser.StartElementHandler = refuse, start
-    parser.EndElementHandler, parser.CharacterDataHandler = lambda tag: builder.end(tag.rpartition(":")[2]), builder.data
+    parser.EndElementHandler, parser.CharacterDataHandler = (
+        lambda tag: builder.end(tag.rpartition(":")[2]),
+        builder.data,
+    )
     skipped = text[: len(text) - len(text.lstrip())].count("\n")
     try:
         parser.Parse(text.lstrip().encode(), True)
@@ -65,7 +77,9 @@ def _rendition(shelf: Shelf, base: str, chain: list[Element]) -> Rendition:
         for reference, span, length in _segments(chain):
             if len(sizes) == MAX_CHUNKS:
                 raise InputError(f"{where}: it has over {MAX_CHUNKS:,} segments, the limit.")
-            size = shelf.segment_size(shelf.resolve(base, reference, where) if reference else base, where)
+            size = shelf.segment_size(
+                shelf.resolve(base, reference, where) if reference else base, where
+            )
             first, last = map(int, span.split("-")) if span else (0, size - 1)
             if last >= size:
                 raise InputError(f"{where}: the range {span} lies beyond the end of its file.")
@@ -75,12 +89,19 @@ def _rendition(shelf: Shelf, base: str, chain: list[Element]) -> Rendition:
     except InputError:
         raise
     except (KeyError, ValueError, ArithmeticError) as error:
-        raise InputError(f"{where}: an attribute is missing or is not a usable number: {error}.") from None
+        raise InputError(
+            f"{where}: an attribute is missing or is not a usable number: {error}."
+        ) from None
 
 
 def _segments(chain: list[Element]) -> Iterator[tuple[str | None, str | None, float]]:
     """Each one's file, byte range and seconds. An inner element's attributes win over an outer's."""
-    found = [each for element in chain for each in element if each.tag in ("SegmentTemplate", "SegmentList")]
+    found = [
+        each
+        for element in chain
+        for each in element
+        if each.tag in ("SegmentTemplate", "SegmentList")
+    ]
     if not found:
         raise InputError(
             f"{chain[-1].attrib['@']}: it has no SegmentTemplate or SegmentList, and sizes are not "
@@ -96,17 +117,35 @@ def _segments(chain: list[Element]) -> Iterator[tuple[str | None, str | None, fl
                 yield listed[index].get("media"), listed[index].get("mediaRange"), length / scale
             continue
         values = {"Number": int(said.get("startNumber", 1)) + index, "Time": time, "": "$"}
-        values |= {"RepresentationID": chain[-1].get("id", ""), "Bandwidth": chain[-1].attrib["bandwidth"]}
-        yield re.sub(r"\$(\w*)(?:%0(\d\d?)d)?\$", lambda m, v=values: str(v[m[1]]).zfill(int(m[2] or 0)), said["media"]), None, length / scale  # type: ignore[misc]
+        values |= {
+            "RepresentationID": chain[-1].get("id", ""),
+            "Bandwidth": chain[-1].attrib["bandwidth"],
+        }
+        yield (
+            re.sub(
+                r"\$(\w*)(?:%0(\d\d?)d)?\$",
+                lambda m, v=values: str(v[m[1]]).zfill(int(m[2] or 0)),
+                said["media"],
+            ),
+            None,
+            length / scale,
+        )  # type: ignore[misc]
 
 
-def _times(chain: list[Element], said: dict[str, str], timeline: list[Element], count: int) -> Iterator[tuple[int, float]]:
+def _times(
+    chain: list[Element], said: dict[str, str], timeline: list[Element], count: int
+) -> Iterator[tuple[int, float]]:
     def end() -> float:
         text = chain[1].get("duration") or chain[0].attrib["mediaPresentationDuration"]
         if not (parts := _DURATION.fullmatch(text)):
             raise ValueError(text)
-        seconds = sum(float(x or 0) * unit for x, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True))
-        return seconds * float(said.get("timescale", 1)) + float(said.get("presentationTimeOffset", 0))
+        seconds = sum(
+            float(x or 0) * unit
+            for x, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)
+        )
+        return seconds * float(said.get("timescale", 1)) + float(
+            said.get("presentationTimeOffset", 0)
+        )
 
     time = 0 if timeline else int(said.get("presentationTimeOffset", 0))
     entries = [each.attrib for each in timeline] or [{"d": said["duration"], "r": str(count - 1)}]

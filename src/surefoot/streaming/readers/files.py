@@ -17,7 +17,15 @@ MAX_FILE = 64 << 20
 MAX_TOTAL = 2 << 30
 """Bytes in all the files under one path; for a tar archive, in all that it holds."""
 MAX_FILES = 100_000
-_BROKEN = (OSError, EOFError, tarfile.TarError, zipfile.BadZipFile, zlib.error, LZMAError, RuntimeError)
+_BROKEN = (
+    OSError,
+    EOFError,
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    LZMAError,
+    RuntimeError,
+)
 
 
 class File(NamedTuple):

@@ -46,7 +46,9 @@ def _segments(shelf: Shelf, name: str, text: str) -> tuple[list[int], list[float
             sizes.append(int(part))
             fits = int(part) + int(offset or 0) <= size
         except (KeyError, ValueError):
-            raise InputError(f"{where}: this segment's #EXTINF or byte range is not a number.") from None
+            raise InputError(
+                f"{where}: this segment's #EXTINF or byte range is not a number."
+            ) from None
         if not fits:
             raise InputError(f"{where}: the byte range lies beyond the end of its file.")
     return sizes, seconds

@@ -25,6 +25,8 @@ def read_log(name: str, label: str, text: str, reading: Reading) -> list[Trace]:
         return [_sabre(name, table)]
     if all(reading.find(table, role) is not None for role in _SEGMENT):
         return _player_log(name, table, reading)
+    if is_json and len(table.rows) == 1:
+        return []
     if all(len(row) == 1 for row in table.rows[:20]) and not is_json:
         return [_mahimahi(name, table)]
     time, rate = reading.find(table, "time"), reading.find(table, "rate")
@@ -32,8 +34,6 @@ def read_log(name: str, label: str, text: str, reading: Reading) -> list[Trace]:
         time = time if time is not None else 0 if rate is None else 1 - rate
         rate = 1 - time if rate in (None, time) else rate
     if time is None or rate is None:
-        if is_json and len(table.rows) == 1:
-            return []
         raise table.error(
             0,
             f"it is not clear which of its {len(table.rows[0])} columns to read. Name them with "
@@ -43,23 +43,34 @@ def read_log(name: str, label: str, text: str, reading: Reading) -> list[Trace]:
 
 
 def _two_columns(name: str, table: Table, time: int, rate: int, reading: Reading) -> Trace:
-    if table.header is None and (odd := [i for i, row in enumerate(table.rows) if len(row) != len(table.rows[0])]):
-        raise table.error(odd[0], f"it has {len(table.rows[odd[0]])} columns, and the first row {len(table.rows[0])}.")
+    if table.header is None and (
+        odd := [i for i, row in enumerate(table.rows) if len(row) != len(table.rows[0])]
+    ):
+        raise table.error(
+            odd[0],
+            f"it has {len(table.rows[odd[0]])} columns, and the first row {len(table.rows[0])}.",
+        )
     (times, timed), (rates, rated) = reading.seconds(table, time), reading.megabits(table, rate)
     steps = np.diff(times, prepend=times[0])
     _refuse(table, steps < 0, "time runs backwards.")
     _refuse(table, rates < 0, "the rate is negative.")
     trace = _trace(name, table, times, rates, "two columns")
     if not timed and (step := np.median(steps[steps > 0])) >= 100:
-        raise InputError(f"{table.label} has a row every {step:g}, which is long for seconds. Give the unit with --time-unit, as ms or s.")
+        raise InputError(
+            f"{table.label} has a row every {step:g}, which is long for seconds. Give the unit with --time-unit, as ms or s."
+        )
     if not rated and not 0.001 < trace.mean < 1000:
-        raise InputError(f"{table.label} has a mean rate of {trace.mean:.4g}, which is unlikely in Mbit/s. Give the unit with --rate-unit, as kbps, B/s or Mbit/s.")
+        raise InputError(
+            f"{table.label} has a mean rate of {trace.mean:.4g}, which is unlikely in Mbit/s. Give the unit with --rate-unit, as kbps, B/s or Mbit/s."
+        )
     return trace
 
 
 def _sabre(name: str, table: Table) -> Trace:
     header = [key.lower() for key in table.header or []]
-    lengths, rates = (table.numbers(header.index(key)) / 1000 for key in ("duration_ms", "bandwidth_kbps"))
+    lengths, rates = (
+        table.numbers(header.index(key)) / 1000 for key in ("duration_ms", "bandwidth_kbps")
+    )
     _refuse(table, lengths < 0, "the duration is negative.")
     _refuse(table, rates < 0, "the rate is negative.")
     return _trace(name, table, np.append(0, lengths.cumsum()), np.append(0, rates), "Sabre")
@@ -82,11 +93,16 @@ def _mahimahi(name: str, table: Table) -> Trace:
 def _player_log(name: str, table: Table, reading: Reading) -> list[Trace]:
     """A trace for each playback. An idle gap is given the rate of the download that follows it."""
     size, start, end = (int(reading.find(table, role) or 0) for role in _SEGMENT)
-    sizes, (starts, timed), (ends, _) = table.numbers(size), *(reading.seconds(table, c) for c in (start, end))
+    sizes, (starts, timed), (ends, _) = (
+        table.numbers(size),
+        *(reading.seconds(table, c) for c in (start, end)),
+    )
     _refuse(table, sizes < 0, "the size is negative.")
     _refuse(table, ends < starts, "time runs backwards: the download ends before it starts.")
     if not timed and (usual := np.median(ends - starts)) >= 50:
-        raise InputError(f"{table.label} has downloads that take {usual:g}, which is long for seconds. Give the unit with --time-unit, as ms or s.")
+        raise InputError(
+            f"{table.label} has downloads that take {usual:g}, which is long for seconds. Give the unit with --time-unit, as ms or s."
+        )
     column, playbacks = reading.find(table, "playback"), defaultdict(list)
     for row, key in enumerate([""] * len(sizes) if column is None else table.texts(column)):
         if ends[row] > starts[row]:  # One that took no time came from a cache.
@@ -98,7 +114,9 @@ def _player_log(name: str, table: Table, reading: Reading) -> list[Trace]:
         if not rates.any():
             raise table.error(rows[0], f"the playback {key!r} carries nothing.")
         times, own = np.append(starts[rows].min(), ends[rows]), f"{name}#{key}" if key else name
-        traces.append(Trace(own, times, np.append(0, rates), playback=key or None, format="player log"))
+        traces.append(
+            Trace(own, times, np.append(0, rates), playback=key or None, format="player log")
+        )
     if not traces:
         raise table.error(0, "no download takes any time, so the log carries nothing.")
     return traces

@@ -22,7 +22,9 @@ class Shelf:
             (self.root, inner), self._sizes, room = archive, {}, 16 * MAX_MANIFEST
             for file in list_files(self.root, limited=False):
                 self._sizes[file.name] = file.size
-                if file.size <= min(MAX_MANIFEST, room) and not (file.is_hidden or _MEDIA.fullmatch(file.name)):
+                if file.size <= min(MAX_MANIFEST, room) and not (
+                    file.is_hidden or _MEDIA.fullmatch(file.name)
+                ):
                     self._texts[file.name], room = file.text(), room - file.size
             self.names = [name for name in self._texts if f"/{inner}/" in f"/{name}/" or not inner]
         else:
@@ -43,7 +45,9 @@ class Shelf:
     def resolve(self, base: str, reference: str, where: str) -> str:
         """`reference`, as a manifest at `base` means it."""
         if re.match(r"([a-z][a-z0-9+.-]*:)?//", reference, re.I):
-            raise InputError(f"{where}: {reference[:100]} is a URL, and nothing is fetched. Use local, relative paths.")
+            raise InputError(
+                f"{where}: {reference[:100]} is a URL, and nothing is fetched. Use local, relative paths."
+            )
         joined = posixpath.join(posixpath.dirname(base), unquote(re.split("[?#]", reference)[0]))
         return posixpath.normpath(joined) + "/" * joined.endswith("/")
 

@@ -40,11 +40,15 @@ class Table(NamedTuple):
                 return values
         for row, text in enumerate(texts):
             if not _NUMBER.fullmatch(text) or not np.isfinite(float(text.replace(",", "."))):
-                raise self.error(row, f"column {column + 1} is {text[:40]!r}, which is not a number.")
+                raise self.error(
+                    row, f"column {column + 1} is {text[:40]!r}, which is not a number."
+                )
         commas = [row for row, text in enumerate(texts) if "," in text]
         grouped = all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", texts[row]) for row in commas)
         if grouped and any(not re.search(r"[,.]", text) and len(text) == 3 for text in texts):
-            raise self.error(commas[0], f"in {texts[commas[0]]} the comma may mark thousands. Remove it.")
+            raise self.error(
+                commas[0], f"in {texts[commas[0]]} the comma may mark thousands. Remove it."
+            )
         return np.array([text.replace(",", ".") for text in texts], float)
 
     def moments(self, column: int) -> np.ndarray | None:
@@ -58,7 +62,9 @@ class Table(NamedTuple):
             try:
                 moment = datetime.fromisoformat(dated.upper().removesuffix("UTC").strip())
             except ValueError:
-                raise self.error(row, f"{text[:40]!r} is not a time, such as 2024-05-01T12:00:00.") from None
+                raise self.error(
+                    row, f"{text[:40]!r} is not a time, such as 2024-05-01T12:00:00."
+                ) from None
             moments.append((moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp())
         return np.round(moments, 6)
 
@@ -71,7 +77,10 @@ def read_table(label: str, text: str) -> Table | None:
     else:
         data = numbered
     separator = _separator([line for _, line in data[MAX_PREAMBLE:][:50] or data[len(data) // 2 :]])
-    first = next((i for i, (_, line) in enumerate(data[:MAX_PREAMBLE]) if _is_row(_split(line, separator))), None)
+    first = next(
+        (i for i, (_, line) in enumerate(data[:MAX_PREAMBLE]) if _is_row(_split(line, separator))),
+        None,
+    )
     if first is None:
         return None
     lines, texts = zip(*data[first:], strict=True)
@@ -93,7 +102,9 @@ def read_json_table(label: str, text: str) -> Table | None:
         if text.lstrip().startswith("["):
             raise InputError(f"{label} is not valid JSON: {error}.") from None
         lines = enumerate(text.split("\n"), 1)
-        records = [(n, _json_line(label, n, x)) for n, x in lines if x.strip() and not _COMMENT.match(x)]
+        records = [
+            (n, _json_line(label, n, x)) for n, x in lines if x.strip() and not _COMMENT.match(x)
+        ]
     if not records or not all(isinstance(record, dict) for _, record in records):
         return None
     header = list(records[0][1])
@@ -105,7 +116,9 @@ def _json_line(label: str, number: int, line: str) -> Any:
     try:
         return json.loads(line)
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{label}, line {number}: it is not valid JSON ({getattr(error, 'msg', 'too deep')}).") from None
+        raise InputError(
+            f"{label}, line {number}: it is not valid JSON ({getattr(error, 'msg', 'too deep')})."
+        ) from None
 
 
 def _separator(lines: list[str]) -> str | None:
@@ -114,7 +127,12 @@ def _separator(lines: list[str]) -> str | None:
     for mark in "\t;|":
         if 2 * sum(mark in line for line in lines) > len(lines):
             return mark
-    spaced = sum(len(words := _split(x, None)) > 1 and all(map(_is_value, words)) and not words[0].endswith(",") for x in lines)
+    spaced = sum(
+        len(words := _split(x, None)) > 1
+        and all(map(_is_value, words))
+        and not words[0].endswith(",")
+        for x in lines
+    )
     return "," if 2 * sum("," in line for line in lines) > len(lines) >= 2 * spaced else None
 
 
@@ -122,13 +140,21 @@ def _split(line: str, separator: str | None) -> list[str]:
     if separator is None:
         return [word.strip("\"'") for word in _DATE_THEN_TIME.sub("T", line).split()]
     try:
-        cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True)) if '"' in line else line.split(separator)
+        cells = (
+            next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if '"' in line
+            else line.split(separator)
+        )
     except csv.Error:
         cells = [line]
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    return [cell for cell in cells if cell] if separator == "\t" and "\t\t" in line and len(cells) < 5 else cells
+    return (
+        [cell for cell in cells if cell]
+        if separator == "\t" and "\t\t" in line and len(cells) < 5
+        else cells
+    )
 
 
 def _is_value(cell: str) -> bool:
@@ -138,7 +164,9 @@ def _is_value(cell: str) -> bool:
 def _is_row(cells: list[str]) -> bool:
     """As opposed to a title, which may have a year in it."""
     values = sum(map(_is_value, cells))
-    return values == len(cells) > 0 or (values >= 2 and 3 * values >= len(cells) and (len(cells) > 3 or _is_value(cells[0])))
+    return values == len(cells) > 0 or (
+        values >= 2 and 3 * values >= len(cells) and (len(cells) > 3 or _is_value(cells[0]))
+    )
 
 
 def _header(above: list[str], separator: str | None, width: int) -> list[str] | None:
@@ -149,8 +177,14 @@ def _header(above: list[str], separator: str | None, width: int) -> list[str] | 
         for mark in dict.fromkeys([separator, *"\t;,", None]):
             names = _split(re.sub(r"\s+(?=[(\[])", "", line) if mark is None else line, mark)
             if len(names) == width or (mark and len(names) > width > 1):
-                if units or not all(len(name.strip("()[]")) <= 7 for name in names) or line == above[0]:
-                    return [f"{name} {unit}" for name, unit in zip(names, units, strict=False)] or names
+                if (
+                    units
+                    or not all(len(name.strip("()[]")) <= 7 for name in names)
+                    or line == above[0]
+                ):
+                    return [
+                        f"{name} {unit}" for name, unit in zip(names, units, strict=False)
+                    ] or names
                 units = names  # Perhaps a row of units, under the names.
                 break
         else:

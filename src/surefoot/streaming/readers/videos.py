@@ -52,7 +52,9 @@ def read_video(
     else:
         shelf, name = Shelf(Path(source)), Path(source).absolute().name
         if any(_numbered(shelf, "video")):
-            video = _pensieve(name, shelf, None if bitrates is None else _ladder(bitrates), seconds, notify)
+            video = _pensieve(
+                name, shelf, None if bitrates is None else _ladder(bitrates), seconds, notify
+            )
             if video.chunks == 49 and chunks is None:  # Pensieve's own files have a spare row.
                 chunks = 48
         else:
@@ -75,7 +77,9 @@ def _from_manifest(name: str, path: Path, shelf: Shelf) -> Video:
         if (kind := next((kind for mark, kind in marks.items() if mark in text.upper()), None))
     ]
     if len(found) > 1:
-        raise InputError(f"{path} holds several videos. Name one: {', '.join(f for f, *_ in found[:5])}.")
+        raise InputError(
+            f"{path} holds several videos. Name one: {', '.join(f for f, *_ in found[:5])}."
+        )
     if not found:
         raise InputError(
             f"{path} is not a video. The forms are a folder of video_size_0 and up, a Sabre movie, "
@@ -94,16 +98,29 @@ def _sabre(name: str, label: str, text: str) -> Video:
         odd = next((index for index, row in enumerate(rows) if len(row) != len(bitrates)), None)
         sizes = np.array(rows[:odd], float).reshape(-1, len(bitrates)) / 8
         seconds = float(movie["segment_duration_ms"]) / 1000
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError) as error:
-        raise InputError(f"{label} is not a Sabre movie: {type(error).__name__}: {error}.") from None
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
+        raise InputError(
+            f"{label} is not a Sabre movie: {type(error).__name__}: {error}."
+        ) from None
     if odd is not None:
-        raise InputError(f"{label}, segment {odd + 1}: the ladder is uneven, with {len(rows[odd])} sizes for {len(bitrates)} levels.")
+        raise InputError(
+            f"{label}, segment {odd + 1}: the ladder is uneven, with {len(rows[odd])} sizes for {len(bitrates)} levels."
+        )
     order = bitrates.argsort()
     return Video(name, bitrates[order], sizes[:, order], seconds, format="Sabre")
 
 
 def _numbered(shelf: Shelf, kind: str) -> dict[int, str]:
-    matches = [(m, name) for name in shelf.names if (m := _NUMBERED.fullmatch(PurePosixPath(name).name))]
+    matches = [
+        (m, name) for name in shelf.names if (m := _NUMBERED.fullmatch(PurePosixPath(name).name))
+    ]
     found = [(int(m[2]), name) for m, name in matches if m[1].lower().startswith(kind)]
     if len(dict(found)) < len(found):
         raise InputError(f"{shelf.root} holds several videos. Name the folder of one.")
@@ -114,30 +131,54 @@ def _columns(shelf: Shelf, kind: str, rows: int | None = None) -> np.ndarray:
     """A column for each file, with the lowest level first."""
     files, columns = _numbered(shelf, kind), []
     if gaps := [n for n in files if n - 1 not in files and n > 1]:
-        raise InputError(f"{shelf.label(files[gaps[0]])} has no file numbered {gaps[0] - 1} before it.")
+        raise InputError(
+            f"{shelf.label(files[gaps[0]])} has no file numbered {gaps[0] - 1} before it."
+        )
     for name in files.values():
-        table = read_table(shelf.label(name), re.sub(r"(?m)^(\d+),(\d+)$", r"\1.\2", shelf.text(name) or "") if kind == "chunk" else shelf.text(name) or "")
+        table = read_table(
+            shelf.label(name),
+            re.sub(r"(?m)^(\d+),(\d+)$", r"\1.\2", shelf.text(name) or "")
+            if kind == "chunk"
+            else shelf.text(name) or "",
+        )
         if table is None:
             raise InputError(f"{shelf.label(name)} holds no numbers.")
         if wide := [row for row, cells in enumerate(table.rows) if len(cells) > 1]:
             raise table.error(wide[0], "it must hold one number.")
         columns.append(values := table.numbers(0))
         if (wrong := values <= 0 if kind == "video" else (values < 0) | (values > 110)).any():
-            raise table.error(int(wrong.argmax()), "a size must be above 0, and a VMAF from 0 to 100.")
+            raise table.error(
+                int(wrong.argmax()), "a size must be above 0, and a VMAF from 0 to 100."
+            )
         if len(values) != (rows := rows or len(values)):
-            raise table.error(-1, f"the ladder is uneven. This file has {len(values)} chunks, and the first {rows}.")
+            raise table.error(
+                -1,
+                f"the ladder is uneven. This file has {len(values)} chunks, and the first {rows}.",
+            )
     return np.array(sorted(columns, key=np.mean)).T
 
 
-def _pensieve(name: str, shelf: Shelf, ladder: list[float] | None, seconds: float, notify: Callable[[str], None]) -> Video:
+def _pensieve(
+    name: str,
+    shelf: Shelf,
+    ladder: list[float] | None,
+    seconds: float,
+    notify: Callable[[str], None],
+) -> Video:
     sizes = _columns(shelf, "video")
     measured = sizes.mean(axis=0) * 8e-6 / seconds
     if ladder is None and len(measured) == len(LADDER) and np.allclose(measured, LADDER, rtol=0.25):
         ladder = list(LADDER)
     elif ladder is None:
         ladder = [float(f"{rate:.3g}") for rate in measured]
-        notify(f"The ladder of {name} is taken from its sizes, in chunks of {seconds:g} s. To set it: --bitrates, --chunk-seconds.")
+        notify(
+            f"The ladder of {name} is taken from its sizes, in chunks of {seconds:g} s. To set it: --bitrates, --chunk-seconds."
+        )
     if len(ladder) != len(measured):
         raise InputError(f"bitrates has {len(ladder)} levels, and {name} has {len(measured)}.")
     video = Video(name, np.array(ladder), sizes, seconds, format="Pensieve")
-    return replace(video, vmaf=_columns(shelf, "chunk", len(sizes))) if _numbered(shelf, "chunk") else video
+    return (
+        replace(video, vmaf=_columns(shelf, "chunk", len(sizes)))
+        if _numbered(shelf, "chunk")
+        else video
+    )

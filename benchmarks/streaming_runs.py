@@ -1,0 +1,99 @@
+"""What `streaming.py` measures, each in a process of its own."""
+
+import time
+import tracemalloc
+import warnings
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from surefoot import streaming
+from surefoot.streaming import StreamConfig, read_traces, read_video
+from surefoot.streaming.adaptation import updated
+from surefoot.streaming.job import Job
+from surefoot.streaming.links import Links
+from surefoot.streaming.playing import play, scores
+from surefoot.streaming.session import Session
+from surefoot.streaming.simulator import Simulator, Viewing, World
+
+DATA = Path(__file__).parents[2] / "shared" / "data" / "streaming"
+ENVIVIO = DATA / "videos" / "envivio"
+FAMILIES = ["norway", "fcc", "puffer", "belgium_4g", "lumos_4g", "lumos_5g"]
+SCALED = {"belgium_4g": 0.1, "lumos_4g": 0.1, "lumos_5g": 0.01}
+STANDARD = ["norway/train", "fcc/train"]
+EVERYTHING = [f"{family}/train" for family in FAMILIES] + ["fcc/train_extra"]
+LADDERS = [ENVIVIO, DATA / "videos" / "sita", DATA / "formats" / "sabre" / "movie.json"]
+
+warnings.simplefilter("ignore")
+
+
+@cache
+def split(name: str, scale: float = 1.0) -> list[streaming.Trace]:
+    family, part = name.split("/")
+    return read_traces(DATA / "traces" / f"{family}.tar.gz" / part, scale=scale)
+
+
+def trained(splits: list[str], videos: list[Path], seed: int, steps: Any, **settings: Any) -> Any:
+    traces, began = [trace for name in splits for trace in split(name)], time.perf_counter()
+    policy = streaming.train(traces, videos, steps, seed, config=StreamConfig(**settings))
+    return policy, time.perf_counter() - began
+
+
+def score(case: str, seed: int, steps: int | None, part: str) -> Any:
+    """For each test set, every trace's QoE under the policy and under RobustMPC."""
+    tests: Any = [(family, 1.0) for family in FAMILIES] + list(SCALED.items())
+    splits, videos, video = EVERYTHING, [ENVIVIO], ENVIVIO
+    if case == "standard":
+        splits, tests = STANDARD, tests[:2]
+    elif case == "ladders":
+        videos, video, tests = LADDERS, DATA / "formats" / "sabre" / "bbb4k.json", tests[3:4]
+    policy, seconds = trained(splits, videos, seed, steps)
+    found = {}
+    for family, scale in tests:
+        each = streaming.evaluate(policy, split(f"{family}/{part}", scale), video).scores
+        found[family + f" × {scale}" * (scale != 1)] = [
+            each[k]["qoe"].tolist() for k in ("policy", "mpc")
+        ]
+    return {"seconds": seconds, "tests": found}
+
+
+def adapting(family: str, meta: bool, seed: int, steps: int | None, part: str) -> list[float]:
+    """QoE after 0, 1, 5 and 20 updates on ten traces: the mean over three draws of those."""
+    scale = SCALED.get(family, 1.0)
+    others = [name for name in EVERYTHING if not name.startswith(family)]
+    policy, _ = trained(others, [ENVIVIO], seed, steps, meta=meta, tasks=("clusters",) * meta)
+    own, tests = split(f"{family}/train", scale), split(f"{family}/{part}", scale)
+    world, viewing = World.of(tests, policy.videos), Viewing.plain(np.arange(len(tests)))
+    simulator, curves = Simulator(policy.outlook.player), []
+    for draw in range(3):
+        few = [own[i] for i in np.random.default_rng([seed, draw]).permutation(len(own))[:10]]
+        stages = [policy, *updated(policy, few, policy.videos, 20, draw)]
+        curves.append(
+            [
+                scores(play(simulator, world, viewing, stages[k]))["qoe"].mean()
+                for k in (0, 1, 5, 20)
+            ]
+        )
+    return np.mean(curves, axis=0).tolist()
+
+
+def rate(seed: int) -> float:
+    """Steps a second at the defaults, with validation's time but not compilation's."""
+    traces = [trace for name in STANDARD for trace in split(name)]
+    job = Job(
+        traces, [read_video(ENVIVIO)], streaming.PlayerConfig(), StreamConfig(), 8_000_000, seed
+    )
+    session, began = Session(job, print), time.perf_counter()
+    session.run(None, shown=False)
+    return session.steps / (time.perf_counter() - began - session.compile_seconds)
+
+
+def memory() -> list[float]:
+    """Megabytes in 10,000 traces of 10 to 100,000 rows, and the peak while packing them."""
+    lengths = (10 / np.linspace(1e-4, 1, 10_000)).astype(int)
+    traces = [streaming.Trace("t", np.arange(n), np.ones(n)) for n in lengths]
+    tracemalloc.start()
+    Links.of(traces)
+    return [16e-6 * lengths.sum(), 1e-6 * tracemalloc.get_traced_memory()[1]]

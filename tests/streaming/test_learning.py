@@ -1,0 +1,221 @@
+import csv
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import onnxruntime
+import pytest
+
+import surefoot
+from surefoot import streaming
+from surefoot.cli.main import run
+from surefoot.streaming import PlayerConfig, StreamConfig, Trace, Video, adaptation, session
+from surefoot.streaming.export.writing import sample_players
+from surefoot.streaming.networks import to_policy
+from surefoot.streaming.tasks import divide
+from surefoot.streaming.traces import generate
+
+from helpers import rows, same, same_checkpoint
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*were trained on")
+SMALL = {"playbacks": 64, "minibatches": 2, "hidden_sizes": (32,)}
+LADDERS = [Video.from_ladder([0.5, 1, 2, 4], 4, 20), Video.from_ladder([0.4, 1.5, 3], 2, 12)]
+
+
+def steady(*rates):
+    return [Trace(f"{rate} Mbit/s", [0, 100], [rate, rate]) for rate in rates]
+
+
+def train(traces="synthetic:12", video=LADDERS[0], steps=2000, out=None, player=None, **settings):
+    config = StreamConfig(**SMALL | settings)
+    return streaming.train(traces, video, steps, 0, out, config, player=player, progress=False)
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return train(generate(30, 0), LADDERS, 400_000, learning_rate=5e-3)
+
+
+def test_it_learns_to_beat_the_simple_controllers_on_every_ladder(policy):
+    for video in LADDERS:
+        result = streaming.evaluate(policy, generate(40, 9), video)
+        assert result.qoe["policy"] > max(result.qoe["buffer"], result.qoe["bola"])
+        assert result.qoe["policy"] > 0.9 * result.qoe["mpc"]
+        assert result.chunks["policy"].level.max() == video.levels - 1
+    with pytest.raises(ValueError, match="at most 4"):
+        streaming.evaluate(policy, "synthetic")
+
+
+def test_adapting_to_a_new_network_gains_and_leaves_the_original_alone(policy):
+    def outages(seed):
+        rates = np.where(np.arange(200) % 25 < 10, 6, 0.02) * np.random.default_rng(seed).uniform(
+            0.8, 1.2, 200
+        )
+        return Trace(str(seed), np.arange(200), rates)
+
+    before, test = policy.to_checkpoint(), [outages(seed) for seed in range(10, 20)]
+    result = streaming.adapt(
+        policy, [outages(seed) for seed in range(6)], 10, out="run", progress=False
+    )
+    assert result.qoe_after > result.qoe_before + 0.05
+    old, new = (
+        streaming.evaluate(each, test).qoe["policy"] for each in (policy, surefoot.load("run"))
+    )
+    assert new > old + 0.05
+    assert same(policy.to_checkpoint().arrays, before.arrays)
+
+
+def test_the_old_policy_is_kept_if_adapting_makes_it_worse(policy, monkeypatch):
+    def spoiled(policy, *_):
+        *layers, (weight, bias) = policy.layers
+        yield type(policy)(
+            policy.outlook, [*layers, (-weight, -bias)], policy.weights, policy.videos, []
+        )
+
+    monkeypatch.setattr(adaptation, "updated", spoiled)
+    result = streaming.adapt(policy, "synthetic:5", 1, out="run", progress=False)
+    assert (result.policy, result.qoe_after) == (policy, result.qoe_before)
+    assert same(surefoot.load("run").layers, policy.layers)
+
+
+@pytest.mark.parametrize("meta", [False, True])
+def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monkeypatch):
+    whole = train(steps=60_000 if meta else 6000, out="whole", meta=meta)
+    iterate, stop = session.Session._iterate, len(rows("whole")) - 1
+
+    def interrupted(self, progress):
+        if len(rows("run")) == stop:
+            raise KeyboardInterrupt
+        return iterate(self, progress)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(session.Session, "_iterate", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            train(steps=60_000 if meta else 6000, out="run", meta=meta)
+    assert same(surefoot.resume("run", progress=False).layers, whole.layers)
+    assert same_checkpoint("run", "whole")
+    assert rows("run") == rows("whole")
+    scored = [row for row in rows("run") if "eval_qoe" in row and ("step_kl" in row) == meta]
+    assert scored[-1].get("step_kl", 1) > 1e-4
+    best = surefoot.runs.folder.read_policy(Path("run")).notes["score"]
+    assert best == pytest.approx(max(row["eval_qoe"] for row in scored))
+
+
+def test_tasks_come_from_folders_patterns_or_clusters_and_leave_no_trace_out():
+    traces = generate(30, 0)
+    assert list(divide(traces, [], 0)) == ["patchy", "shifting", "steady"]
+    assert {k: len(v) for k, v in divide(traces, ["STEADY*1"], 0).items()} == {
+        "(the rest)": 26,
+        "STEADY*1": 4,
+    }
+    clusters = divide(steady(1, 1.1, 1.2, 1.3, 50, 51, 52, 53), [], 0)
+    assert sorted(own.tolist() for own in clusters.values()) == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    with pytest.raises(ValueError, match="pattern 'tram'"):
+        divide(traces, ["tram"], 0)
+
+
+def with_vmaf():
+    video = Video.from_ladder([0.3, 0.75, 1.2, 1.85, 2.85, 4.3], 4, 10)
+    return Video("v", video.bitrates, video.sizes, 4, 100 * video.sizes / (video.sizes + 3e5))
+
+
+@pytest.mark.parametrize(
+    ("network", "qoe"), [("dense", "vmaf"), ("dense", "log"), ("classic", "linear")]
+)
+def test_the_policy_and_its_exports_act_as_the_agent_that_was_trained(network, qoe):
+    policy = train(video=with_vmaf(), steps=1, network=network, player=PlayerConfig(qoe=qoe))
+    players, agent = sample_players(policy), to_policy(policy).agent
+    trained = agent(policy.outlook.features(players, np).astype("f")).distribution.log_prob(
+        np.zeros((54, 1))
+    )
+    np.testing.assert_allclose(
+        jax.nn.log_softmax(policy.logits(players, np))[:, 0], trained, atol=1e-5
+    )
+    assert surefoot.export(policy, "policy.onnx") < 1e-4
+    if network == "classic":
+        assert sum(leaf.size for leaf in jax.tree.leaves(agent.network.module.actor)) == 265_734
+    else:
+        assert_javascript_agrees(policy, players, 6)
+
+
+def assert_javascript_agrees(policy, players, levels):
+    if not shutil.which("node"):
+        pytest.skip("Node.js is not installed")
+    policy.export("policy.mjs")
+    names = [
+        name.split("_")[0] + "".join(map(str.title, name.split("_")[1:]))
+        for name in players._fields
+    ]
+    listed = [
+        dict(zip(names, row, strict=True))
+        for row in zip(*(x.tolist() for x in players), strict=True)
+    ]
+    for player in listed:  # As a player would have them: no padding.
+        for name in ("downloadBytes", "downloadSeconds", "bitrates", "nextSizes"):
+            player[name] = [x for x in player[name] if x]
+    Path("players.json").write_text(json.dumps(listed))
+    code = """import fs from "node:fs"; import choose, { scoreLevels } from "./policy.mjs";
+    const players = JSON.parse(fs.readFileSync("players.json"));
+    console.log(JSON.stringify([players.map(choose), players.map(scoreLevels)]));"""
+    chosen, scores = json.loads(
+        subprocess.check_output(["node", "--input-type=module", "-e", code])
+    )
+    np.testing.assert_allclose(scores, policy.logits(players, np)[:, :levels], atol=1e-5)
+    assert chosen == policy(players).tolist()
+
+
+def test_exports_mask_the_levels_that_a_video_lacks(policy):
+    short = type(policy)(policy.outlook, policy.layers, policy.weights, LADDERS[1:], [])
+    players = sample_players(short)
+    short.export("policy.onnx")
+    onnx = onnxruntime.InferenceSession("policy.onnx")
+    feed = {each.name: getattr(players, each.name).astype("f") for each in onnx.get_inputs()}
+    assert {"buffer", "download_bytes", "download_seconds", "next_sizes"} < feed.keys()
+    np.testing.assert_array_equal(onnx.run(["level"], feed)[0], policy(players))
+    assert_javascript_agrees(short, players, 3)
+
+
+def test_the_commands_with_a_users_controller_and_awkward_names(capfd):
+    def command(line):
+        assert run([*line.split(), "--json"]) == 0
+        printed = capfd.readouterr()
+        return json.loads(printed.out) | {"stderr": printed.err}
+
+    Path("logs").mkdir()
+    for name, trace in zip(["=1+1", "<img src=x>", "c", "d"], generate(4, 0), strict=True):
+        np.savetxt(f"logs/{name}", np.transpose([trace.times, trace.rates]))
+    Path("own.py").write_text(
+        "def top(player):\n    return len(player.bitrates) - 1\ndef wrong(player):\n    return 9\n"
+    )
+    Path("train.toml").write_text('qoe = "log"\nplaybacks = 64\nminibatches = 2\nsteps = 9e9\n')
+    assert len(command("stream inspect --traces logs")["traces"]) == 4
+    trained = command(
+        "stream train --traces logs --video 1,2,3 --config train.toml --steps 1 --out run"
+    )
+    assert trained["steps"] == 64 * 47
+
+    found = command("stream evaluate run --traces logs --controller own.py:top --out out")
+    assert list(found["qoe"]) == ["policy", "buffer", "rate", "bola", "mpc", "top"]
+    assert found["bitrate"]["top"] == 3
+    assert found["stderr"].count("warning") == 1
+    assert "4 of the 4 traces were trained on" in found["stderr"]
+    table = list(csv.DictReader(Path("out/scores.csv").read_text().splitlines()))
+    assert (len(table), table[1]["trace"]) == (24, "'=1+1")
+    report = Path("out/report.html").read_text()
+    assert "log QoE" in report
+    assert "<img" not in report
+    assert "policy" not in command("stream evaluate")["qoe"]
+
+    for line, message in {
+        "stream evaluate --controller own.py:wrong": "A level is from 0 to 5",
+        "stream evaluate --qoe vmaf": "chunk_vmaf0",
+        "stream evaluate run --out out": "not empty",
+        "stream trian": "Did you mean train",
+        "evaluate run": "surefoot stream",
+        "export run policy.txt": ".onnx, .mjs or .js",
+    }.items():
+        assert run(line.split()) == 2
+        assert message in capfd.readouterr().err

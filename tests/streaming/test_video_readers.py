@@ -1,0 +1,192 @@
+import csv
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from surefoot.base.errors import InputError
+from surefoot.streaming import read_video
+
+from data import shared
+
+SIZES = [[100, 400], [120, 380], [90, 410]]
+
+
+def write(name, content):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    with Path(name).open("wb") as file:
+        file.truncate(content) if isinstance(content, int) else file.write(content.encode())
+
+
+def mpd(inside, levels=("", "")):
+    write(
+        "v/m.mpd",
+        f"""<?xml version="1.0"?>
+<MPD xmlns="urn:mpeg:dash:schema:mpd:2011" mediaPresentationDuration="PT0H0M5.5S"><Period>
+<AdaptationSet mimeType="audio/mp4"><Representation id="a" bandwidth="1"/></AdaptationSet>
+<AdaptationSet mimeType="video/mp4">{inside}
+<Representation id="hi" bandwidth="2000000">{levels[1]}</Representation>
+<Representation id="lo" bandwidth="500000">{levels[0]}</Representation>
+</AdaptationSet></Period></MPD>""",
+    )
+
+
+def segments(names):
+    for name, row in zip(names, SIZES, strict=True):
+        for level, size in zip(("lo", "hi"), row, strict=True):
+            write(f"v/{level}/{name}", size)
+
+
+def hls(edit=str):
+    segments(["0.ts", "1.ts", "2.ts"])
+    for level in ("lo", "hi"):
+        write(
+            f"v/{level}/index.m3u8",
+            edit("#EXTM3U\r\n" + "".join(f"#EXTINF:2.0,\r\n{k}.ts\r\n" for k in range(3))),
+        )
+    variants = "#EXT-X-STREAM-INF:BANDWIDTH=9,AVERAGE-BANDWIDTH=2000000\nhi/index.m3u8\n"
+    variants += '#EXT-X-STREAM-INF:BANDWIDTH=64,CODECS="mp4a.40.2"\naudio.m3u8\n'
+    write(
+        "v/master.m3u8", f"#EXTM3U\n{variants}#EXT-X-STREAM-INF:BANDWIDTH=500000\nlo/index.m3u8\n"
+    )
+
+
+def assert_small(path="v", **options):
+    video = read_video(path, **options)
+    assert (video.sizes.tolist(), video.bitrates.tolist(), video.chunk_seconds) == (
+        SIZES,
+        [0.5, 2],
+        2,
+    )
+
+
+def test_dash_by_number_on_disk_and_in_an_archive():
+    segments(["007.m4s", "008.m4s", "009.m4s"])
+    mpd(
+        '<SegmentTemplate timescale="10" duration="20" startNumber="7" media="$RepresentationID$/$Number%03d$.m4s"/>'
+    )
+    assert_small()
+    assert_small("v/m.mpd")
+    assert_small(shutil.make_archive("packed", "gztar", ".", "v"))
+    Path("v/lo/008.m4s").unlink()
+    with pytest.raises(InputError, match=r"m.mpd, line 6: the segment v/lo/008.m4s is missing"):
+        read_video("v")
+
+
+@pytest.mark.parametrize(
+    "entries", ['<S t="5" d="2" r="1"/><S d="1"/>', '<S t="5" d="2" r="-1"/><S t="9" d="1"/>']
+)
+def test_dash_by_timeline(entries):
+    segments(["5.m4s", "7.m4s", "9.m4s"])
+    template = f'<SegmentTemplate media="$Time$.m4s"><SegmentTimeline>{entries}</SegmentTimeline></SegmentTemplate>'
+    mpd(template, ["<BaseURL>lo/</BaseURL>", "<BaseURL>hi/</BaseURL>"])
+    assert_small()
+
+
+def test_dash_by_list_of_ranges():
+    levels = []
+    for name, sizes in zip(("lo", "hi"), np.transpose(SIZES), strict=True):
+        write(f"v/{name}.mp4", 2000)
+        urls = "".join(
+            f'<SegmentURL mediaRange="{500 * k}-{500 * k + size - 1}"/>'
+            for k, size in enumerate(sizes)
+        )
+        levels.append(
+            f'<BaseURL>{name}.mp4</BaseURL><SegmentList duration="2">{urls}</SegmentList>'
+        )
+    mpd("", levels)
+    assert_small()
+
+
+@pytest.mark.parametrize(
+    ("inside", "message"),
+    [
+        (
+            '<BaseURL>https://cdn.invalid/</BaseURL><SegmentTemplate duration="2" media="x"/>',
+            "nothing is fetched",
+        ),
+        ('<SegmentTemplate duration="0.000001" media="m.mpd"/>', "over 20,000 segments"),
+        ('<SegmentTemplate duration="0" media="m.mpd"/>', "not a usable number"),
+        ("<SegmentBase/>", "no SegmentTemplate or SegmentList"),
+        ("<Oops>", "not valid XML"),
+    ],
+)
+def test_bad_manifests(inside, message):
+    mpd(inside)
+    with pytest.raises(InputError, match=message):
+        read_video("v")
+
+
+def test_no_entity_is_expanded():
+    write("m.mpd", '<!DOCTYPE MPD [<!ENTITY a "aaaa">]><MPD>&a;</MPD>')
+    with pytest.raises(InputError, match="DOCTYPE is not allowed"):
+        read_video("m.mpd")
+
+
+def test_hls():
+    hls()
+    assert_small()
+    hls(lambda text: text.replace("1.ts", "#EXT-X-BYTERANGE:50@10\n1.ts"))
+    assert read_video("v/master.m3u8").sizes[1].tolist() == [50, 50]
+    write("v/hi/index.m3u8", "#EXTINF:2,\n0.ts\n#EXTINF:2,\n1.ts\n")
+    with pytest.raises(InputError, match=r"master.m3u8, line 3: the ladder is uneven"):
+        read_video("v")
+    hls(lambda text: text.replace("2.ts", "3.ts"))
+    with pytest.raises(InputError, match=r"index.m3u8, line 7: the segment .*3.ts is missing"):
+        read_video("v")
+
+
+def test_pensieve_and_sabre():
+    for level, sizes in enumerate(np.transpose(SIZES)[::-1], 1):
+        write(
+            f"v/video_size_{level}", "\ufeffbytes\r\n" + "\r\n".join(map(str, sizes)) + "\r\n\r\n"
+        )
+    assert_small(bitrates="500,2000", chunk_seconds=2)
+    write("v/video_size_2", "100\n120\n")
+    with pytest.raises(InputError, match="video_size_2, line 2: the ladder is uneven"):
+        read_video("v")
+    movie = {
+        "segment_duration_ms": 2000,
+        "bitrates_kbps": [500, 2000],
+        "segment_sizes_bits": (8 * np.array(SIZES)).tolist(),
+    }
+    write("movie", json.dumps(movie))
+    assert_small("movie")
+    movie["segment_sizes_bits"][1].pop()
+    write("movie", json.dumps(movie))
+    with pytest.raises(InputError, match="segment 2: the ladder is uneven"):
+        read_video("movie")
+
+
+def test_the_real_manifest_gives_the_sizes_of_the_real_folder():
+    dash = shared("streaming", "formats", "dash")
+    for row in csv.DictReader((dash / "segment_sizes.csv").read_text().splitlines()):
+        write(f"v/{row['path']}", int(row["bytes"]))
+    shutil.copy(dash / "Manifest.mpd", "v")
+    ours, theirs = read_video("v"), read_video(shared("streaming", "videos", "envivio"), chunks=49)
+    np.testing.assert_array_equal(ours.sizes, theirs.sizes)
+    np.testing.assert_array_equal(ours.bitrates, theirs.bitrates)
+    assert ours.chunk_seconds == pytest.approx(3.993, abs=1e-3)
+
+
+def test_a_ladder_makes_a_video():
+    video = read_video("3000,1000", chunk_seconds=2, chunks=500)
+    np.testing.assert_allclose(video.sizes.mean(axis=0), [250_000, 750_000], rtol=0.03)
+    with pytest.raises(InputError, match="higher bitrate"):
+        read_video("1,1")
+
+
+@given(st.integers(0, 400), st.integers(0, 9), st.text('0123456789-"<>/$%x', max_size=4))
+def test_any_damage_to_a_manifest_is_read_or_refused_clearly(place, length, text):
+    segments(["1.m4s", "2.m4s", "3.m4s"])
+    mpd('<SegmentTemplate duration="2" media="$RepresentationID$/$Number$.m4s"/>')
+    whole = Path("v/m.mpd").read_text()
+    write("v/m.mpd", whole[: 50 + place] + text + whole[50 + place + length :])
+    try:
+        assert read_video("v").levels >= 2
+    except InputError:
+        pass
