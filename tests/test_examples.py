@@ -37,4 +37,6 @@ def test_the_manual_names_every_setting_command_and_public_name():
         *surefoot.__all__,
         *COMMANDS,
     ]
+    streaming = surefoot.streaming
+    names += [*streaming.__all__, *streaming.StreamConfig.names(), *vars(streaming.PlayerConfig())]
     assert [name for name in names if not re.search(rf"[`. ]{name}\b", manual)] == []

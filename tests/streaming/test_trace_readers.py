@@ -1,3 +1,4 @@
+import contextlib
 import io
 import json
 import tarfile
@@ -167,10 +168,8 @@ def test_a_bad_log_is_refused_with_its_place(text, message):
 
 @given(st.text('0123456789 .,;-e\t\n"#{}[]:tms', max_size=60))
 def test_any_text_is_read_or_refused_clearly(text):
-    try:
+    with contextlib.suppress(InputError):
         assert all(trace.mean > 0 for trace in read(text))
-    except InputError:
-        pass
 
 
 @pytest.mark.parametrize("kind", ["folder", "zip", "tar.gz"])

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import json
 import shutil
@@ -67,7 +68,8 @@ def assert_small(path="v", **options):
 def test_dash_by_number_on_disk_and_in_an_archive():
     segments(["007.m4s", "008.m4s", "009.m4s"])
     mpd(
-        '<SegmentTemplate timescale="10" duration="20" startNumber="7" media="$RepresentationID$/$Number%03d$.m4s"/>'
+        '<SegmentTemplate timescale="10" duration="20" startNumber="7" '
+        'media="$RepresentationID$/$Number%03d$.m4s"/>'
     )
     assert_small()
     assert_small("v/m.mpd")
@@ -82,7 +84,8 @@ def test_dash_by_number_on_disk_and_in_an_archive():
 )
 def test_dash_by_timeline(entries):
     segments(["5.m4s", "7.m4s", "9.m4s"])
-    template = f'<SegmentTemplate media="$Time$.m4s"><SegmentTimeline>{entries}</SegmentTimeline></SegmentTemplate>'
+    timeline = f"<SegmentTimeline>{entries}</SegmentTimeline>"
+    template = f'<SegmentTemplate media="$Time$.m4s">{timeline}</SegmentTemplate>'
     mpd(template, ["<BaseURL>lo/</BaseURL>", "<BaseURL>hi/</BaseURL>"])
     assert_small()
 
@@ -186,7 +189,5 @@ def test_any_damage_to_a_manifest_is_read_or_refused_clearly(place, length, text
     mpd('<SegmentTemplate duration="2" media="$RepresentationID$/$Number$.m4s"/>')
     whole = Path("v/m.mpd").read_text()
     write("v/m.mpd", whole[: 50 + place] + text + whole[50 + place + length :])
-    try:
+    with contextlib.suppress(InputError):
         assert read_video("v").levels >= 2
-    except InputError:
-        pass

@@ -27,7 +27,8 @@ def build_page(result: "Comparison") -> Page:
     scores, names = result.scores, list(result.chunks)
     page = Page(f"{result.video.name} on {len(result.traces):,} traces")
     page.paragraph(
-        f"These are simulator scores, under the {result.player.qoe} QoE. Intervals are paired by trace."
+        f"These are simulator scores, under the {result.player.qoe} QoE. Intervals are paired by "
+        "trace."
     )
     for caveat in result.caveats:
         page.paragraph(f"Warning: {caveat}")

@@ -175,7 +175,8 @@ def _caveats(
     found, seen = [], set(policy.trained_on if policy else ())
     if known := [trace.name for trace in traces if trace.fingerprint in seen]:
         found.append(
-            f"{len(known):,} of the {len(traces):,} traces were trained on, such as {known[0]}. That flatters the policy."
+            f"{len(known):,} of the {len(traces):,} traces were trained on, such as {known[0]}. "
+            "That flatters the policy."
         )
     if policy is not None and policy.outlook.player != player:
         found.append(
@@ -190,7 +191,8 @@ def mismatch(traces: list[Trace], video: Video) -> list[str]:
     if video.bitrates[0] / 2 < usual < 10 * video.bitrates[-1]:
         return []
     return [
-        f"The traces average {number(usual)} Mbit/s, far from the ladder's {video.bitrates[0]:g} to "
+        f"The traces average {number(usual)} Mbit/s, far from the ladder's {video.bitrates[0]:g} "
+        "to "
         f"{video.bitrates[-1]:g}. If their unit is another, give --rate-unit; or try --scale."
     ]
 

@@ -1,15 +1,15 @@
 """The best plan for a trace that is known in advance, by dynamic programming over chunks.
 
-The plan is replayed in the simulator, so its score can be reached, and the true optimum is no lower.
+The plan is replayed in the simulator, so the true optimum is no lower than its score.
 """
 
 import numpy as np
 
 from surefoot.streaming.simulator import Playback, Simulator, Viewing, World
 
-TOLERANCE = 0.02
+TOLERANCE = 0.005
 """Plans whose worth differs by less than this share of a second's stall count as equal."""
-MAX_PLANS = 150
+MAX_PLANS = 400
 """For each last level. Beyond this the tolerance widens."""
 
 
@@ -41,9 +41,9 @@ def _front(scores: np.ndarray) -> np.ndarray:
     """The columns that no other matches in all three rows. The last row is compared exactly."""
     tolerance, alive = TOLERANCE, np.argsort(-scores[2], kind="stable")
     while True:
-        first, second = np.floor(scores[:2, alive] / tolerance)
-        distinct = np.sort(np.unique(first + 1j * second, return_index=True)[1])
-        alive, first, second = alive[distinct], first[distinct], second[distinct]
+        # As ranks, which are small enough to compare many at a time.
+        rounded = np.floor(scores[:2, alive] / tolerance)
+        first, second = (np.unique(row, return_inverse=True)[1].astype(np.int16) for row in rounded)
         covered = (first[:, None] <= first) & (second[:, None] <= second)
         alive = alive[covered.argmax(axis=1) == np.arange(len(alive))]  # By none before itself.
         if len(alive) <= MAX_PLANS:

@@ -31,7 +31,7 @@ def play_in_turn(simulator: Simulator, world: World, name: str, choose: Controll
 
 def play_optimum(simulator: Simulator, world: World) -> Chunk:
     traces = np.arange(len(world.links.first))
-    plans = np.array([best_plan(simulator, world, trace) for trace in traces])
+    plans = np.array([best_plan(simulator, world, trace) for trace in traces.tolist()])
     return play(
         simulator, world, Viewing.plain(traces), lambda player: plans[:, -player.chunks_left[0]]
     )

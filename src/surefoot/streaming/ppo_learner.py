@@ -72,7 +72,7 @@ class PPOLearner:
         order = shuffle(
             rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs
         )
-        dials = Dials(*np.float32([1 - progress, config.clip, state.entropy_weight, 0]))
+        dials = Dials(*np.array([1 - progress, config.clip, state.entropy_weight, 0], np.float32))
         rollout = batch.observation, batch.action_mask, batch.action, targets
         end = self._descend(state.agent, state.optimizer, rollout, order, dials)
 

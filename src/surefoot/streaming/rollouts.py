@@ -58,7 +58,7 @@ class Roller:
             forgiven = qoe.stall * jnp.maximum(chunk.stall - self._longest_stall, 0)
             valid, reward = now.chunk < end, (chunk.qoe + forgiven) / unit[viewing.video]
             flags = after.chunk == end, jnp.zeros_like(valid), valid
-            row = Batch(observation, mask, None, action, None, reward * valid, *flags)  # type: ignore[arg-type]
+            row = Batch(observation, mask, None, action, None, reward * valid, *flags)
             return after, (row, Scores.of(output, action))
 
         first, _ = simulator.start(world, viewing, noise[0])

@@ -123,7 +123,7 @@ class Session:
         if progress >= share and not self._in_meta:
             self._begin_meta(self._learner.policy(self._state))
         if not self._in_meta:
-            return self._learner.iterate(self._state, progress / share)  # type: ignore[no-any-return]
+            return self._learner.iterate(self._state, progress / share)
         state, row = self._learner.iterate(self._state, max(progress - share, 0) / (1 - share))
         return state, {name: value for name, value in row.items() if "return" not in name}
 

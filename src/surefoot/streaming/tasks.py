@@ -25,7 +25,8 @@ def divide(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict[str,
         labels = [next((p for p in rule if _matches(trace, p)), REST) for trace in traces]
         if unused := [pattern for pattern in rule if pattern not in labels]:
             raise InputError(
-                f"No training trace is left for the pattern {unused[0]!r}. They have names such as {traces[0].name}."
+                f"No training trace is left for the pattern {unused[0]!r}. They have names such as "
+                f"{traces[0].name}."
             )
     if len(set(labels)) < 2:
         raise InputError(f"tasks={rule} makes one task, and meta-training needs two or more.")

@@ -99,7 +99,8 @@ def proceed(
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
         if total != job.steps and total < saved.notes["steps"]:
             raise InputError(
-                f"steps={total} is the new total, and must be at least the {saved.notes['steps']} already taken."
+                f"steps={total} is the new total, and must be at least the {saved.notes['steps']} "
+                "already taken."
             )
         config = dataclasses.replace(job.config, **(changes or {}))
         session = Session(dataclasses.replace(job, steps=total, config=config), lambda _: None)

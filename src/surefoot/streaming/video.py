@@ -49,7 +49,7 @@ class Video:
     def from_ladder(
         cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48
     ) -> Self:
-        """Sizes vary about the bitrate by a tenth, and alike at every level, as scenes make them."""
+        """Sizes vary about the bitrate by a tenth, alike at every level, as scenes make them."""
         rng = stream(0, "scenes")
         noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal(
             (chunks, len(bitrates))

@@ -17,7 +17,7 @@ from surefoot.streaming.config import PlayerConfig
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluate(WithInputs):
-    """Compare controllers in the simulator. The video and the player are by default the policy's."""
+    """Compare controllers in the simulator. Video and player are by default the policy's."""
 
     path: Annotated[tyro.conf.Positional[Path | None], tyro.conf.arg(metavar="DIR")] = None
     """A run or a policy file. Without one, only the other controllers play."""
@@ -36,7 +36,8 @@ class Evaluate(WithInputs):
     def run(self) -> Output:
         from surefoot.streaming.evaluation import SCORES, compare
 
-        policy, out = self.path and load_policy(self.path), self.out or vacant_path("comparison")
+        policy = load_policy(self.path) if self.path else None
+        out = self.out or vacant_path("comparison")
         traces = self.read_traces(f"synthetic:60:{1000 + abs(self.seed)}")
         video = self.read_video(policy.videos[0] if policy else None)
         own = {name.rpartition(":")[2]: name for name in self.controller}

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import tyro
 
@@ -19,7 +19,7 @@ class WithInputs(Command):
     traces: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH ...")] = ()
     """Files, folders or archives, or a part of one as logs.zip/train. By default made-up ones."""
     video: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH")] = ()
-    """A Pensieve folder, Sabre movie, DASH manifest or HLS playlist; or a ladder, as 0.3,0.75,1.2."""
+    """A Pensieve folder, Sabre movie, DASH manifest or HLS playlist; or a ladder: 0.3,0.75,1.2."""
     time_unit: str | None = None
     """Of the traces: s, ms, us, ns or min. By default what a header says, or s."""
     rate_unit: str | None = None
@@ -38,10 +38,10 @@ class WithInputs(Command):
     def read_traces(self, otherwise: str) -> "list[Trace]":
         from surefoot.streaming import read_traces
 
-        units = {"time_unit": self.time_unit, "rate_unit": self.rate_unit}
+        units: Any = {"time_unit": self.time_unit, "rate_unit": self.rate_unit}
         return read_traces(
             self.traces or otherwise, columns=keywords(self.columns), scale=self.scale, **units
-        )  # type: ignore[arg-type]
+        )
 
     def read_videos(self, otherwise: "Video | None" = None) -> "list[Video]":
         from surefoot.streaming import read_video

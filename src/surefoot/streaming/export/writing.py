@@ -38,7 +38,8 @@ def export(policy: StreamPolicy, path: Path) -> float:
     gaps = np.abs(session.run(["scores"], feed)[0] - ours)[offered]
     if not (error := float(gaps.max() / np.abs(ours[offered]).max())) <= TOLERANCE:
         raise RunError(
-            f"The ONNX graph differs from the policy by a relative {error:.2g}. Nothing was written."
+            f"The ONNX graph differs from the policy by a relative {error:.2g}. Nothing was "
+            "written."
         )
     replace_file(path, data)
     return error

@@ -12,7 +12,7 @@ from surefoot.streaming.readers.tables import Table
 
 _NAMES = {
     "time": "time timestamp t ts seconds sec secs s ms elapsed datetime date epoch",
-    "rate": "bandwidth throughput bw rate speed goodput capacity bitrate tput thr downlink download",
+    "rate": "bandwidth throughput bw rate speed goodput capacity bitrate tput downlink download",
     "playback": "playback session play view client user id",
     "bytes": "bytes size byte",
     "start": "start begin started request requested sent",
@@ -27,7 +27,8 @@ _TIME_UNITS = {
 }
 _SECONDS = {word: size for words, size in _TIME_UNITS.items() for word in words.split()}
 _RATE = re.compile(
-    r"(?<![a-z])(k|m|g|kilo|mega|giga)?(i)?[ _]?(bits?|bytes?|b)[ _]?(ps|/ ?s(?:ec)?|per[ _]s(?:ec(?:ond)?)?|(?<=[_ ])s|(?<=bit))(?![a-z])",
+    r"(?<![a-z])(k|m|g|kilo|mega|giga)?(i)?[ _]?(bits?|bytes?|b)[ _]?"
+    r"(ps|/ ?s(?:ec)?|per[ _]s(?:ec(?:ond)?)?|(?<=[_ ])s|(?<=bit))(?![a-z])",
     re.I,
 )
 
@@ -71,7 +72,8 @@ class Reading:
             ]
             if len(found) > 1 and role in ("rate", "bytes"):
                 raise InputError(
-                    f"{table.label} has several columns that could be the {role}: {names}. Pick one with --columns {role}=NAME."
+                    f"{table.label} has several columns that could be the {role}: {names}. Pick "
+                    f"one with --columns {role}=NAME."
                 )
             if found:
                 return found[0]
@@ -101,13 +103,14 @@ class Reading:
             unit = rate_unit(name, exact=bool(self.rate_unit))
         except ValueError:
             raise InputError(
-                f"{table.label}: {name!r} may mean bits or bytes. Say which with --rate-unit, as Mbit/s or MB/s."
+                f"{table.label}: {name!r} may mean bits or bytes. Say which with --rate-unit, as "
+                "Mbit/s or MB/s."
             ) from None
         return table.numbers(column) * (unit or 1), unit is not None
 
 
 def rate_unit(text: str, *, exact: bool) -> float | None:
-    """In Mbit/s. A capital B is a byte; a `ValueError` means that the letter case leaves it open."""
+    """In Mbit/s. A capital B is a byte; a `ValueError` means that the case leaves it open."""
     if (found := _RATE.search(_spaced(text))) is None:
         return None
     prefix, binary, what, per = found[1] or "", found[2], found[3], found[4]

@@ -73,7 +73,8 @@ def _rendition(shelf: Shelf, base: str, chain: list[Element]) -> Rendition:
         if url := (element.findtext("BaseURL") or "").strip():
             base = shelf.resolve(base, url, where)
     try:
-        sizes, seconds = [], []
+        sizes: list[int] = []
+        seconds = []
         for reference, span, length in _segments(chain):
             if len(sizes) == MAX_CHUNKS:
                 raise InputError(f"{where}: it has over {MAX_CHUNKS:,} segments, the limit.")
@@ -95,7 +96,7 @@ def _rendition(shelf: Shelf, base: str, chain: list[Element]) -> Rendition:
 
 
 def _segments(chain: list[Element]) -> Iterator[tuple[str | None, str | None, float]]:
-    """Each one's file, byte range and seconds. An inner element's attributes win over an outer's."""
+    """Each one's file, byte range and seconds. Inner elements' attributes win."""
     found = [
         each
         for element in chain
@@ -121,15 +122,13 @@ def _segments(chain: list[Element]) -> Iterator[tuple[str | None, str | None, fl
             "RepresentationID": chain[-1].get("id", ""),
             "Bandwidth": chain[-1].attrib["bandwidth"],
         }
-        yield (
-            re.sub(
-                r"\$(\w*)(?:%0(\d\d?)d)?\$",
-                lambda m, v=values: str(v[m[1]]).zfill(int(m[2] or 0)),
-                said["media"],
-            ),
-            None,
-            length / scale,
-        )  # type: ignore[misc]
+        yield _filled(said["media"], values), None, length / scale
+
+
+def _filled(template: str, values: dict[str, object]) -> str:
+    return re.sub(
+        r"\$(\w*)(?:%0(\d\d?)d)?\$", lambda m: str(values[m[1]]).zfill(int(m[2] or 0)), template
+    )
 
 
 def _times(

@@ -1,4 +1,4 @@
-"""The files that a path stands for: itself, a folder's, or an archive's, which are read in place."""
+"""The files that a path stands for: itself, a folder's, or an archive's, read in place."""
 
 import os
 import tarfile
@@ -92,7 +92,7 @@ def list_files(path: Path, *, limited: bool = True) -> Iterator[File]:
 
 
 def on_disk(path: Path, name: str | None = None) -> File:
-    return File(name or path.name, str(path), path.stat().st_size, partial(path.open, "rb"))
+    return File(name or path.name, str(path), path.stat().st_size, lambda: path.open("rb"))
 
 
 def _on_disk(path: Path) -> Iterator[File]:

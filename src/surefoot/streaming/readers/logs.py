@@ -57,11 +57,13 @@ def _two_columns(name: str, table: Table, time: int, rate: int, reading: Reading
     trace = _trace(name, table, times, rates, "two columns")
     if not timed and (step := np.median(steps[steps > 0])) >= 100:
         raise InputError(
-            f"{table.label} has a row every {step:g}, which is long for seconds. Give the unit with --time-unit, as ms or s."
+            f"{table.label} has a row every {step:g}, which is long for seconds. Give the unit "
+            "with --time-unit, as ms or s."
         )
     if not rated and not 0.001 < trace.mean < 1000:
         raise InputError(
-            f"{table.label} has a mean rate of {trace.mean:.4g}, which is unlikely in Mbit/s. Give the unit with --rate-unit, as kbps, B/s or Mbit/s."
+            f"{table.label} has a mean rate of {trace.mean:.4g}, which is unlikely in Mbit/s. Give "
+            "the unit with --rate-unit, as kbps, B/s or Mbit/s."
         )
     return trace
 
@@ -101,7 +103,8 @@ def _player_log(name: str, table: Table, reading: Reading) -> list[Trace]:
     _refuse(table, ends < starts, "time runs backwards: the download ends before it starts.")
     if not timed and (usual := np.median(ends - starts)) >= 50:
         raise InputError(
-            f"{table.label} has downloads that take {usual:g}, which is long for seconds. Give the unit with --time-unit, as ms or s."
+            f"{table.label} has downloads that take {usual:g}, which is long for seconds. Give the "
+            "unit with --time-unit, as ms or s."
         )
     column, playbacks = reading.find(table, "playback"), defaultdict(list)
     for row, key in enumerate([""] * len(sizes) if column is None else table.texts(column)):

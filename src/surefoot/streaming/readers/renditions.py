@@ -21,7 +21,8 @@ def to_video(name: str, renditions: list[Rendition], format: str) -> Video:
     for lower, each in zip(renditions, others, strict=False):
         if len(each.sizes) != len(first.sizes):
             raise InputError(
-                f"{each.where}: the ladder is uneven. This level has {len(each.sizes)} segments, and the lowest {len(first.sizes)}."
+                f"{each.where}: the ladder is uneven. This level has {len(each.sizes)} segments, "
+                f"and the lowest {len(first.sizes)}."
             )
         if each.bits_per_second == lower.bits_per_second:
             raise InputError(f"{each.where}: another level has the same bandwidth. Keep one.")
@@ -32,7 +33,8 @@ def to_video(name: str, renditions: list[Rendition], format: str) -> Video:
         if not np.allclose(each.seconds[:-1], seconds, rtol=0.25):
             span = f"{min(each.seconds[:-1]):g} to {max(each.seconds[:-1]):g} s"
             raise InputError(
-                f"{each.where}: the ladder is uneven. Segments last from {span}, and must all be near {seconds:g} s."
+                f"{each.where}: the ladder is uneven. Segments last from {span}, and must all be "
+                f"near {seconds:g} s."
             )
     bitrates = np.array([each.bits_per_second for each in renditions]) / 1e6
     return Video(

@@ -13,7 +13,7 @@ _MEDIA = re.compile(r".*\.(m4[sva]|mp4|ts|webm|cmf[va]|aac)", re.I)
 
 
 class Shelf:
-    """`names` are the files that the path stands for. They, and references, are relative to `root`."""
+    """`names` are the files that the path stands for. All names are relative to `root`."""
 
     def __init__(self, path: Path) -> None:
         self._sizes: dict[str, int] | None = None
@@ -46,7 +46,8 @@ class Shelf:
         """`reference`, as a manifest at `base` means it."""
         if re.match(r"([a-z][a-z0-9+.-]*:)?//", reference, re.I):
             raise InputError(
-                f"{where}: {reference[:100]} is a URL, and nothing is fetched. Use local, relative paths."
+                f"{where}: {reference[:100]} is a URL, and nothing is fetched. Use local, relative "
+                "paths."
             )
         joined = posixpath.join(posixpath.dirname(base), unquote(re.split("[?#]", reference)[0]))
         return posixpath.normpath(joined) + "/" * joined.endswith("/")

@@ -83,7 +83,8 @@ def _from_manifest(name: str, path: Path, shelf: Shelf) -> Video:
     if not found:
         raise InputError(
             f"{path} is not a video. The forms are a folder of video_size_0 and up, a Sabre movie, "
-            "a DASH manifest, an HLS master playlist (each up to 16 MiB), and a ladder such as 0.3,0.75,1.2."
+            "a DASH manifest, an HLS master playlist (each up to 16 MiB), and a ladder such as "
+            "0.3,0.75,1.2."
         )
     ((file, text, kind),) = found
     if kind == "Sabre":
@@ -111,7 +112,8 @@ def _sabre(name: str, label: str, text: str) -> Video:
         ) from None
     if odd is not None:
         raise InputError(
-            f"{label}, segment {odd + 1}: the ladder is uneven, with {len(rows[odd])} sizes for {len(bitrates)} levels."
+            f"{label}, segment {odd + 1}: the ladder is uneven, with {len(rows[odd])} sizes for "
+            f"{len(bitrates)} levels."
         )
     order = bitrates.argsort()
     return Video(name, bitrates[order], sizes[:, order], seconds, format="Sabre")
@@ -172,7 +174,8 @@ def _pensieve(
     elif ladder is None:
         ladder = [float(f"{rate:.3g}") for rate in measured]
         notify(
-            f"The ladder of {name} is taken from its sizes, in chunks of {seconds:g} s. To set it: --bitrates, --chunk-seconds."
+            f"The ladder of {name} is taken from its sizes, in chunks of {seconds:g} s. To set it: "
+            "--bitrates, --chunk-seconds."
         )
     if len(ladder) != len(measured):
         raise InputError(f"bitrates has {len(ladder)} levels, and {name} has {len(measured)}.")
