@@ -101,6 +101,26 @@ def test_a_vectorised_objective_gets_rows():
         surefoot.minimize(np.sum, bounds=BOX, vectorized=True)
 
 
+def test_the_rest_of_a_batch_is_kept_when_the_callback_raises():
+    with pytest.raises(ZeroDivisionError) as caught:
+        surefoot.minimize(lambda x: rosen(x.T), bounds=BOX, vectorized=50, callback=lambda _: 1 / 0)
+    assert caught.value.partial_result.nfev == 50
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_noisy_recommendation_meets_its_constraint(seed):
+    rng = np.random.default_rng(seed)
+
+    def fun(x):
+        return (x - 0.3) @ (x - 0.3) + 0.01 * rng.normal()
+
+    result = surefoot.minimize(
+        fun, None, BOX, 400, seed=seed, noisy=True, constraints=lambda x: x[0] <= 0
+    )
+    assert result.success
+    assert result.x[0] <= 0
+
+
 def test_workers_go_on_while_one_evaluation_hangs():
     release, seen = threading.Event(), []
 

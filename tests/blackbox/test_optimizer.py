@@ -94,6 +94,13 @@ def test_points_that_went_through_text_are_recognised():
     assert optimizer.result().fun < 1e-6
 
 
+def test_a_value_belongs_to_the_point_that_was_told():
+    optimizer = surefoot.Optimizer(bounds=[(2_400_000, 2_400_020)])
+    optimizer.ask()
+    optimizer.tell([2_400_001.0], 0.0)
+    assert (optimizer.result().x, len(optimizer.pending)) == ([2_400_001], 1)
+
+
 def test_a_point_that_is_never_told_does_not_stop_the_search():
     optimizer = surefoot.Optimizer(bounds=BOX)
     optimizer.ask()

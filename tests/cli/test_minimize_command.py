@@ -80,6 +80,66 @@ def test_a_program_that_fails_hangs_or_prints_nothing_counts_as_failed(minimize)
     assert "no number" in notes[3]
 
 
+def test_an_output_file_that_evaluations_would_share_is_refused(capfd):
+    Path("result.txt").write_text("old")
+    os.utime("result.txt", (0, 0))
+    assert (
+        run(
+            [
+                "minimize",
+                "--bounds",
+                "a=0:1",
+                "--",
+                script("echo $1 > $2; cat $2"),
+                "{a}",
+                "result.txt",
+            ]
+        )
+        == 2
+    )
+    assert "all evaluations share it" in capfd.readouterr().err
+
+
+def test_a_warm_start_goes_by_the_variables_names():
+    Path("model.py").write_text("def cost(a, b):\n    return (a - 0.3) ** 2 + b * b\n")
+    assert (
+        run(
+            [
+                "minimize",
+                "model.py:cost",
+                "--bounds",
+                "a=0:1",
+                "b=0:1",
+                "--budget",
+                "30",
+                "--out",
+                "old",
+                "--json",
+            ]
+        )
+        == 0
+    )
+    assert (
+        run(
+            [
+                "minimize",
+                "model.py:cost",
+                "--bounds",
+                "b=0:1",
+                "a=0:1",
+                "--budget",
+                "1",
+                "--warm-start",
+                "old",
+                "--out",
+                "run",
+            ]
+        )
+        == 0
+    )
+    assert min(logged(), key=lambda row: row["value"])["x"] == pytest.approx([0, 0.3])
+
+
 def test_if_the_first_ones_all_fail_it_shows_why(capfd):
     line = [script("echo 'no licence' >&2; exit 1") + " {a}", "--bounds", "a=0:1", "--out", "run"]
     assert run(["minimize", *line]) == 1

@@ -103,6 +103,13 @@ def test_other_action_bounds_on_a_compiled_task_get_the_policys_own_actions():
     assert result.mean_returns == pytest.approx([-50], abs=0.05)
 
 
+def test_a_mapping_sets_the_task_of_an_environment_that_is_no_family():
+    policy = train("Pendulum-v1")
+    still, heavy = (adapt(policy, "Pendulum-v1", 0, 1, task={"g": g}, horizon=9) for g in (0, 90))
+    assert still.mean_returns != heavy.mean_returns
+    assert not Adaptation([], [None], np.array([[[0.0]], [[9.0]]]), 0).improved
+
+
 def test_it_warns_when_nothing_improved(gambler):
     with pytest.warns(UserWarning, match="no clear gain"):
         result = adapt(gambler, Bandit(pay=0.0), 2, 4)

@@ -73,6 +73,14 @@ def test_a_log_as_people_save_it_reads_like_a_clean_one(
         (lines("{t} {r}", lambda t: 1.7e12 + 1000 * t), {}),
         (lines("2024-05-01T23:59:{t:05.2f}Z,{r}"), {}),
         (lines("2024-05-01 09:00:{t:05.2f} {r} # ok"), {}),
+        ("time,speed_kmh,upload_speed,dl\n" + lines("{t},50,3,{r}"), {}),
+        ("cell,time,mbps,operator,tech,mode\n" + lines("A,{t},{r},b,c,d"), {}),
+        (
+            "time,kbps\n# phone A, morning\n---,---\n" + lines("{t},{r}", rate=lambda r: 1000 * r),
+            {},
+        ),
+        ("date,time,mbps\n" + lines("2024-05-01,09:00:{t:05.2f},{r}"), {}),
+        (lines("{t}\t\t{r}"), {}),
         (lines("9:00:{t:05.2f}\t{r}"), {}),
         (
             lines("{t} {r}", lambda t: 1000 * t, lambda r: 1000 * r),
@@ -132,6 +140,20 @@ def test_a_players_log_gives_a_trace_for_each_playback(kind):
     assert (b.name, b.mean) == ("log#b", 1)
 
 
+def test_sizes_have_units_and_overlapping_downloads_add_up():
+    header = "segment_id,session,media_start,media_end,size_kb,start_ms,end\n"
+    (trace,) = read(header + "1,a,0,4,500,0,2000\n2,a,4,8,250,1000,3000\n")
+    np.testing.assert_allclose([trace.times, trace.rates], [[0, 1, 2, 3], [0, 2, 3, 1]])
+
+
+def test_a_part_of_an_archive_that_could_be_two_is_refused():
+    with zipfile.ZipFile("logs.zip", "w") as archive:
+        for name in ("train/a", "test/train/b"):
+            archive.writestr(name, lines("{t} {r}"))
+    with pytest.raises(InputError, match="any of test/train, train"):
+        read_traces("logs.zip/train")
+
+
 def test_a_split_keeps_playbacks_and_copies_together():
     rng = np.random.default_rng(0)
     traces = [Trace(str(i), np.arange(9), rng.random(9), playback=str(i // 3)) for i in range(30)]
@@ -158,6 +180,17 @@ def test_a_split_keeps_playbacks_and_copies_together():
         ("t;kbps\n0;950\n1;1,200\n", "may mark thousands"),
         ("id,bytes,start,end\na,5,2,1\n", "line 2: time runs backwards"),
         ('{"id": 1, "bytes": 5, "start": 1, "end": 2}\n{"id": \n', "line 2: it is not valid JSON"),
+        ('t,kbps\n0,"1,500"\n1,"2,600"\n', "may mark thousands"),
+        ("t;kbps\n0;1.500\n1;950\n", "may mark thousands"),
+        ("id,bytes,start,end\na,500.123,1,2\n", "whole number"),
+        ("time,kbps\n0,900\n1,2,600\n2,800\n", "line 3: it has 3 columns"),
+        ("time\tmbps\trtt\n0\t1\t9\n1\t\t45\n2\t1\t9\n", "line 3: column 2 is ''"),
+        ("0 NA\n1 5\n2 5\n", "line 1: column 2 is 'NA'"),
+        ("time_ms,kbps\n0,\n1000,\n2000,\n", "column 2 is ''"),
+        ("time,kbytes\n0,5\n1,6\n", "not a known rate"),
+        ("time,a_mbps,b_mbps\n0,5,1\n1,6,1\n", "several columns"),
+        ("45425.500012 1\n45425.500024 2\n", "--time-unit"),
+        ("id,bytes,start,end\na,5,10,12\na,5,2,4\n", "line 3: time runs backwards"),
         ("just words\n", "holds no trace"),
     ],
 )

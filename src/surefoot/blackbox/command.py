@@ -87,6 +87,10 @@ class Runner:
                 f"The command never gets {unused[0]}. Write {{{unused[0]}}} in an argument, or in "
                 f"a --template file.{did_you_mean(unused[0], used - set(names))}"
             )
+        named = [word.rpartition("=")[2] for word in command.arguments[1:]]
+        self._inputs = {
+            path: _stamp(path) for path in named if path.startswith("/") and _stamp(path)
+        }
         self._root = run.absolute() / FOLDERS
         taken = (int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
         self._numbers = itertools.count(max(taken, default=0) + 1)
@@ -107,18 +111,30 @@ class Runner:
                 (folder / name).write_bytes(filled(text).encode(encoding))
         try:
             self._run(list(map(filled, self._command.arguments)), folder)
+            self._check_inputs()
             value = read_printed(
                 _tail(folder / "stdout.txt"), self._pattern, self._command.residuals
             )
+        except InputError:
+            raise
         except ValueError as failure:
             errors = _tail(folder / "stderr.txt")[-1000:].strip()
             return Noted(math.nan, f"{FOLDERS}/{folder.name}: {failure}\n{errors}".strip())
-        return Noted(value, f"{FOLDERS}/{folder.name}")
+        lone = self._command.residuals and len(value) == 1  # It is still to be squared.
+        return Noted(value + [0.0] * lone, f"{FOLDERS}/{folder.name}")
 
     def close(self) -> None:
         self._closed = True
         for process in list(self._running):
             _kill(process)
+
+    def _check_inputs(self) -> None:
+        for path, stamp in self._inputs.items():
+            if _stamp(path) != stamp:
+                raise InputError(
+                    f"{path} changed during an evaluation, and all evaluations share it. If it is "
+                    "an output, remove it first: each evaluation then writes one in its own folder."
+                )
 
     def _run(self, line: list[str], folder: Path) -> None:
         with (
@@ -142,6 +158,10 @@ class Runner:
             raise ValueError(
                 f"it died of signal {-code}." if code < 0 else f"it exited with {code}."
             )
+
+
+def _stamp(path: str) -> int | None:
+    return Path(path).stat().st_mtime_ns if os.path.isfile(path) else None  # noqa: PTH113
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:

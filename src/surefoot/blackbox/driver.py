@@ -1,11 +1,12 @@
 """The loop of `minimize`: supplying points while there is budget, and deciding when to stop."""
 
 import contextlib
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from surefoot.base.errors import RunError
 from surefoot.base.text import number
@@ -42,9 +43,15 @@ def open_evaluator(job: Job, objective: Objective, stack: contextlib.ExitStack) 
 
 class Driver:
     def __init__(
-        self, job: Job, ledger: Ledger, callback: Callable[[Any], Any] | None, run: Path | None
+        self,
+        job: Job,
+        ledger: Ledger,
+        objective: Objective,
+        callback: Callable[[Any], Any] | None,
+        run: Path | None,
     ) -> None:
         self._job, self._ledger, self._callback, self._run = job, ledger, callback, run
+        self._objective, self._first, self._spare = objective, ledger.nfev, 0
         self._redo = list(ledger.pending.values())
         """What was being evaluated when the run last stopped."""
         self._began, self._issued, self._failed = time.monotonic(), ledger.nfev, 0
@@ -58,10 +65,8 @@ class Driver:
         job, ledger = self._job, self._ledger
         reserve = min(max(job.budget // 20, 3), 100, job.budget // 2) if job.problem.noisy else 0
         if reserve:
-            self._last, self._seconds = (
-                job.budget - reserve,
-                job.max_seconds and 0.95 * job.max_seconds,
-            )
+            self._last, self._spare = job.budget - reserve, 4 * job.width
+            self._seconds = job.max_seconds and 0.95 * job.max_seconds
         self._check_target()
         with Progress(job.label, ledger.nfev, job.budget, shown=shown, unit="evaluations") as bar:
             self._bar = bar if shown else None
@@ -69,14 +74,28 @@ class Driver:
             reason = self._reason or "budget"
             if reserve and reason != "callback":  # Fresh values, which took no part in the choice.
                 self._last = min(job.budget, ledger.nfev + reserve)
-                self._seconds, self._reason, x = job.max_seconds, None, ledger.recommendation
+                self._seconds, self._reason, self._spare = job.max_seconds, None, 0
+                x = self._feasible_recommendation()
                 evaluate(lambda _: ledger.unasked(x) if self._may_issue() else None, self._deliver)
             self._show()
         return reason
 
+    def _feasible_recommendation(self) -> np.ndarray:
+        """An average of samples may lie just outside; it is drawn towards one that does not."""
+        ledger, shared = self._ledger, self._ledger.dispatcher.shared
+        if shared.constrained and (pick := shared.pick) and not ledger.dispatcher.best.violation:
+            for share in (0, *np.logspace(-4, 0, 13)):
+                shared.pick = pick._replace(at=pick.at + share * (shared.best.at - pick.at))
+                if np.all(np.asarray(self._objective.slack(ledger.recommendation)) >= 0):
+                    break
+        return ledger.recommendation
+
     def _may_issue(self) -> bool:
-        if self._seconds and not self._reason and time.monotonic() - self._began >= self._seconds:
-            self._reason = "max_seconds"
+        if self._seconds and not self._reason:
+            # With noise, the time of a few evaluations is kept for judging the result.
+            stretch = 1 + min(self._spare / max(self._issued - self._first, 1), 1)
+            if stretch * (time.monotonic() - self._began) >= self._seconds:
+                self._reason = "max_seconds"
         if self._reason or self._issued >= self._last:
             return False
         self._issued += 1
@@ -97,7 +116,7 @@ class Driver:
     def _deliver(self, trial: Trial, outcome: Outcome) -> None:
         ledger = self._ledger
         ledger.tell(trial, outcome)
-        if outcome.note is not None and ledger.dispatcher.best.value == math.inf:
+        if outcome.note is not None and ledger.failures == ledger.nfev:
             self._count_failure(outcome.note)
         if self._job.target is not None and trial.number >= 0:
             self._check_target()
@@ -106,7 +125,7 @@ class Driver:
                 stop = self._callback(brief_result(ledger))
             except StopIteration:
                 stop = True
-            if stop is not None and stop in (True,):
+            if isinstance(stop, bool | np.bool_) and stop:
                 self._reason = self._reason or "callback"
         if self._bar is not None and time.monotonic() > self._show_at:
             self._show()
@@ -122,7 +141,8 @@ class Driver:
         if self._failed == FIRST_FAILURES or self._ledger.nfev == self._job.budget:
             kept = f" They are logged in {self._run}." * (self._run is not None)
             raise RunError(
-                f"The first {self._failed} evaluations all failed.{kept} The last:\n{note}"
+                f"The first {self._failed} evaluations all failed.{kept} If only some points can "
+                f"work, start from one, or give NaN for the others. The last failure:\n{note}"
             )
 
     def _show(self) -> None:

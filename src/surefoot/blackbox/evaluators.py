@@ -33,8 +33,14 @@ def in_batches(objective: Objective, size: int | None, supply: Supply, deliver: 
         while len(batch) != size and (trial := supply(size is None)) is not None:
             batch.append(trial)
         outcomes = objective.of_rows(np.array([trial.x for trial in batch]))
+        errors = []
         for trial, outcome in zip(batch, outcomes, strict=True):
-            deliver(trial, outcome)
+            try:
+                deliver(trial, outcome)
+            except Exception as error:  # The rest of the batch is paid for too.
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
 
 def side_by_side(

@@ -81,7 +81,12 @@ class Job:
             )
         constraints = read_constraints([resolve(each) for each in self.constraints])
         fun, *constraints = map(self._by_names, [fun, *constraints])
-        return Objective(fun, self.args, constraints, self.on_error == "fail")
+        return Objective(
+            fun,
+            self.args,
+            constraints,
+            self.on_error == "fail" and not isinstance(self.fun, Command),
+        )
 
     @property
     def label(self) -> str:

@@ -76,7 +76,8 @@ class Logbook:
         if dispatcher.latest.status is not None:
             with np.errstate(all="ignore"):
                 centre, size, gradient, figures = dispatcher.latest.status()
-            row |= {"size": size} | figures
+            local = dispatcher.latest.phase in ("descent", "scan")
+            row |= {"local_step" if local else "size": size} | figures
             if len(centre) <= 2 and gradient is not None and np.isfinite(gradient).all():
                 row |= {"centre": centre.tolist(), "gradient": gradient.tolist()}
         self._metrics.append(row)

@@ -124,10 +124,12 @@ def start(
 ) -> Finished:
     if out is not None:
         check_vacant(out)
+    elif job.plot_evaluations:
+        raise InputError("plot_evaluations is for the report, which needs out.")
     ledger = Ledger(job.problem, replayable=False)
     with contextlib.ExitStack() as stack:
         objective = _open_objective(job, out, stack)
-        earlier = read_warm_start(warm_start, job.problem.space, objective)
+        earlier = read_warm_start(warm_start, job.problem.space, job.names, objective)
         for _, outcome in earlier:
             ledger.check(outcome)
         if out is not None:
@@ -207,7 +209,7 @@ def _run(
     try:
         with Interrupts() as interrupts, contextlib.ExitStack() as stack, interrupts.allowed():
             evaluate = open_evaluator(job, objective, stack)
-            reason = Driver(job, ledger, callback, run).run(evaluate, shown)
+            reason = Driver(job, ledger, objective, callback, run).run(evaluate, shown)
             if run is not None:
                 save_scenery(run, ledger, job.plot_evaluations, evaluate)
     except (Exception, KeyboardInterrupt) as error:

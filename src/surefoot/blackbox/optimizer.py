@@ -137,6 +137,7 @@ class Optimizer:
         if key not in self._waiting and (key := self._nearest(x)) is None:  # type: ignore[assignment]
             return self._ledger.unasked(x)
         trial = self._waiting[key].pop(0)
+        trial.x = x  # What was really evaluated.
         if not self._waiting[key]:
             del self._waiting[key]
         if trial.number < 0:

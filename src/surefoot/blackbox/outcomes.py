@@ -26,12 +26,18 @@ def outcome_of(value: Any, slack: Any = None) -> Outcome:
         residuals = None if numbers.size == 1 else numbers
         with np.errstate(over="ignore"):
             value = numbers.item() if residuals is None else numbers @ numbers
-    excess = None if slack is None else -_numbers(slack, "A constraint")
+    excess = None if slack is None else -_slack(slack)
     if not math.isfinite(value) or (excess is not None and np.isnan(excess).any()):
         return Outcome(math.inf)
     return Outcome(
         float(value), residuals, None if excess is None else np.clip(excess, -1e150, 1e150)
     )
+
+
+def _slack(value: Any) -> np.ndarray:
+    """False stands for a constraint that does not hold."""
+    numbers = _numbers(value, "A constraint")
+    return numbers - 1 if np.asarray(value).dtype == bool else numbers
 
 
 def _numbers(value: Any, source: str) -> np.ndarray:
@@ -58,8 +64,8 @@ class Objective:
 
     def __call__(self, x: np.ndarray) -> Outcome:
         try:
-            value = self.fun(x.copy(), *self.args)
             slack = self.slack(x) if self.constraints else None
+            value = self.fun(x.copy(), *self.args)
         except Exception:
             if not self.forgiving:
                 raise
@@ -71,12 +77,14 @@ class Objective:
     def of_rows(self, rows: np.ndarray) -> list[Outcome]:
         """For a function that takes many points at once."""
         try:
-            values = self.fun(rows.copy(), *self.args)
             slacks = list(map(self.slack, rows))
+            values = self.fun(rows.copy(), *self.args)
         except Exception:
             if not self.forgiving:
                 raise
-            return [Outcome(math.inf, note=traceback.format_exc(-3))] * len(rows)
+            return [Outcome(math.inf, note=traceback.format_exc(-3))] + [Outcome(math.inf)] * (
+                len(rows) - 1
+            )
         if np.ndim(values) == 0 or len(values) != len(rows):
             raise InputError(
                 f"The objective was given {len(rows)} points, one a row, and gave the shape "
@@ -85,7 +93,7 @@ class Objective:
         return list(map(outcome_of, np.asarray(values), slacks))
 
     def slack(self, x: np.ndarray) -> np.ndarray | None:
-        found = [_numbers(each(x.copy()), "A constraint") for each in self.constraints]
+        found = [_slack(each(x.copy())) for each in self.constraints]
         return np.concatenate(found) if found else None
 
 

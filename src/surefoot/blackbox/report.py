@@ -32,6 +32,7 @@ _DIAGNOSTICS = {
     "loss": ("Loss", "Of the network, at the end of each fit."),
     "normalizer_scale": ("Spread of values", "What the normaliser divides by."),
     "radius": ("Radius", "Of exploration, within the region."),
+    "local_step": ("Local step", "Its length, in descents and scans."),
     "population": ("Samples in a batch", "They double at each restart."),
 }
 
@@ -90,7 +91,7 @@ def _paint(runs: Comparison, metric: str, axes: Axes) -> None:
                 for step in counts.steps[1:][np.diff(counts.values) > 0][:100]:
                     axes.axvline(step, color="#aaaaaa", linestyle="dotted", linewidth=0.8, zorder=0)
     values = np.concatenate(shown)
-    if (metric != "best" or values.min() > 0) and values.max() > 100 * abs(values.min()):
+    if (values.min() > 0 or metric in ("size", "local_step")) and values.max() > 100 * values.min():
         axes.set_yscale("log", nonpositive="mask")
     count_along(axes, "evaluations")
 

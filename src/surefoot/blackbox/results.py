@@ -32,7 +32,9 @@ def result_of(ledger: Ledger, reason: str) -> "OptimizeResult":
         flaw = " No evaluation gave a finite value."
     elif result.get("maxcv", 0) > 0:
         flaw = " The point does not meet every constraint."
+    note = " Every variable is fixed." * (not ledger.problem.space.dim)
+    note += " The value is estimated from nearby points." * (result.get("reevaluations") == 0)
     points, values = ledger.journal.points_and_values()
-    result.update(success=not flaw, status=int(bool(flaw)), message=MESSAGES[reason] + flaw)
+    result.update(success=not flaw, status=int(bool(flaw)), message=MESSAGES[reason] + flaw + note)
     result.update(restarts=ledger.dispatcher.shared.restarts, x_iters=points, func_vals=values)
     return result

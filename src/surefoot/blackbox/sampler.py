@@ -46,7 +46,7 @@ class OptunaSampler(optuna.samplers.BaseSampler):
         if len(study.directions) > 1:
             raise InputError("OptunaSampler takes one objective. Combine them, or use NSGA-II.")
         with self._lock:
-            if self._study != study.study_name:
+            if self._study != study.study_name or trial.number == 0:
                 self._study, self._space = study.study_name, {}
                 self._common = optuna.search_space.IntersectionSearchSpace()
             found = self._common.calculate(study)

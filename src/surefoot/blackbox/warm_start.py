@@ -17,12 +17,12 @@ from surefoot.runs.folder import read_record
 
 
 def read_warm_start(
-    given: Any, space: Space, objective: Objective
+    given: Any, space: Space, names: list[str] | None, objective: Objective
 ) -> list[tuple[np.ndarray, Outcome]]:
     """Those that lie in `space`, which may have been narrowed, under today's constraints."""
     if given is None:
         return []
-    rows, outcomes = _read(given, len(space.x0))
+    rows, outcomes = _read(given, len(space.x0), names)
     kept = [(x, outcome) for x, outcome in zip(rows, outcomes, strict=True) if space.holds(x)]
     if len(rows) and not kept:
         raise InputError(f"None of the warm start's {len(rows):,} points is within the bounds.")
@@ -32,13 +32,21 @@ def read_warm_start(
     ]
 
 
-def _read(given: Any, width: int) -> tuple[Any, list[Outcome]]:
+def _read(given: Any, width: int, names: list[str] | None) -> tuple[Any, list[Outcome]]:
     if isinstance(given, str | PathLike):
         path = Path(given)
         if read_record(path)["kind"] != KIND or len(read_job_record(path)["space"]["x0"]) != width:
             raise InputError(f"{path} must be a minimisation over {width} variables, and is not.")
         entries = list(read_log(path, width))
-        return [entry.x for entry in entries], [entry.outcome for entry in entries]
+        old = read_job_record(path)["names"]
+        if old and names and set(old) != set(names):
+            raise InputError(
+                f"{path} has the variables {', '.join(old):.200}, which are not these."
+            )
+        order = [old.index(name) for name in names] if old and names else slice(None)
+        return [np.asarray(entry.x)[order] for entry in entries], [
+            entry.outcome for entry in entries
+        ]
     if isinstance(given, Mapping) and {"x", "fun"} <= given.keys():
         points, values = given.get("x_iters", []), given.get("func_vals", [])
         given = [*points, given["x"]], [*values, given.get("residuals", given["fun"])]

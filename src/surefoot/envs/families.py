@@ -81,6 +81,15 @@ class Family:
             )
         return GymnasiumTasks(self, as_gymnasium(first))
 
+    def taking(self, task: Task) -> Self:
+        """For an environment that is no family, a mapping sets keyword arguments or attributes."""
+        if self.vary or not isinstance(task, Mapping):
+            return self
+        with contextlib.closing(self.open("gymnasium")) as tasks:
+            if tasks.env.has_wrapper_attr("set_task"):  # type: ignore[union-attr]
+                return self
+        return self.of(self.recipe, vary={name: (value, value) for name, value in task.items()})
+
     def twin(self, task: Mapping[str, Any]) -> CompiledEnv | None:
         spec = self.recipe.spec
         return None if spec is None else find_twin(spec, self.recipe.kwargs | dict(task))
@@ -124,6 +133,8 @@ class CompiledTasks:
             return self.env.params
         if self.family.vary:
             return self.family.twin(_checked(task, self.family)).params  # type: ignore[union-attr]
+        if not hasattr(self.env, "sample_tasks"):
+            raise InputError(f"{self.family.label} has no tasks to set. {_HOW}")
         return self.env.task_params(task)
 
     def close(self) -> None:

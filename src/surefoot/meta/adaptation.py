@@ -72,7 +72,7 @@ class Adaptation:
             gain, margin = mean_and_margin(after - before)
             return bool(gain > margin)
         margin = math.hypot(mean_and_margin(before)[1], mean_and_margin(after)[1])
-        return bool(after.mean() - before.mean() > margin)
+        return len(after) > 1 and bool(after.mean() - before.mean() > margin)
 
     def caveat(self) -> str | None:
         if self.improved or len(self.returns) == 1:
@@ -174,6 +174,7 @@ def run(
     adapter = Adapter(policy, learning_rate=plan.learning_rate, max_kl=plan.max_kl)
     if out is not None:
         check_vacant(out)
+    family = family.taking(plan.task)
     config, blueprint = Rule.of(policy).config, policy.agent.blueprint
     config = dataclasses.replace(config, horizon=plan.horizon or config.horizon)
     with contextlib.ExitStack() as stack:

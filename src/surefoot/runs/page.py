@@ -17,7 +17,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1180px; mar
        padding: 0 1em; background: #fff }
 h1 { font-size: 1.6em; overflow-wrap: anywhere } h2 { font-size: 1.2em; margin-top: 1.8em }
 p, small { color: #555 } .scroll { overflow-x: auto }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em }
 th, td { padding: .3em .9em; border-bottom: 1px solid #e4e4e4; text-align: right }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }

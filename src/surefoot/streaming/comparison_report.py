@@ -72,12 +72,9 @@ def _cdf(columns: list[np.ndarray], axes: Axes) -> None:
     for index, values in enumerate(columns):
         color, dash = line_style(index)
         axes.ecdf(values, color=color, linestyle=dash, compress=False)
-    low, high = np.percentile(columns, [2, 98])  # A few traces with an outage would flatten it.
-    if high > low:
-        axes.set_xlim(
-            max(axes.get_xlim()[0], 1.3 * low - 0.3 * high),
-            min(axes.get_xlim()[1], 1.3 * high - 0.3 * low),
-        )
+    low, high = np.percentile(columns, [12, 88])  # A few traces with an outage would flatten it.
+    if (room := 0.7 * (high - low)) > 0:
+        axes.set_xlim(max(axes.get_xlim()[0], low - room), min(axes.get_xlim()[1], high + room))
 
 
 def _clock(chunks: Chunk) -> np.ndarray:
@@ -90,7 +87,11 @@ def _bitrates(lines: dict[int, Chunk], axes: Axes) -> None:
     axes.stairs(first.size * 8e-6 / first.delay, _clock(first), color="#dddddd", fill=True)
     for style, chunks in lines.items():
         axes.stairs(
-            chunks.bitrate, _clock(chunks), color=line_style(style)[0], baseline=None, linewidth=1.5
+            chunks.bitrate,
+            _clock(chunks),
+            color=line_style(style)[0],
+            baseline=None,
+            linewidth=1.2 if style else 2.6,
         )
     axes.set_xlabel("seconds")
 
@@ -105,7 +106,7 @@ def _buffers(lines: dict[int, Chunk], axes: Axes) -> None:
             times.ravel(),
             np.column_stack([before, left, left, chunks.buffer + chunks.sleep]).ravel(),
             color=color,
-            linewidth=1.2,
+            linewidth=1 if style else 2.2,
         )
         for end, stall in zip(ends[chunks.stall > 0], chunks.stall[chunks.stall > 0], strict=True):
             axes.axvspan(end - stall, end, color=color, alpha=0.15, linewidth=0)

@@ -63,21 +63,21 @@ class StreamConfig:
     """Passes over each update's playbacks."""
     minibatches: int = 8
     """In each pass."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 3e-3
     """Adam's. It falls to 0 over the run."""
     clip: float = 0.2
     """How far the probability ratio may move from 1 and still gain."""
     dual_clip: float | None = 3.0
     """Cap on the ratio where the advantage is negative."""
-    gamma: float = 0.97
+    gamma: float = 0.99
     """Discount."""
-    gae_lambda: float = 0.8
+    gae_lambda: float = 0.9
     """From 0 (trust the critic) to 1 (trust the rewards)."""
-    longest_stall: float = 10.0
-    """In training, a chunk's stall counts up to this many seconds."""
-    jitter: float = 0.3
+    longest_stall: float = 6.0
+    """In training, a chunk's stall counts up to this many seconds; more if stalls are cheap."""
+    jitter: float = 0.15
     """In training, bandwidth and time are rescaled by factors with this spread."""
-    rescaled: float = 0.25
+    rescaled: float = 0.1
     """The share of training playbacks whose trace is moved to a random rung of the ladder."""
     validation: float = 0.15
     """The share of the traces that is held out, to pick the best policy."""

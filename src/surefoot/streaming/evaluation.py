@@ -73,7 +73,9 @@ class Comparison:
         ]
         for name, each in self.scores.items():
             qoe, *others = (f"{values.mean():.3f}" for values in each.values())
-            interval = "{:+.3f} to {:+.3f}".format(*self.difference(name)) * (name != "mpc")
+            interval = "{:+.3f} to {:+.3f}".format(*self.difference(name)) * (
+                name != "mpc" and len(self.traces) > 1
+            )
             rows.append([name, qoe, interval, *others])
         return rows
 
@@ -189,7 +191,9 @@ def mismatch(traces: list[Trace], video: Video) -> list[str]:
     """A warning if the traces are so fast or so slow that no controller has a choice to make."""
     usual = float(np.median([trace.mean for trace in traces]))
     if video.bitrates[0] / 2 < usual < 10 * video.bitrates[-1]:
-        return []
+        slow = [trace.name for trace in traces if trace.mean < video.bitrates[0] / 10]
+        caveat = f"are far too slow for the video, and will dominate: {', '.join(slow[:3])}"
+        return [f"{len(slow):,} of the traces {caveat}"] * bool(slow)
     return [
         f"The traces average {number(usual)} Mbit/s, far from the ladder's {video.bitrates[0]:g} "
         "to "

@@ -1,7 +1,6 @@
 """Dual-clip PPO on whole playbacks, from the core's loss, advantages and descent."""
 
 import math
-import os
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -24,8 +23,7 @@ from surefoot.runs.metrics import Row
 from surefoot.streaming.config import StreamConfig
 from surefoot.streaming.rollouts import Roller, against_group
 
-TUNE = eval("dict(" + os.environ.get("TUNE", "") + ")")
-FIRST_ENTROPY, LAST_ENTROPY = 0.5, 0.05
+FIRST_ENTROPY, LAST_ENTROPY = 0.7, 0.12
 """The entropy's weight is steered so that it falls between these shares of its maximum."""
 
 
@@ -41,7 +39,7 @@ class PPOLearner:
     def __init__(self, roller: Roller, config: StreamConfig, seed: int, compiler: Compiler) -> None:
         self._roller, self._config, self._seed = roller, config, seed
         self._optimizer = OptimizerSpec(config.learning_rate, 1.0)
-        self._spec = LossSpec("off", config.dual_clip, TUNE.get("vw", 1.0), None, 0.0, None, 0.0)
+        self._spec = LossSpec("off", config.dual_clip, 1.0, None, 0.0, None, 0.0)
         self._descend = compiler.compiled(jax.jit(self._learn))
 
     def init(self, agent: Agent) -> State:
@@ -80,8 +78,7 @@ class PPOLearner:
         if not math.isfinite(row["loss"]):
             raise NonFiniteError(f"The loss is {row['loss']}. Try a lower learning_rate.")
         most = np.log(batch.action_mask[0].sum(axis=1)).mean()  # type: ignore[index]
-        a, b = TUNE.get("e0", FIRST_ENTROPY), TUNE.get("e1", LAST_ENTROPY)
-        wanted = most * (a + (b - a) * progress)
+        wanted = most * (FIRST_ENTROPY + (LAST_ENTROPY - FIRST_ENTROPY) * progress)
         weight = state.entropy_weight * math.exp(0.1 * np.clip(1 - row["entropy"] / wanted, -1, 1))
         steps = state.steps + int(np.count_nonzero(valid))
         agent = replace(state.agent, network=end.weights)

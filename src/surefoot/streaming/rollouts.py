@@ -47,6 +47,9 @@ class Roller:
             world.bitrates, jnp.full_like(world.bitrates, 100), jnp
         ).max(axis=1)
 
+        # Where stalls are cheap they count for longer, or the top level would be worth any stall.
+        longest = self._longest_stall * jnp.maximum(unit[viewing.video] / qoe.stall, 1)
+
         def see(now: Playback) -> Any:
             return self._outlook.features(simulator.observe(world, viewing, now), jnp)
 
@@ -55,7 +58,7 @@ class Roller:
             output = agent(observation, mask)
             action = output.distribution.sample(drawn[1])
             after, chunk = simulator.step(world, viewing, now, action[:, 0].astype(int), drawn[0])
-            forgiven = qoe.stall * jnp.maximum(chunk.stall - self._longest_stall, 0)
+            forgiven = qoe.stall * jnp.maximum(chunk.stall - longest, 0)
             valid, reward = now.chunk < end, (chunk.qoe + forgiven) / unit[viewing.video]
             flags = after.chunk == end, jnp.zeros_like(valid), valid
             row = Batch(observation, mask, None, action, None, reward * valid, *flags)

@@ -21,7 +21,7 @@ from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.session import Session
 
-DEFAULT_STEPS = {"dense": 30_000_000, "classic": 3_000_000}
+DEFAULT_STEPS = {"dense": 20_000_000, "classic": 3_000_000}
 CHECKPOINT_SECONDS = 10.0
 
 
@@ -41,7 +41,7 @@ def train(
     Args:
         traces: Whatever `read_traces` takes.
         video: Whatever `read_video` takes; or several, for one policy that fits many ladders.
-        steps: Chunks to play. By default 30 million, or 3 million for the classic network.
+        steps: Chunks to play. By default 20 million, or 3 million for the classic network.
         seed: One seed gives one result on a CPU, unless `max_seconds` shortens the run.
         out: A new or empty folder for the run. Without one, nothing is written.
         config: The settings of training.

@@ -52,7 +52,10 @@ class Evaluate(WithInputs):
             for key in scores["mpc"]
         }
         against = {name: result.difference(name) for name in scores}
-        lines = [f"{video.name}, {len(traces):,} traces, in the simulator", table(result.table())]
+        lines = [
+            f"{video.name}, {len(traces):,} trace{'s' * (len(traces) > 1)}, in the simulator",
+            table(result.table()),
+        ]
         lines += [f"Each trace: {out / SCORES}", f"Report: {out / REPORT}"]
         more = {
             "against_mpc": against,

@@ -22,7 +22,7 @@ class Train(WithInputs):
     """Train a bitrate controller. With several videos, it fits all their ladders and others."""
 
     steps: Count = None
-    """Chunks to play. By default 30M, or 3M for the classic network."""
+    """Chunks to play. By default 20M, or 3M for the classic network."""
     seed: int = 0
     """One seed gives one result on a CPU."""
     out: Path | None = None

@@ -64,6 +64,10 @@ def _parse(label: str, text: str) -> Element:
 
 def _is_video(group: Element, level: Element) -> bool:
     said = group.attrib | level.attrib
+    if "maxPlayoutRate" in said or any(
+        "trickmode" in each.get("schemeIdUri", "") for each in group
+    ):
+        return False
     return said.get("contentType", said.get("mimeType", "video")).startswith("video")
 
 

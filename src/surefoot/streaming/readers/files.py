@@ -72,7 +72,7 @@ def split_archive(path: Path) -> tuple[Path, str] | None:
 
 def list_files(path: Path, *, limited: bool = True) -> Iterator[File]:
     """Media is never read, so a video's folder need not be `limited` in size."""
-    archive, count, total, found = split_archive(path), 0, 0, False
+    archive, count, total, found = split_archive(path), 0, 0, set()
     inner = archive[1] if archive else ""
     try:
         for file in _in_archive(archive[0]) if archive else _on_disk(path):
@@ -82,13 +82,29 @@ def list_files(path: Path, *, limited: bool = True) -> Iterator[File]:
                     f"{path} holds over {MAX_FILES:,} files or {MAX_TOTAL >> 30} GiB, the limit. "
                     "Name a part of it."
                 )
-            if f"/{inner}/" in f"/{file.name}/" or not inner:
-                found = True
+            if (place := place_of(inner, file.name)) is not None:
+                found.add(place)
+                if len(found) > 1:
+                    raise InputError(
+                        f"{path} may mean any of {', '.join(sorted(found))}. Give its whole path."
+                    )
                 yield file
     except _BROKEN as error:
         raise _unreadable(path, error) from None
     if not found:
         raise InputError(f"{path} holds no files.")
+
+
+def place_of(inner: str, name: str) -> str | None:
+    """The path to `inner` if `name` lies in it. A folder that wraps it may be left out."""
+    if not inner or f"{name}/".startswith(f"{inner}/"):
+        return inner
+    wrapper, _, rest = name.partition("/")
+    return (
+        f"{wrapper}/{inner}"
+        if f"{rest}/".startswith(f"{inner}/") and wrapper != "__MACOSX"
+        else None
+    )
 
 
 def on_disk(path: Path, name: str | None = None) -> File:
@@ -98,7 +114,12 @@ def on_disk(path: Path, name: str | None = None) -> File:
 def _on_disk(path: Path) -> Iterator[File]:
     if path.is_file():
         yield on_disk(path, path.name.lstrip("."))
-    for folder, below, names in os.walk(path):
+    seen = set()
+    for folder, below, names in os.walk(path, followlinks=True):
+        if (real := Path(folder).resolve()) in seen:  # A link that leads back.
+            below.clear()
+            continue
+        seen.add(real)
         below[:] = sorted(name for name in below if not name.startswith("."))
         for file in (Path(folder, name) for name in sorted(names)):
             if file.is_file():

@@ -9,11 +9,12 @@ from surefoot.streaming.readers.shelf import Shelf
 from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
 
 VARIANT = "#EXT-X-STREAM-INF"
-_SOUND_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus)[^,"]*,?)+"', re.I)
+_SOUND_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus|flac|alac)[^,"]*,?)+"', re.I)
 
 
 def read_hls(shelf: Shelf, name: str, text: str) -> list[Rendition]:
     renditions: dict[str, Rendition] = {}
+    codecs: set[str] = set()
     for where, tags, reference in _entries(shelf.label(name), text):
         said = tags.get(VARIANT, "")
         rates = dict(re.findall(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)", said.upper()))
@@ -26,6 +27,11 @@ def read_hls(shelf: Shelf, name: str, text: str) -> list[Rendition]:
             raise InputError(f"{where}: the playlist {shelf.label(playlist)} is missing.")
         if len(renditions) == MAX_LEVELS:
             raise InputError(f"{where}: there are over {MAX_LEVELS} levels, the limit.")
+        codecs.update(
+            re.findall(r"\b(avc|hvc|hev|av0|vp0|dvh)", said.lower().replace("hev", "hvc"))
+        )
+        if len(codecs) > 1:
+            raise InputError(f"{where}: the levels mix video codecs. Give a playlist with one.")
         bits = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
         renditions[playlist] = Rendition(where, bits, *_segments(shelf, playlist, listing))
     if not renditions:
@@ -35,7 +41,7 @@ def read_hls(shelf: Shelf, name: str, text: str) -> list[Rendition]:
 
 def _segments(shelf: Shelf, name: str, text: str) -> tuple[list[int], list[float]]:
     sizes: list[int] = []
-    seconds = []
+    seconds, end = [], 0
     for where, tags, reference in _entries(shelf.label(name), text):
         if len(sizes) == MAX_CHUNKS:
             raise InputError(f"{where}: it has over {MAX_CHUNKS:,} segments, the limit.")
@@ -44,12 +50,12 @@ def _segments(shelf: Shelf, name: str, text: str) -> tuple[list[int], list[float
             seconds.append(float(tags["#EXTINF"].partition(",")[0]))
             part, _, offset = tags.get("#EXT-X-BYTERANGE", str(size)).partition("@")
             sizes.append(int(part))
-            fits = int(part) + int(offset or 0) <= size
+            end = int(part) + int(offset or (end if "#EXT-X-BYTERANGE" in tags else 0))
         except (KeyError, ValueError):
             raise InputError(
                 f"{where}: this segment's #EXTINF or byte range is not a number."
             ) from None
-        if not fits:
+        if end > size:
             raise InputError(f"{where}: the byte range lies beyond the end of its file.")
     return sizes, seconds
 

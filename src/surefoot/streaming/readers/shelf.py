@@ -6,7 +6,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.files import list_files, on_disk, split_archive
+from surefoot.streaming.readers.files import list_files, on_disk, place_of, split_archive
 
 MAX_MANIFEST = 16 << 20
 _MEDIA = re.compile(r".*\.(m4[sva]|mp4|ts|webm|cmf[va]|aac)", re.I)
@@ -26,7 +26,7 @@ class Shelf:
                     file.is_hidden or _MEDIA.fullmatch(file.name)
                 ):
                     self._texts[file.name], room = file.text(), room - file.size
-            self.names = [name for name in self._texts if f"/{inner}/" in f"/{name}/" or not inner]
+            self.names = [name for name in self._texts if place_of(inner, name) is not None]
         else:
             self.root = path if path.is_dir() else path.parent
             files = list_files(path, limited=False)

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import json
 import re
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -12,10 +13,12 @@ import numpy as np
 from surefoot.base.errors import InputError
 
 _COMMENT = re.compile(r"\s*(?:#+|//|%)")
-_TRAILING = re.compile(r"\s+(?:#|//).*")
-_NUMBER = re.compile(r"[-+]?(?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?", re.I)
+_TRAILING = re.compile(r"\s(?:#|//).*")
+_NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?", re.I)
 _MOMENT = re.compile(r"\d{4}-\d\d-\d\d|\d\d?:\d\d:\d\d")
 _DATE_THEN_TIME = re.compile(r"(?<=\d{4}-\d\d-\d\d) (?=\d\d:)")
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_UNIT = re.compile(r"[(\[]?(|-|[mnuµ]?s(ec)?|[kmg]?i?b(it|yte)?s?(ps|/s)?)[)\]]?", re.I)
 MAX_PREAMBLE = 100
 """Lines before the first row of numbers."""
 
@@ -33,8 +36,11 @@ class Table(NamedTuple):
     def texts(self, column: int) -> list[str]:
         return [row[column] if column < len(row) else "" for row in self.rows]
 
-    def numbers(self, column: int) -> np.ndarray:
+    def numbers(self, column: int, *, large: bool = False) -> np.ndarray:
+        """`large` is for a small unit, such as bytes, whose numbers run into the thousands."""
         texts = self.texts(column)
+        if large or any("," in text for text in texts[:1000]):
+            self._refuse_thousands(texts, large)
         with contextlib.suppress(ValueError):
             if np.isfinite(values := np.array(texts, float)).all():
                 return values
@@ -43,13 +49,17 @@ class Table(NamedTuple):
                 raise self.error(
                     row, f"column {column + 1} is {text[:40]!r}, which is not a number."
                 )
-        commas = [row for row, text in enumerate(texts) if "," in text]
-        grouped = all(re.fullmatch(r"[1-9]\d{0,2},\d{3}", texts[row]) for row in commas)
-        if grouped and any(not re.search(r"[,.]", text) and len(text) == 3 for text in texts):
-            raise self.error(
-                commas[0], f"in {texts[commas[0]]} the comma may mark thousands. Remove it."
-            )
         return np.array([text.replace(",", ".") for text in texts], float)
+
+    def _refuse_thousands(self, texts: list[str], large: bool) -> None:
+        marked = [row for row, text in enumerate(texts) if "," in text or "." in text]
+        if marked and all(_GROUPED.fullmatch(texts[row]) for row in marked):
+            bare = [text for text in texts if text.isdecimal()]
+            if ("," in texts[marked[0]] or bare) if large else any(len(text) == 3 for text in bare):
+                raise self.error(
+                    marked[0],
+                    f"{texts[marked[0]]} may mark thousands. Save it with no separator.",
+                )
 
     def moments(self, column: int) -> np.ndarray | None:
         """Seconds after the first, for ISO times or times of day; None for plain numbers."""
@@ -69,17 +79,32 @@ class Table(NamedTuple):
         return np.round(moments, 6)
 
 
-def read_table(label: str, text: str) -> Table | None:
-    """None if the text has no rows of numbers."""
-    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip(" \t,;|\x1a")]
+def read_table(label: str, text: str, familiar: Callable[[str], bool] = bool) -> Table | None:
+    """None if the text has no rows of numbers. The header is the line most `familiar`."""
+    numbered = [(n, x) for n, x in enumerate(text.split("\n"), 1) if x.strip(" \t,;|-=+\x1a")]
     if "#" in text or "//" in text or "%" in text:
         data = [(n, _TRAILING.sub("", line)) for n, line in numbered if not _COMMENT.match(line)]
     else:
         data = numbered
-    separator = _separator([line for _, line in data[MAX_PREAMBLE:][:50] or data[len(data) // 2 :]])
+    sample = [line for _, line in data[MAX_PREAMBLE:][:50] or data[len(data) // 2 :][:50]]
+    separator = _separator(sample)
+    body = [_split(line, separator) for line in sample]
+    model = max(body, key=lambda cells: sum(map(_is_value, cells)), default=[])
+    key = next((column for column, cell in enumerate(model) if _is_value(cell)), None)
+    alike = sum(len(cells) == len(model) for cells in body)
+    tabular = 2 * alike > len(body) and len(data) > (2 if separator is None else 1)
+    if key is None or not (tabular or all(map(_is_value, model))):
+        return None
+
+    def is_row(cells: list[str]) -> bool:
+        """As opposed to a title, which may have a year in it."""
+        fits = len(cells) == len(model) or len(cells) == sum(map(_is_value, cells))
+        return (
+            fits and len(cells) > key and (_is_value(cells[key]) or sum(map(_is_value, cells)) > 1)
+        )
+
     first = next(
-        (i for i, (_, line) in enumerate(data[:MAX_PREAMBLE]) if _is_row(_split(line, separator))),
-        None,
+        (i for i, (_, x) in enumerate(data[:MAX_PREAMBLE]) if is_row(_split(x, separator))), None
     )
     if first is None:
         return None
@@ -89,7 +114,11 @@ def read_table(label: str, text: str) -> Table | None:
     else:
         rows = [_split(line, separator) for line in texts]
     above = [line for number, line in numbered[: 20 * MAX_PREAMBLE] if number < lines[0]]
-    return Table(label, _header(above, separator, len(rows[0])), rows, list(lines))
+    width = sum(map(bool, model)) if separator == "\t" else len(model)
+    header = _header(above, separator, width, familiar)
+    if separator == "\t" and all(len(row) > len(header or [0] * width) for row in body):
+        rows = [[cell for cell in row if cell] for row in rows]  # The tabs only line them up.
+    return Table(label, header, rows, list(lines))
 
 
 def read_json_table(label: str, text: str) -> Table | None:
@@ -107,7 +136,7 @@ def read_json_table(label: str, text: str) -> Table | None:
         ]
     if not records or not all(isinstance(record, dict) for _, record in records):
         return None
-    header = list(records[0][1])
+    header = list(dict.fromkeys(key for _, record in records for key in record))[:1000]
     rows = [[str(record.get(key, "")) for key in header] for _, record in records]
     return Table(label, header, rows, [number for number, _ in records])
 
@@ -150,44 +179,36 @@ def _split(line: str, separator: str | None) -> list[str]:
     cells = [cell.strip() for cell in cells]
     while cells and not cells[-1]:
         cells.pop()
-    return (
-        [cell for cell in cells if cell]
-        if separator == "\t" and "\t\t" in line and len(cells) < 5
-        else cells
-    )
+    return cells
 
 
 def _is_value(cell: str) -> bool:
     return bool(_NUMBER.fullmatch(cell) or _MOMENT.match(cell))
 
 
-def _is_row(cells: list[str]) -> bool:
-    """As opposed to a title, which may have a year in it."""
-    values = sum(map(_is_value, cells))
-    return values == len(cells) > 0 or (
-        values >= 2 and 3 * values >= len(cells) and (len(cells) > 3 or _is_value(cells[0]))
-    )
-
-
-def _header(above: list[str], separator: str | None, width: int) -> list[str] | None:
-    """The nearest line above the rows that has a name for each column. It may be a comment."""
-    units: list[str] = []
-    for line in reversed(above):
-        line = _COMMENT.sub("", line, count=1) if _COMMENT.match(line) else line
+def _header(
+    above: list[str], separator: str | None, width: int, familiar: Callable[[str], bool]
+) -> list[str] | None:
+    """A line above the rows with a name for each column. It may be a comment, or over units."""
+    found = []
+    for line in above:
+        comment = _COMMENT.match(line)
+        line = line[comment.end() :] if comment else line
         for mark in dict.fromkeys([separator, *"\t;,", None]):
-            names = _split(re.sub(r"\s+(?=[(\[])", "", line) if mark is None else line, mark)
-            if len(names) == width or (mark and len(names) > width > 1):
-                if (
-                    units
-                    or not all(len(name.strip("()[]")) <= 7 for name in names)
-                    or line == above[0]
-                ):
-                    return [
-                        f"{name} {unit}" for name, unit in zip(names, units, strict=False)
-                    ] or names
-                units = names  # Perhaps a row of units, under the names.
+            names = _split(re.sub(r"\s(?=[(\[])", "", line) if mark is None else line, mark)
+            names = [name for name in names if name] if mark == "\t" else names
+            if len(names) == width or (mark and len(names) > max(width, 1)):
+                found.append((names, not comment))
                 break
-        else:
-            if units:
-                break
-    return units or None
+    units: list[str] = []
+    if len(found) > 1 and all(map(_UNIT.fullmatch, found[-1][0])):
+        units = found.pop()[0]
+    names, plain = max(
+        reversed(found), key=lambda each: (sum(map(familiar, each[0])), each[1]), default=([], True)
+    )
+    if not (plain or any(map(familiar, names))):
+        return None
+    return [
+        f"{name} {unit}".strip()
+        for name, unit in zip(names, units + [""] * len(names), strict=False)
+    ] or None

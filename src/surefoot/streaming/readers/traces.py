@@ -17,7 +17,7 @@ from surefoot.streaming.traces import Trace, generate
 TracesLike = str | PathLike[str] | Trace | Iterable[str | PathLike[str] | Trace]
 _GENERATED = re.compile(r"synthetic(?::([1-9]\d{0,4})(?::(\d{1,9}))?)?")
 _PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notes?|changelog|thumbs|desktop)(\.\w+)?|.*\.(md|py|sh|html|pdf|ipynb|toml|ya?ml)",
+    r"(readme|licen[cs]e|copying|notes?|changelog|thumbs|desktop|version)(\.\w+)?|.*\.(md|py|sh|html|pdf|ipynb|toml|ya?ml)",
     re.I,
 )
 

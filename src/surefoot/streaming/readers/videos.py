@@ -36,7 +36,7 @@ def read_video(
 
     Args:
         source: A path, which may lead into an archive; or a ladder, such as "0.3,0.75,1.2", in
-            Mbit/s or, if all are 50 or more, kbit/s. By default Pensieve's ladder.
+            Mbit/s, kbit/s or bit/s, as its size shows. By default Pensieve's ladder.
         bitrates: The ladder of a Pensieve folder, whose files do not give it.
         chunk_seconds: For such a folder or a made-up video. By default 4.
         chunks: Play only so many.
@@ -59,13 +59,24 @@ def read_video(
                 chunks = 48
         else:
             video = _from_manifest(name, Path(source), shelf)
+    if (bitrates is not None and video.format != "Pensieve") or (
+        chunk_seconds not in (None, video.chunk_seconds)
+    ):
+        raise InputError(f"{video.name} has its own bitrates and chunk length. Leave those out.")
+    measured = video.sizes.mean(axis=0) * 8e-6 / video.chunk_seconds
+    if not 1 / 3 < (ratio := float(np.median(measured / video.bitrates))) < 3:
+        notify(
+            f"warning: The chunks of {video.name} are {ratio:.2g} times as large as its bitrates "
+            "imply."
+        )
     return video if chunks is None else video.first(chunks)
 
 
 def _ladder(given: Sequence[float] | str) -> list[float]:
     parts = given.split(",") if isinstance(given, str) else given
     ladder = sorted(finite_number("bitrates", part) for part in parts)
-    return [rate / 1000 for rate in ladder] if min(ladder, default=0) >= 50 else ladder
+    top = max(ladder, default=0)
+    return [rate / (1e6 if top >= 2e5 else 1000 if top >= 200 else 1) for rate in ladder]
 
 
 def _from_manifest(name: str, path: Path, shelf: Shelf) -> Video:
@@ -147,10 +158,15 @@ def _columns(shelf: Shelf, kind: str, rows: int | None = None) -> np.ndarray:
             raise InputError(f"{shelf.label(name)} holds no numbers.")
         if wide := [row for row, cells in enumerate(table.rows) if len(cells) > 1]:
             raise table.error(wide[0], "it must hold one number.")
-        columns.append(values := table.numbers(0))
-        if (wrong := values <= 0 if kind == "video" else (values < 0) | (values > 110)).any():
+        columns.append(values := table.numbers(0, large=kind == "video"))
+        if (
+            wrong := (values <= 0) | (values % 1 != 0)
+            if kind == "video"
+            else (values < 0) | (values > 110)
+        ).any():
             raise table.error(
-                int(wrong.argmax()), "a size must be above 0, and a VMAF from 0 to 100."
+                int(wrong.argmax()),
+                "a size must be a whole number above 0, and a VMAF from 0 to 100.",
             )
         if len(values) != (rows := rows or len(values)):
             raise table.error(
