@@ -44,7 +44,7 @@ def scored(case: str) -> object:
 def adapting(bench: Bench) -> Iterator[Row]:
     yield ["Left out", "Start", "No adaptation", "1 update", "5", "20"]
     shared = (
-        {"seed": seeds(bench, 1)[0]} | sizes(bench) | ({} if bench.quick else {"steps": 15_000_000})
+        {"seed": seeds(bench, 1)[0]} | sizes(bench) | ({} if bench.quick else {"steps": 12_000_000})
     )
     jobs = [
         {"family": f, "meta": meta} | shared

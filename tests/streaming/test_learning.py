@@ -46,7 +46,7 @@ def test_it_learns_to_beat_the_simple_controllers_on_every_ladder(policy):
         assert result.qoe["policy"] > 0.9 * result.qoe["mpc"]
         assert result.chunks["policy"].level.max() == video.levels - 1
     with pytest.raises(ValueError, match="at most 4"):
-        streaming.evaluate(policy, "synthetic")
+        streaming.evaluate(policy, "synthetic", "1,2,3,4,5")
 
 
 def test_adapting_to_a_new_network_gains_and_leaves_the_original_alone(policy):
@@ -81,9 +81,9 @@ def test_the_old_policy_is_kept_if_adapting_makes_it_worse(policy, monkeypatch):
     assert same(surefoot.load("run").layers, policy.layers)
 
 
-@pytest.mark.parametrize("meta", [False, True])
+@pytest.mark.parametrize("meta", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monkeypatch):
-    whole = train(steps=60_000 if meta else 6000, out="whole", meta=meta)
+    whole = train(steps=170_000 if meta else 6000, out="whole", meta=meta)
     iterate, stop = session.Session._iterate, len(rows("whole")) - 1
 
     def interrupted(self, progress):
@@ -94,7 +94,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monk
     with monkeypatch.context() as patch:
         patch.setattr(session.Session, "_iterate", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            train(steps=60_000 if meta else 6000, out="run", meta=meta)
+            train(steps=170_000 if meta else 6000, out="run", meta=meta)
     assert same(surefoot.resume("run", progress=False).layers, whole.layers)
     assert same_checkpoint("run", "whole")
     assert rows("run") == rows("whole")

@@ -89,7 +89,9 @@ class Runner:
             )
         named = [word.rpartition("=")[2] for word in command.arguments[1:]]
         self._inputs = {
-            path: _stamp(path) for path in named if path.startswith("/") and _stamp(path)
+            path: _stamp(path)
+            for path in named
+            if path.startswith("/") and _stamp(path) is not None
         }
         self._root = run.absolute() / FOLDERS
         taken = (int(path.name) for path in self._root.glob("*") if path.name.isdecimal())

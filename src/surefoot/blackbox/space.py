@@ -106,7 +106,7 @@ class Space:
 
     def distance(self, points: np.ndarray, x: np.ndarray) -> Any:
         """Between the user's points, where 1 is as far as rounding to six digits could move one."""
-        slack = 1e-5 * np.abs(x) + 1e-300
+        slack = 3e-5 * np.abs(x) + 1e-300
         span = np.where(self.log[self.free], np.abs(x[self.free]), self.unit)
         slack[self.free] = np.minimum(slack[self.free] + 1e-6 * span, 5e-3 * span + 1e-300)
         return (np.abs(points - x) / np.where(self.integer, 0.5, slack)).max(axis=-1)

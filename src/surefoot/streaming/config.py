@@ -82,7 +82,7 @@ class StreamConfig:
     validation: float = 0.15
     """The share of the traces that is held out, to pick the best policy."""
     meta: bool = False
-    """Spend the last third of the steps on MAML, so that the policy adapts sooner."""
+    """Spend the last fifth of the steps on MAML, so that the policy adapts sooner."""
     tasks: tuple[str, ...] = ()
     """For meta: folders, clusters, or patterns in the traces' names. By default folders, if there
     are several."""

@@ -35,7 +35,7 @@ class Outlook(NamedTuple):
 
     @property
     def width(self) -> int:
-        one, history, levels = np.ones(()), np.ones(HISTORY), np.ones(self.levels)
+        one, history, levels = np.ones(()), np.ones(HISTORY), 1.0 + np.arange(self.levels)
         return len(
             self.features(
                 Player(one, one, one, one, history, history, levels, levels, levels, one), np

@@ -27,7 +27,7 @@ from surefoot.streaming.traces import hold_out
 from surefoot.streaming.validation import Validator
 from surefoot.streaming.viewings import Programme
 
-PPO_SHARE = 2 / 3
+PPO_SHARE = 0.8
 """Of a meta-training run's length."""
 VALIDATIONS = 20
 

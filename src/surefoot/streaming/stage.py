@@ -1,6 +1,5 @@
 """Kinds of network as tasks, for `meta` to train on and adapt to."""
 
-import os
 from typing import Any
 
 import numpy as np
@@ -10,24 +9,23 @@ from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.streaming.rollouts import Roller, against_group
 
-TUNE = eval("dict(" + os.environ.get("TUNE", "") + ")")
 GROUP = 8
 JITTER = 0.15
 RULE = MetaConfig(
     tasks=4,
-    episodes=TUNE.get("ep", 128),
+    episodes=128,
     epochs=2,
     workers=1,
-    gamma=TUNE.get("g", 0.85),
-    inner_learning_rate=TUNE.get("ilr", 0.3),
-    max_kl=TUNE.get("kl", 0.01),
-    learning_rate=TUNE.get("olr", 3e-4),
+    gamma=0.95,
+    inner_learning_rate=0.6,
+    max_kl=0.02,
+    learning_rate=3e-4,
     learning_rate_schedule="linear",
-    meta_sgd=TUNE.get("sgd", True),
-    meta_sgd_speed=TUNE.get("speed", 10),
+    meta_sgd=True,
+    meta_sgd_speed=10,
     clip=0.2,
     dual_clip=3,
-    entropy_weight=TUNE.get("ent", 0.02),
+    entropy_weight=0.02,
 )
 """How streaming policies adapt, and are meta-trained to."""
 
