@@ -40,3 +40,50 @@ def test_a_saved_run_still_loads_resumes_and_reports(saved):
     surefoot.resume("run", expected["next_row"]["step"])
     assert rows("run")[-1] == pytest.approx(expected["next_row"], rel=1e-2, abs=1e-4)
     assert surefoot.report("run").is_file()
+
+
+def test_the_public_names_of_streaming():
+    names = "Player PlayerConfig StreamConfig StreamPolicy Streaming Trace Video"
+    names += " adapt evaluate read_traces read_video train"
+    assert surefoot.streaming.__all__ == names.split()
+    assert all(getattr(surefoot.streaming, name).__name__ == name for name in names.split())
+
+
+@pytest.fixture
+def format_1():
+    shutil.copytree(FIXTURES / "format-1", ".", dirs_exist_ok=True)
+
+
+@pytest.mark.filterwarnings("ignore:Adapting brought")
+@pytest.mark.usefixtures("format_1")
+def test_saved_meta_runs_still_load_adapt_and_resume():
+    start, adapted = surefoot.load("meta"), surefoot.load("adapt")
+    assert start.predict([0.1, 0.2])[0] == pytest.approx([-0.00457002, 0.01755758], rel=1e-4)
+    assert adapted.predict([0.1, 0.2])[0] == pytest.approx([0.0423402, -0.09905618], rel=1e-4)
+    returns = surefoot.adapt(start, "navigation", 1, 2).mean_returns
+    assert returns == pytest.approx([-2.406335, -2.1258], rel=1e-3)
+    surefoot.resume("meta", iterations=3)
+    assert rows("meta")[-1]["iteration"] == 3
+    assert surefoot.report("meta", "adapt").is_file()
+
+
+@pytest.mark.usefixtures("format_1")
+def test_saved_searches_still_go_on():
+    optimizer = surefoot.Optimizer.load("optimizer.safetensors")
+    assert (optimizer.result().nfev, optimizer.result().fun, len(optimizer.pending)) == (9, 1, 3)
+    assert optimizer.pending[0] == pytest.approx([0.85260142, 0.07545985])
+    assert surefoot.resume("minimize").fun == 0.2961646995116513
+    assert surefoot.resume("minimize", budget=300).fun < 1e-8
+
+
+@pytest.mark.usefixtures("format_1")
+def test_saved_bitrate_controllers_still_play_and_resume():
+    downloads = [0] * 9 + [5e5], [0] * 9 + [2]
+    fields = 4, 1, 3, 4, *downloads, [0.5, 1, 3], [2e5, 5e5, 1e6], [0, 0, 0], 0
+    player = surefoot.streaming.Player._make(np.array(field, float) for field in fields)
+    for run in ("stream", "stream-adapt"):
+        scores = surefoot.load(run).logits(player, np)
+        assert scores == pytest.approx([0.00534999929, 0.00746076321, -0.00637468835])
+    surefoot.resume("stream", 96)
+    assert rows("stream")[-1]["step"] == 96
+    assert surefoot.report("stream", "stream-adapt").is_file()
