@@ -14,6 +14,8 @@ from typing import Any
 
 import cocoex
 import numpy as np
+from scipy.optimize import minimize as scipy_minimize
+from scipy.optimize import rosen
 
 PRECISIONS = np.logspace(2, -8, 51)
 FUNCTIONS = range(1, 25)
@@ -25,11 +27,35 @@ class Done(BaseException):
     """Ends a run from inside the objective; no solver catches a BaseException."""
 
 
+class Large:
+    """Four of the functions in their plain forms, as COCO's own stop at 40 variables."""
+
+    def __init__(self, function: int, dim: int, instance: int):
+        rng = np.random.default_rng([function, instance])
+        self.function, self.centre = function, rng.uniform(-3, 3, dim)
+        self.turn, self.weights = (
+            np.linalg.qr(rng.normal(size=(dim, dim)))[0],
+            np.logspace(0, 6, dim),
+        )
+
+    def __call__(self, x: np.ndarray) -> float:
+        if self.function == 8:
+            return float(rosen(x - self.centre + 1))
+        z = self.turn @ (x - self.centre)
+        ripples = 10 * (1 - np.cos(2 * np.pi * z)).sum() if self.function == 15 else 0
+        return float((self.weights * z if self.function == 10 else z) @ z + ripples)
+
+    def best_value(self) -> float:
+        return 0.0
+
+
 class Problem:
     """One function, which counts its calls and keeps the lowest true error after each."""
 
     def __init__(self, function: int, dim: int, instance: int, budget: int, noise: float = 0.0):
-        self.bare = cocoex.BareProblem("bbob", function, dim, instance)
+        self.bare = (partial(cocoex.BareProblem, "bbob") if dim <= 40 else Large)(
+            function, dim, instance
+        )
         self.dim, self.budget, self.optimum = dim, budget, self.bare.best_value()
         self.noise, self.rng = noise, np.random.default_rng([function, dim, instance])
         self.best, self.errors, self.seconds = np.inf, [], 0.0
@@ -65,12 +91,10 @@ def pycma(problem: Problem, rng: np.random.Generator, *, variant: str) -> None:
 
 
 def scipy_local(problem: Problem, rng: np.random.Generator, *, method: str, **options: Any) -> None:
-    from scipy.optimize import minimize
-
     for x0 in starts(problem.dim, rng):
         if method == "Nelder-Mead":  # Its own first simplex is tiny at the origin.
             options["initial_simplex"] = x0 + np.eye(problem.dim + 1, problem.dim, -1)
-        minimize(problem, x0, method=method, bounds=[(-5, 5)] * problem.dim, options=options)
+        scipy_minimize(problem, x0, method=method, bounds=[(-5, 5)] * problem.dim, options=options)
 
 
 def ours(problem: Problem, rng: np.random.Generator, *, method: str, moved: bool = False) -> None:

@@ -22,7 +22,7 @@ class EGLConfig:
     """The cone's half-angle is π divided by this."""
     radius: float = 0.2
     """Of exploration, times the square root of the number of variables."""
-    radius_shrink: float = 0.9
+    radius_shrink: float = 0.88
     """The radius is multiplied by this at each restart."""
 
     # Learning
@@ -62,7 +62,7 @@ class EGLConfig:
     """It also needs more than this many since the last one."""
     trust_region: bool = True
     """A restart squeezes the region around the best point."""
-    shrink: float = 0.9
+    shrink: float = 0.97
     """What a squeeze multiplies the region's width by."""
 
     @classmethod
