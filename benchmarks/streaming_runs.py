@@ -11,7 +11,6 @@ import numpy as np
 
 from surefoot import streaming
 from surefoot.streaming import StreamConfig, read_traces, read_video
-from surefoot.streaming.adaptation import updated
 from surefoot.streaming.job import Job
 from surefoot.streaming.links import Links
 from surefoot.streaming.playing import play, scores
@@ -69,12 +68,9 @@ def adapting(family: str, meta: bool, seed: int, steps: int | None, part: str) -
     simulator, curves = Simulator(policy.outlook.player), []
     for draw in range(3):
         few = [own[i] for i in np.random.default_rng([seed, draw]).permutation(len(own))[:10]]
-        stages = [policy, *updated(policy, few, policy.videos, 20, draw)]
+        stages = [policy, *(streaming.adapt(policy, few, k, draw).policy for k in (1, 5, 20))]
         curves.append(
-            [
-                scores(play(simulator, world, viewing, stages[k]))["qoe"].mean()
-                for k in (0, 1, 5, 20)
-            ]
+            [scores(play(simulator, world, viewing, each))["qoe"].mean() for each in stages]
         )
     return np.mean(curves, axis=0).tolist()
 
