@@ -21,8 +21,8 @@ def test_the_wheel_works_with_no_extras(tmp_path):
     def surefoot(*arguments):
         return subprocess.run([tools / "surefoot", *arguments], capture_output=True, text=True)
 
-    assert surefoot("stream", "train", "--steps", "1", "--out", "abr").returncode == 0
-    assert surefoot("export", "abr", "controller.mjs").returncode == 0
+    assert surefoot("stream", "train", "--steps", "1", "--out", tmp_path / "abr").returncode == 0
+    assert surefoot("export", tmp_path / "abr", tmp_path / "controller.mjs").returncode == 0
     assert surefoot("train", "CartPole-v1", "--out", "run").returncode == 0
     assert json.loads(surefoot("evaluate", "run", "--json").stdout)["mean_return"] >= 475
     for extra, line in {

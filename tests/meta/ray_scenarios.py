@@ -39,10 +39,12 @@ def losses(cluster):
         def until_both_work(state):
             import ray
 
-            ray.wait([hand._pending for hand in crew.hands], num_returns=2, timeout=120)
-            state, _ = trainer.iterate(state, 0)
-            assert len(crew._working) == 2
-            return state
+            for _ in range(5):  # A new worker may be placed on a node that is just going.
+                ray.wait([hand._pending for hand in crew.hands], num_returns=2, timeout=60)
+                state, _ = trainer.iterate(state, 0)
+                if len(crew._working) == 2:
+                    return state
+            raise AssertionError(notices)
 
         def after_the_next_gradient(strike):
             def once(*arguments):
@@ -65,7 +67,7 @@ def losses(cluster):
         pid = ray.get(crew.hands[0]._actor.__ray_call__.remote(lambda _: os.getpid()))
         after_the_next_gradient(lambda: os.kill(pid, signal.SIGKILL))
         state = until_both_work(trainer.iterate(state, 0)[0])
-        assert len(notices) == 1
+        assert len(notices) == 1, notices
 
         after_the_next_gradient(lambda: cluster.kill_node(cluster.nodes[0]))
         while len(notices) < 2:  # Its worker outlives the node by a moment.
