@@ -79,8 +79,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "streaming":
-        return import_module("surefoot.streaming")
+    if name in ("pruning", "streaming"):
+        return import_module(f"surefoot.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'surefoot' has no attribute {name!r}")
     return getattr(import_module(f"surefoot.{_HOMES[name]}"), name)

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from surefoot.base.errors import InputError
-from surefoot.runs.folder import REPORT, find_runs, read_policy
-from surefoot.runs.kinds import find_kind, kind_of, module, write_report
+from surefoot.runs.folder import REPORT, find_runs
+from surefoot.runs.kinds import check_product, find_kind, kind_of, module, read_policy, write_report
 
 if TYPE_CHECKING:
     from surefoot.envs.recipe import EnvLike
@@ -27,8 +27,9 @@ def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = Fa
     saved = read_policy(Path(path), best=best)
     if saved.notes.get("kind") == "optimizer":
         raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
-    find_kind(saved.notes.get("kind"), path)
-    if saved.notes["kind"] == "stream":
+    kind = find_kind(saved.notes.get("kind"), path)
+    check_product(kind, Path(path), "policy", "controller")
+    if kind.product == "controller":
         from surefoot.streaming.policy import StreamPolicy
 
         return StreamPolicy.from_checkpoint(saved)
@@ -55,6 +56,13 @@ def resume(
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
     curiosity_model: Any = None,
+    model: Any = None,
+    batches: Any = None,
+    validation: Any = None,
+    forward: Any = None,
+    loss: Any = None,
+    score: Any = None,
+    cost: Any = None,
     callback: "Callback | None" = None,
     progress: bool = True,
 ) -> Any:
@@ -66,6 +74,9 @@ def resume(
 
     A minimisation takes a new `budget`, `workers`, and `fun`, `args` and `constraints` if it could
     not name them. It returns what `minimize` does.
+
+    Pruning that was started from Python takes its `model`, `batches` and `validation` again, and
+    any function that it could not name. It returns what `prune` does.
     """
     return resume_run(
         Path(path),
@@ -84,6 +95,13 @@ def resume(
         network=network,
         optimizer=optimizer,
         curiosity_model=curiosity_model,
+        model=model,
+        batches=batches,
+        validation=validation,
+        forward=forward,
+        loss=loss,
+        score=score,
+        cost=cost,
         callback=callback,
         progress=progress,
     )[0]

@@ -12,6 +12,14 @@ import numpy as np
 from surefoot.base.errors import InputError, did_you_mean
 
 
+class Config:
+    """The base of the frozen dataclasses that hold settings."""
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cast(Any, cls))]
+
+
 def require(holds: bool, name: str, value: object, rule: str, fix: object) -> None:
     """Unless `holds`, raise "`name`=`value` must `rule`. Try `name`=`fix`."."""
     if not holds:
@@ -19,8 +27,8 @@ def require(holds: bool, name: str, value: object, rule: str, fix: object) -> No
 
 
 def read_number(text: str) -> float:
-    """A number written as 1000000, 1_000_000, 1e6, 1000k or 1M."""
-    scale = {"k": 1e3, "m": 1e6}.get(text[-1:].lower())
+    """A number written as 1000000, 1_000_000, 1e6, 1000k or 1M; or a share as 50%."""
+    scale = {"k": 1e3, "m": 1e6, "g": 1e9, "%": 0.01}.get(text[-1:].lower())
     return round(float(text[:-1]) * scale, 6) if scale else float(text)
 
 
@@ -50,6 +58,13 @@ def check_ranges(config: Any, ranges: Iterable[Range]) -> None:
             value, default = getattr(config, name), getattr(type(config), name)
             fix = fallback if default is None else default
             require(value is None or holds(value), name, value, rule, fix)
+
+
+def check_widths(config: Any, name: str, most: int) -> None:
+    """Of a network's hidden layers."""
+    widths, rule = getattr(config, name), f"hold one or more widths from 1 to {most:,}"
+    holds = bool(widths) and 1 <= min(widths) <= max(widths) <= most
+    require(holds, name, widths, rule, getattr(type(config), name) or (64, 64))
 
 
 def finite_number(name: str, value: Any) -> float:

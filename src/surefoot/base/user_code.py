@@ -10,6 +10,8 @@ from typing import Any
 
 from surefoot.base.errors import InputError, did_you_mean
 
+UNNAMED = "(no importable name)"
+
 
 def is_code_name(text: str) -> bool:
     source, colon, attribute = text.rpartition(":")
@@ -49,6 +51,21 @@ def importable_name(thing: Any) -> str | None:
     for part in attribute.split("."):
         found = getattr(found, part, None)
     return f"{module}:{attribute}" if found is thing else None
+
+
+def code_name(code: Any) -> str | None:
+    """How a run records optional code."""
+    return None if code is None else importable_name(code) or UNNAMED
+
+
+def recorded(name: str | None, given: Any, argument: str) -> Any:
+    """`given`, or else the name that the run recorded for it."""
+    if given is None and name == UNNAMED:
+        raise InputError(
+            f"This run's {argument} had no importable name, so pass it again: {argument}=... in "
+            f"Python, or --{argument.replace('_', '-')} file.py:name."
+        )
+    return name if given is None else given
 
 
 def import_source(source: str) -> ModuleType:

@@ -9,13 +9,13 @@ import tyro
 
 from surefoot import api
 from surefoot.base.config_file import parse_value
-from surefoot.base.text import number
-from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as, table
+from surefoot.base.text import number, table
+from surefoot.base.user_code import code_name
+from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 from surefoot.cli.origin import Origin
 from surefoot.envs.families import Family
 from surefoot.envs.registry import FAMILIES
 from surefoot.meta.job import recorded_task
-from surefoot.ppo.job import code_name
 from surefoot.runs.folder import REPORT, vacant_path
 from surefoot.runs.progress import say
 

@@ -45,6 +45,16 @@ Count = Annotated[
         str_from_instance=lambda value: [str(value)],
     ),
 ]
+Amount = Annotated[
+    float | None,
+    PrimitiveConstructorSpec(
+        nargs=1,
+        metavar="AMOUNT",
+        instance_from_str=lambda words: read_number(words[0]),
+        is_instance=lambda value: isinstance(value, int | float | None),
+        str_from_instance=lambda value: [str(value)],
+    ),
+]
 Pairs = Annotated[
     tuple[tuple[str, ...], ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="KEY=VALUE ...")
 ]
@@ -70,11 +80,3 @@ def read_settings(
 
 def parse_as(kind: type[Parsed], name: str, arguments: Sequence[str], **options: Any) -> Parsed:
     return tyro.cli(kind, prog=f"surefoot {name}", args=list(arguments), **options)
-
-
-def table(rows: Sequence[Sequence[str]]) -> str:
-    """Columns lined up: the first to the left, the others to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join(
-        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
-    )

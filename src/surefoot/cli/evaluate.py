@@ -11,8 +11,8 @@ import tyro
 from surefoot import api
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError
-from surefoot.base.text import number
-from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as, table
+from surefoot.base.text import number, table
+from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 from surefoot.cli.origin import Origin
 from surefoot.envs.recipe import Recipe
 from surefoot.meta.job import recorded_task

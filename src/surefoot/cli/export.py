@@ -10,12 +10,12 @@ import tyro
 from surefoot import api
 from surefoot.base.errors import InputError
 from surefoot.cli.common import Command, Output, parse_as
-from surefoot.runs.folder import read_policy
+from surefoot.runs.kinds import kind_of, read_policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Command):
-    """Write a policy as one ONNX file; or a bitrate controller also as JavaScript, to FILE.mjs."""
+    """Write a policy or a pruned network as ONNX; a bitrate controller also as FILE.mjs."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run or a policy file."""
@@ -25,18 +25,26 @@ class Export(Command):
     """Take the policy that did best in periodic evaluation, not the latest."""
 
     def run(self) -> Output:
+        pruned = self.path.is_dir() and kind_of(self.path).product == "model"
+        error = self._export_model() if pruned else self._export_policy()
+        checked = f" Largest relative error against the {'model' if pruned else 'policy'}: "
+        text = f"Wrote {self.file}." + f"{checked}{error:.1e}" * (
+            self.file.suffix.lower() == ".onnx"
+        )
+        return Output({"max_error": error, "path": str(self.file)}, text)
+
+    def _export_model(self) -> float:
+        from surefoot.pruning import running
+
+        return running.export_run(self.path, self.file)
+
+    def _export_policy(self) -> float:
         notes = read_policy(self.path, best=self.best).notes
         from surefoot.ppo.exchange.export import CUSTOM_NETWORK, export
 
         if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
             raise InputError(CUSTOM_NETWORK)
-        error = export(api.load(self.path, best=self.best), self.file)
-        checked = self.file.suffix.lower() == ".onnx"
-        text = (
-            f"Wrote {self.file}."
-            + f" Largest relative error against the policy: {error:.1e}" * checked
-        )
-        return Output({"max_error": error, "path": str(self.file)}, text)
+        return export(api.load(self.path, best=self.best), self.file)
 
 
 def parse(arguments: Sequence[str]) -> Export:

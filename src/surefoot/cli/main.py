@@ -20,10 +20,11 @@ COMMANDS = {
     "adapt": "Fit a copy of a policy to a new task, and show the gain.",
     "minimize": "Minimise a function or a program from its values alone.",
     "stream": "Train, adapt and compare video bitrate controllers.",
+    "prune": "Shrink a PyTorch network to a budget.",
     "resume": "Go on with a run from its last checkpoint.",
     "evaluate": "Play episodes with a trained policy, beside a random one.",
     "report": "Write an HTML report on one run, or compare several.",
-    "export": "Write a policy as one ONNX file.",
+    "export": "Write a policy or a pruned network as one ONNX file.",
     "import-sb3": "Turn a Stable-Baselines3 MLP policy into a Surefoot one.",
 }
 

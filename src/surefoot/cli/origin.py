@@ -5,10 +5,12 @@ from typing import Any, NamedTuple, Self
 
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.errors import InputError
+from surefoot.base.user_code import recorded
 from surefoot.envs.families import Family
 from surefoot.meta.job import recorded_family
-from surefoot.ppo.job import KIND, read_job_record, recorded
-from surefoot.runs.folder import Record, check_has_policy, read_record
+from surefoot.ppo.job import KIND, read_job_record
+from surefoot.runs.folder import Record, read_record
+from surefoot.runs.kinds import check_product, find_kind
 
 
 class Origin(NamedTuple):
@@ -20,12 +22,10 @@ class Origin(NamedTuple):
     def of(cls, path: Path) -> Self:
         if path.is_file():
             return cls(path, None)
-        check_has_policy(path)
-        if (kind := read_record(path)["kind"]).startswith("stream"):
-            raise InputError(f"{path} is a bitrate controller. See surefoot stream --help.")
-        if kind == KIND:
-            return cls(path, read_job_record(path))
-        return cls(path, read_record(path, ["env", "network"]))
+        name = read_record(path)["kind"]
+        check_product(find_kind(name, path), path, "policy")
+        record = read_job_record(path) if name == KIND else read_record(path, ["env", "network"])
+        return cls(path, record)
 
     def network(self, given: str | None) -> Any:
         return recorded(self.record and self.record["network"], given, "network")  # type: ignore[arg-type]

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from surefoot import api
-from surefoot.base.text import number
-from surefoot.cli.common import Output, table
-from surefoot.runs.folder import REPORT
+from surefoot.base.text import number, table
+from surefoot.cli.common import Output
+from surefoot.pruning.figures import Report
+from surefoot.runs.folder import PRUNED, REPORT
 from surefoot.runs.intervals import mean_and_margin
 
 
@@ -59,9 +60,18 @@ def minimized(summary: dict[str, Any]) -> Output:
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
 
 
+def pruned(summary: dict[str, Any]) -> Output:
+    report, path = Report.from_json(summary), Path(summary["path"])
+    lines = [str(report), f"Model: {path / PRUNED}", f"Run: {path}", f"Report: {path / REPORT}"]
+    return Output(summary, "\n".join(lines))
+
+
 def each_in_turn(summaries: list[dict[str, Any]]) -> Output:
     """For runs whose results cannot be averaged."""
-    outputs = [minimized(run) if "nfev" in run else one_run(run) for run in summaries]
+    outputs = [
+        (minimized if "nfev" in run else pruned if "macs" in run else one_run)(run)
+        for run in summaries
+    ]
     if len(outputs) == 1:
         return outputs[0]
     return Output({"runs": summaries}, "\n\n".join(output.text for output in outputs))

@@ -18,6 +18,7 @@ from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import stream
 from surefoot.base.text import number
+from surefoot.base.user_code import UNNAMED
 from surefoot.core.compiler import Compiler
 from surefoot.envs.families import Family, Task
 from surefoot.envs.recipe import EnvLike
@@ -27,7 +28,6 @@ from surefoot.meta.config import MetaConfig
 from surefoot.meta.episodes import Stage
 from surefoot.meta.paths import Paths
 from surefoot.meta.rule import Rule
-from surefoot.ppo.job import UNNAMED
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.folder import Record, RunFolder, check_vacant

@@ -8,11 +8,12 @@ from typing import Any, Self
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_names, whole_number
 from surefoot.base.errors import InputError
+from surefoot.base.user_code import UNNAMED, code_name, recorded
 from surefoot.envs.families import Family, Task
 from surefoot.envs.recipe import EnvLike
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.presets import preset_or_defaults
-from surefoot.ppo.job import UNNAMED, code_name, recorded, recorded_env
+from surefoot.ppo.job import recorded_env
 from surefoot.runs.folder import RECORD, Record, read_record
 
 KIND = "meta"

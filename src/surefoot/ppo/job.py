@@ -9,13 +9,12 @@ from typing import Any, Self
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
-from surefoot.base.user_code import importable_name
+from surefoot.base.user_code import UNNAMED, code_name, recorded
 from surefoot.envs.recipe import EnvLike, Recipe, is_instance
 from surefoot.ppo.config import PPOConfig
 from surefoot.runs.folder import RECORD, Record, read_record
 
 KIND = "ppo"
-UNNAMED = "(no importable name)"
 _KEYS = {
     "env",
     "eval_env",
@@ -106,22 +105,8 @@ class Job:
         )
 
 
-def code_name(code: Any) -> str | None:
-    return None if code is None else importable_name(code) or UNNAMED
-
-
 def read_job_record(path: Path) -> Record:
     return read_record(path, _KEYS)
-
-
-def recorded(name: str | None, given: Any, argument: str) -> Any:
-    """`given`, or else the name that the run recorded for it."""
-    if given is None and name == UNNAMED:
-        raise InputError(
-            f"This run's {argument} had no importable name, so pass it again: {argument}=... in "
-            f"Python, or --{argument.replace('_', '-')} file.py:name."
-        )
-    return name if given is None else given
 
 
 def recorded_env(saved: Record | None, given: EnvLike | None, kwargs: Any, argument: str) -> Recipe:

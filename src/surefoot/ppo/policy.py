@@ -18,7 +18,7 @@ from surefoot.ppo.agent import Agent, NetworkLike, bind, create_agent
 from surefoot.ppo.blueprint import Blueprint
 from surefoot.ppo.job import KIND
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
-from surefoot.runs.folder import read_policy
+from surefoot.runs.kinds import read_policy
 
 
 class Policy:

@@ -21,6 +21,7 @@ RECORD = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
 BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
+PRUNED = "pruned.safetensors"
 REPORT = "report.html"
 _LOCK = ".lock"
 
@@ -68,7 +69,7 @@ class RunFolder:
                 write_checkpoint(staging / CHECKPOINT, first)
             if add is not None:
                 add(staging)
-            folder.write_record(record | {"versions": _versions()})
+            folder.write_record(record | {"versions": record.get("versions") or versions()})
             if staging != path:
                 folder.path = staging.rename(path)
             on_failure.pop_all()
@@ -143,23 +144,6 @@ def read_record(path: Path, keys: Iterable[str] = ()) -> Record:
     return record
 
 
-def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
-    """A policy file; or a run's latest or `best` policy."""
-    if path.is_file():
-        return read_checkpoint(path)
-    check_has_policy(path)
-    if read_record(path)["kind"].startswith("stream"):  # A controller is always its run's best.
-        best = (path / BEST).exists()
-    if best and not (path / BEST).exists():
-        raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
-    return read_checkpoint(path / (BEST if best else CHECKPOINT))
-
-
-def check_has_policy(path: Path) -> None:
-    if read_record(path)["kind"] == "minimize":
-        raise InputError(f"{path} is a minimisation, which has no policy. Try surefoot report.")
-
-
 def _not_a_run(path: Path) -> InputError:
     if path.exists():
         return InputError(f"{path} is not a run folder: it has no {RECORD}.")
@@ -171,9 +155,9 @@ def _natural_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
 
 
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy", "scipy"):
+def versions(*more: str) -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy", "scipy", *more):
         with contextlib.suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
+            found[package] = metadata.version(package)
+    return found

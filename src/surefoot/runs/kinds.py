@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from surefoot.base.errors import InputError
-from surefoot.runs.folder import read_record
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
+from surefoot.runs.folder import BEST, CHECKPOINT, read_record
 
 
 class Kind(NamedTuple):
@@ -16,15 +17,22 @@ class Kind(NamedTuple):
     """Has `build_page(paths)`."""
     resume: str
     """Has `proceed(path, ...)`."""
+    product: Literal["policy", "controller", "point", "model"] = "policy"
 
 
 KINDS = {
     "ppo": Kind("ppo.report", "ppo.training"),
     "meta": Kind("meta.report", "meta.training"),
     "adapt": Kind("meta.adaptation_report", "meta.adaptation"),
-    "minimize": Kind("blackbox.report", "blackbox.minimizing"),
-    "stream": Kind("streaming.report", "streaming.training"),
-    "stream-adapt": Kind("streaming.report", "streaming.adaptation"),
+    "minimize": Kind("blackbox.report", "blackbox.minimizing", "point"),
+    "stream": Kind("streaming.report", "streaming.training", "controller"),
+    "stream-adapt": Kind("streaming.report", "streaming.adaptation", "controller"),
+    "prune": Kind("pruning.report", "pruning.running", "model"),
+}
+_NO_POLICY = {
+    "controller": "is a bitrate controller. See surefoot stream --help.",
+    "point": "is a minimisation, which has no policy. Try surefoot report.",
+    "model": "is a pruned network, not a policy. Open it with surefoot.pruning.load(path, model).",
 }
 
 
@@ -38,6 +46,23 @@ def find_kind(name: object, path: object) -> Kind:
             f"{path} is of a kind, {name!r}, that this Surefoot does not know. Upgrade it."
         )
     return KINDS[name]
+
+
+def check_product(kind: Kind, path: Path, *wanted: str) -> None:
+    if kind.product not in wanted:
+        raise InputError(f"{path} {_NO_POLICY[kind.product]}")
+
+
+def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
+    """A policy file; or a run's latest or `best` policy. A controller is always its run's best."""
+    if path.is_file():
+        return read_checkpoint(path)
+    check_product(kind := kind_of(path), path, "policy", "controller")
+    if kind.product == "controller":
+        best = (path / BEST).exists()
+    if best and not (path / BEST).exists():
+        raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
+    return read_checkpoint(path / (BEST if best else CHECKPOINT))
 
 
 def module(name: str) -> ModuleType:

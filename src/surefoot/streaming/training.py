@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from surefoot.base.checks import check_names, whole_number
 from surefoot.base.errors import InputError
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, check_vacant, read_policy
+from surefoot.runs.folder import Record, RunFolder, check_vacant
+from surefoot.runs.kinds import read_policy
 from surefoot.runs.progress import say
 from surefoot.runs.recorder import recording
 from surefoot.streaming.config import PlayerConfig, StreamConfig

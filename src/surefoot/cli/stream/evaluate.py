@@ -8,7 +8,8 @@ from typing import Annotated
 import tyro
 
 from surefoot.base.errors import InputError
-from surefoot.cli.common import Output, parse_as, table
+from surefoot.base.text import table
+from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs, load_policy
 from surefoot.runs.folder import REPORT, vacant_path
 from surefoot.runs.progress import say

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import numpy as np
 import tyro
 
-from surefoot.base.text import number
-from surefoot.cli.common import Output, parse_as, table
+from surefoot.base.text import number, table
+from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs
 
 LISTED = 20

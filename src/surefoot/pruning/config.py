@@ -1,0 +1,72 @@
+"""The settings of pruning. Each is also a flag."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from surefoot.base.checks import Config, Range, check_ranges, convert_fields, require
+from surefoot.base.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class PruneConfig(Config):
+    """The budget, and how to reach it."""
+
+    params: float | None = None
+    """The most parameters to keep: a share up to 1, or a count."""
+    macs: float | None = None
+    """The most multiply-accumulates for one sample: a share up to 1, or a count."""
+    cost_share: float | None = None
+    """The most that your own cost may be, as a share of the dense model's."""
+    cost_limit: float | None = None
+    """The same limit, in your cost's own unit."""
+    seconds: float = 300.0
+    """About how long everything but fine-tuning may take."""
+    finetune_seconds: float = 0.0
+    """How long to train the result on the dense model's outputs."""
+    search: Literal["agent", "uniform", "lamp", "random", "minimize"] = "agent"
+    """What chooses the widths."""
+    importance: Literal["reconstruction", "magnitude", "taylor"] = "reconstruction"
+    """What chooses the channels that stay."""
+    repair: Literal["least-squares", "batchnorm", "none"] = "least-squares"
+    """What makes up for the channels that go."""
+    round_to: int | None = None
+    """Widths are multiples of this. By default 1 for params alone, and otherwise up to 8."""
+    min_ratio: float = 0.1
+    """The least share of its channels that any group keeps."""
+    held_out: float = 0.2
+    """The share of the data kept from the search, if no validation data is given."""
+    curve: int = 4
+    """How many other sizes to repair and score, for the size-against-accuracy curve."""
+    candidates: int = 200
+    """The most allocations to repair and rank, if time allows."""
+    agent_updates: int = 400
+    """The most PPO updates of the agent, if time allows."""
+    learning_rate: float = 2e-3
+    """Adam's highest, in fine-tuning."""
+    augment: bool = True
+    """In fine-tuning, shift, mirror and blend images. Never with a loss of your own."""
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+        check_ranges(self, _RANGES)
+        for name in ("params", "macs"):
+            value = getattr(self, name)
+            rule = "be a share up to 1, or a whole count"
+            require(value is None or value <= 1 or value % 1 == 0, name, value, rule, 0.5)
+        if not (self.params or self.macs or self.limits_cost):
+            raise InputError("There is no budget. Give params or macs, such as params=0.5.")
+
+    @property
+    def limits_cost(self) -> bool:
+        return bool(self.cost_share or self.cost_limit)
+
+
+_RANGES: list[Range] = [
+    ("params macs cost_limit seconds learning_rate", lambda x: x > 0, "be above 0", 0.5),
+    ("cost_share", lambda x: 0 < x <= 1, "be above 0 and at most 1", 0.5),
+    ("finetune_seconds", lambda x: x >= 0, "be at least 0", 0),
+    ("round_to candidates agent_updates", lambda x: x >= 1, "be at least 1", 8),
+    ("min_ratio", lambda x: 0 <= x < 1, "be at least 0 and below 1", 0),
+    ("held_out", lambda x: 0 < x < 1, "be above 0 and below 1", 0),
+    ("curve", lambda x: 0 <= x <= 20, "be from 0 to 20", 0),
+]

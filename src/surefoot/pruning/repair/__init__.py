@@ -1,0 +1,1 @@
+"""Which channels to keep, and how to make up for the others."""

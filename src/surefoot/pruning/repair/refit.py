@@ -1,0 +1,139 @@
+"""Least-squares repair: each layer in turn is refitted to give what the dense one gave.
+
+Its inputs come from the layers already repaired, so errors are corrected and not passed on. The
+idea is that of He, Zhang and Sun (2017); the handling of ReLU follows Zhang et al. (2015).
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surefoot.pruning.data import Samples
+from surefoot.pruning.repair import patches
+from surefoot.pruning.repair.batchnorm import reestimating
+from surefoot.pruning.repair.sites import Site, visiting
+from surefoot.pruning.structure.layers import Cuts
+from surefoot.pruning.task import Task
+
+MAX_PATCH_ENTRIES = 1 << 26
+TUNE = {"floor": 1e-4, "scarce": 0.1, "rounds": 6}
+
+
+class Refitter:
+    """Keeps a sample of the dense model's values at each site, `rows` of them for each weight."""
+
+    def __init__(
+        self, dense: nn.Module, task: Task, sites: Sequence[Site], samples: Samples, rows: int
+    ) -> None:
+        self._task, self._sites, self._samples = task, sites, samples
+        seen = defaultdict(list)
+
+        def note(site: Site, _: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
+            layer = dense.get_submodule(site.layer)
+            wanted = min(
+                rows * max(patches.fan_in(layer), 100),
+                MAX_PATCH_ENTRIES // (patches.fan_in(layer) * len(patches.matrix(layer))),
+            )
+            spots = patches.draw_spots(layer, output, math.ceil(wanted / samples.size))
+            seen[site.layer].append((spots, _values(layer, output, shortcut, spots)))
+
+        with torch.no_grad(), visiting(dense, sites, note):
+            task.outputs(dense, samples)
+        self._targets = {
+            name: [torch.cat(column) for column in zip(*parts, strict=True)]
+            for name, parts in seen.items()
+        }
+
+    @torch.no_grad()
+    def __call__(self, model: nn.Module, cuts: Cuts) -> None:
+        """In one pass over all the samples at once, which stops at each site to refit it."""
+
+        def refit(site: Site, x: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
+            layer, norm = model.get_submodule(site.layer), _norm(model, site)
+            spots, wanted = self._targets[site.layer]
+            wanted = wanted[:, cuts.get((site.layer, "out"), slice(None))]
+            found = _values(layer, output, shortcut, spots)
+            if (wanted - found).abs().max() <= 1e-4 * wanted.abs().max():
+                return  # Nothing before it was cut.
+            _correct(layer, norm, patches.patches(layer, x, output, spots), found, wanted, site)
+            chunk = self._task.chunk
+            for part, out in zip(x.split(chunk), output.split(chunk), strict=True):
+                new = layer.forward(part)
+                out.copy_(new if norm is None else norm.forward(new))
+
+        # A layer that lost inputs and cannot be refitted at least gets new statistics.
+        sites = [site for site in self._sites if site.layer in self._targets]
+        others = {name for name, side in cuts if side == "in"} - self._targets.keys()
+        with visiting(model, sites, refit), reestimating(model, after=others):
+            self._task.run(model, self._samples.inputs)
+
+
+def solve(x: Tensor, found: Tensor, wanted: Tensor, *, rectified: bool) -> tuple[Tensor, Tensor]:
+    """The weights and the offset to add, for each group. `x` is used up.
+
+    Ridge regression on the change, so that scarce data leaves the trained weights as they are.
+    """
+    rows, columns = x.shape[1:]
+    mean = x.mean(1, keepdim=True)
+    gram = gram_matrix(x.sub_(mean))
+    factor = torch.linalg.cholesky(damped(gram.double(), rows))
+    goal = wanted
+    for _ in range(TUNE["rounds"] if rectified else 1):
+        error = goal - found
+        shift = error.mean(1, keepdim=True)
+        change = torch.cholesky_solve((error.mT @ x).mT.double(), factor).float()
+        if rectified:
+            goal = torch.where(wanted > 0, wanted, (found + shift + x @ change).clamp(max=0))
+    return change, shift - mean @ change
+
+
+def gram_matrix(x: Tensor) -> Tensor:
+    """xᵀx. Only the blocks on and above the diagonal are multiplied."""
+    size = x.shape[-1]
+    gram, block = x.new_empty(*x.shape[:-2], size, size), max(size // 4, 96)
+    for start in range(0, size, block):
+        own, rest = slice(start, start + block), slice(start, None)
+        gram[..., own, rest] = product = x[..., own].mT @ x[..., rest]
+        gram[..., rest, own] = product.mT
+    return gram
+
+
+def damped(gram: Tensor, rows: int) -> Tensor:
+    """With a ridge added in place. Dead channels make it singular, and few rows untrustworthy."""
+    diagonal = gram.diagonal(dim1=-2, dim2=-1)
+    share = TUNE["floor"] + TUNE["scarce"] * gram.shape[-1] / rows
+    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-6 * rows * 1e-3
+    return gram
+
+
+def _correct(layer: Any, norm: Any, x: Tensor, found: Tensor, wanted: Tensor, site: Site) -> None:
+    weight = patches.matrix(layer)
+    found, wanted = (y.unflatten(1, (len(weight), -1)).transpose(0, 1) for y in (found, wanted))
+    if norm is None and layer.bias is None:  # No offset can be added, and centring must not help.
+        x, found, wanted = (torch.cat([y, -y], 1) for y in (x, found, wanted))
+        site = site._replace(rectified=False)
+    change, offset = solve(x, found, wanted, rectified=site.rectified)
+    gain = torch.ones_like(offset)
+    if norm is not None:
+        scale = (1 if norm.weight is None else norm.weight) / (norm.running_var + norm.eps).sqrt()
+        # A dead channel would need huge weights to say anything.
+        alive = scale.abs() > 1e-3 * scale.abs().max()
+        gain = torch.where(alive, 1 / scale, 0).reshape(offset.shape)
+    weight += (change * gain).mT.reshape(weight.shape)
+    if norm is not None:
+        norm.running_mean -= (offset * gain).flatten()
+    elif layer.bias is not None:
+        layer.bias += offset.flatten()
+
+
+def _values(layer: nn.Module, output: Tensor, shortcut: Tensor | None, spots: Tensor) -> Tensor:
+    values = patches.rows_at(layer, output, spots)
+    return values if shortcut is None else values + patches.rows_at(layer, shortcut, spots)
+
+
+def _norm(model: nn.Module, site: Site) -> nn.Module | None:
+    return None if site.norm is None else model.get_submodule(site.norm)

@@ -1,0 +1,1 @@
+"""Models and data named on the command line."""

@@ -1,0 +1,1 @@
+"""Which channels go together, what they cost, and how they are cut."""
