@@ -1,5 +1,6 @@
 """What the commands share: parsing, flag types and printed tables."""
 
+import argparse
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -76,6 +77,13 @@ def read_settings(
             raise InputError(f"{name}={value!r} in {path} must be a table: [{name}].")
     counts = {k: whole_number(k, file.pop(k), least=n) for k, n in least.items() if k in file}
     return file, counts, found
+
+
+def config_flag(arguments: Sequence[str]) -> Path | None:
+    """The config file, for a command that needs its settings as defaults before parsing."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config", type=Path, nargs="?")
+    return parser.parse_known_args(arguments)[0].config
 
 
 def parse_as(kind: type[Parsed], name: str, arguments: Sequence[str], **options: Any) -> Parsed:

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import tyro
 
 from surefoot.base.checks import convert_fields
-from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Seeds
+from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
+from surefoot.cli.seeds import Seeds, Training
 from surefoot.envs.families import Family
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.job import MetaJob
@@ -26,7 +26,7 @@ class Settings(MetaConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetaTrain(Command):
+class MetaTrain(Training):
     """Train a policy that adapts to a new task of a family in a few episodes."""
 
     family: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FAMILY")]
@@ -40,22 +40,8 @@ class MetaTrain(Command):
     """Ranges of the environment's keyword arguments or attributes, such as g=5,15."""
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
     """Work on this Ray cluster: HOST:PORT, or auto."""
-    seed: int = 0
-    """One seed gives one result on a CPU."""
-    seeds: int = 1
-    """Train this many seeds, from --seed upward, each into OUT/seed-N."""
-    out: Path | None = None
-    """A new or empty folder for the run. By default runs/FAMILY-N."""
     config: Path | None = None
     """A TOML file of settings. It may also hold iterations, steps, seed, [vary], [env_kwargs]."""
-    init: Path | None = None
-    """A run or a policy file to start from."""
-    env_kwargs: Pairs = ()
-    """Keyword arguments for making the environment."""
-    network: str | None = None
-    """Your own Equinox network, as file.py:name."""
-    optimizer: str | None = None
-    """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
     meta: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
         Settings()
     )

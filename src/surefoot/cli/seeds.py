@@ -6,9 +6,29 @@ from types import ModuleType
 from typing import Any, NamedTuple, Self
 
 from surefoot.base.checks import whole_number
-from surefoot.cli.common import Output
+from surefoot.cli.common import Command, Output, Pairs
 from surefoot.cli.summary import one_run, several_runs
 from surefoot.runs.folder import check_vacant, vacant_path
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(Command):
+    """The flags that `train` and `meta-train` share."""
+
+    seed: int = 0
+    """One seed gives one result on a CPU."""
+    seeds: int = 1
+    """Train this many seeds, from --seed upward, each into OUT/seed-N."""
+    out: Path | None = None
+    """A new or empty folder for the run. By default a numbered one in runs."""
+    init: Path | None = None
+    """A run or a policy file to start from."""
+    env_kwargs: Pairs = ()
+    """Keyword arguments for making the environment."""
+    network: str | None = None
+    """Your own Equinox network, as file.py:name."""
+    optimizer: str | None = None
+    """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
 
 
 class Seeds(NamedTuple):

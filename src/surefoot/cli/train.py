@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import tyro
 
 from surefoot.base.checks import convert_fields, whole_number
-from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Seeds
+from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
+from surefoot.cli.seeds import Seeds, Training
 from surefoot.envs.recipe import Recipe
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import Job, evaluation_recipe
@@ -29,33 +29,19 @@ class Settings(PPOConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Command):
+class Train(Training):
     """Train a policy with PPO."""
 
     env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
     """A Gymnasium id, file.py:name or package.module:name."""
     steps: Count = None
     """Environment steps, such as 500k. By default the preset's, or 200k."""
-    seed: int = 0
-    """One seed gives one result on a CPU."""
-    seeds: int = 1
-    """Train this many seeds, from --seed upward, each into OUT/seed-N."""
-    out: Path | None = None
-    """A new or empty folder for the run. By default runs/ENV-N."""
     config: Path | None = None
     """A TOML file of PPO settings. It may also hold steps, seed and an [env_kwargs] table."""
-    init: Path | None = None
-    """A run or a policy file to start from."""
-    env_kwargs: Pairs = ()
-    """Keyword arguments for making the environment."""
     eval_env: str | None = None
     """Another environment for periodic evaluation."""
     eval_env_kwargs: Pairs = ()
     """Keyword arguments for evaluation's environment."""
-    network: str | None = None
-    """Your own Equinox network, as file.py:name."""
-    optimizer: str | None = None
-    """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
     curiosity_model: str | None = None
     """Your own source of a curiosity bonus, as file.py:name."""
     ppo: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (

@@ -1,10 +1,17 @@
 """Every setting of meta-training. Each is also a flag and a key of a config file."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from surefoot.base.checks import Range, check_names, check_ranges, convert_fields, require
+from surefoot.base.checks import (
+    Config,
+    Range,
+    check_names,
+    check_ranges,
+    check_widths,
+    convert_fields,
+    require,
+)
 from surefoot.meta.presets import find_preset
 from surefoot.ppo.config import MAX_WIDTH, Schedule
 
@@ -12,7 +19,7 @@ MAX_HORIZON = 10_000
 
 
 @dataclass(frozen=True, kw_only=True)
-class MetaConfig:
+class MetaConfig(Config):
     """Settings of meta-training. The defaults listed are for a family that has no preset."""
 
     # Collecting
@@ -119,16 +126,10 @@ class MetaConfig:
         check_names(changes, cls.names(), where="MetaConfig")
         return cls(**(find_preset(family).settings | changes))
 
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
-
     def __post_init__(self) -> None:
         convert_fields(self)
         check_ranges(self, _RANGES)
-        widths, rule = self.hidden_sizes, f"hold one or more widths from 1 to {MAX_WIDTH:,}"
-        fits = bool(widths) and all(1 <= width <= MAX_WIDTH for width in widths)
-        require(fits, "hidden_sizes", widths, rule, (64, 64))
+        check_widths(self, "hidden_sizes", MAX_WIDTH)
         first, floor = self.initial_log_std, self.min_log_std
         rule = f"be below initial_log_std={first}"
         require(floor < first, "min_log_std", floor, rule, first - 3)

@@ -8,10 +8,9 @@ from surefoot.base.text import number
 from surefoot.meta.job import MetaJob
 from surefoot.meta.trainer import MetaTrainer, State
 from surefoot.ppo.loop import Callback
-from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder
+from surefoot.runs.recorder import Recorder, saving
 
 
 class Ending(NamedTuple):
@@ -44,35 +43,31 @@ def run_loop(
     reason = job.unit if done(state) >= job.total else None
     validation: Row = {}
     bar = Progress(job.family.label, done(state), job.total, shown=shown, unit=job.unit)
-    with Interrupts() as interrupts, bar:
-        try:
-            while reason is None:
-                began, compiling = time.monotonic(), trainer.compile_seconds
-                with interrupts.allowed():
-                    new, row = trainer.iterate(state, done(state) / job.total)
-                    policy, now = trainer.policy(new), time.monotonic()
-                    if done(new) >= job.total:
-                        reason = job.unit
-                    elif 2 * now - began - (trainer.compile_seconds - compiling) > deadline:
-                        reason = "max_seconds"
-                    if config.eval_tasks and (reason or due(state, new)):
-                        validation = trainer.validate(new)
-                        row |= validation
+    with saving(recorder, lambda: trainer.to_checkpoint(state)) as interrupts, bar:
+        while reason is None:
+            began, compiling = time.monotonic(), trainer.compile_seconds
+            with interrupts.allowed():
+                new, row = trainer.iterate(state, done(state) / job.total)
+                policy, now = trainer.policy(new), time.monotonic()
+                if done(new) >= job.total:
+                    reason = job.unit
+                elif 2 * now - began - (trainer.compile_seconds - compiling) > deadline:
+                    reason = "max_seconds"
+                if config.eval_tasks and (reason or due(state, new)):
+                    validation = trainer.validate(new)
+                    row |= validation
 
-                state = new
-                if recorder is not None:
-                    recorder.log(row)
-                    if "eval_return" in row:
-                        recorder.offer_best(policy.to_checkpoint(), row["eval_return"], new.steps)
-                    if recorder.checkpoint_due:
-                        recorder.save(trainer.to_checkpoint(state))
-                before, after = number(row["return_0"]), number(row["return"])
-                bar.advance(done(state), f"return {before}, adapted {after}")
-
-                with interrupts.allowed():
-                    if callback is not None and callback(row, policy):
-                        reason = reason or "callback"
-        finally:
+            state = new
             if recorder is not None:
-                recorder.save(trainer.to_checkpoint(state))
+                recorder.log(row)
+                if "eval_return" in row:
+                    recorder.offer_best(policy.to_checkpoint(), row["eval_return"], new.steps)
+                if recorder.checkpoint_due:
+                    recorder.save(trainer.to_checkpoint(state))
+            before, after = number(row["return_0"]), number(row["return"])
+            bar.advance(done(state), f"return {before}, adapted {after}")
+
+            with interrupts.allowed():
+                if callback is not None and callback(row, policy):
+                    reason = reason or "callback"
     return Ending(state, reason, validation)

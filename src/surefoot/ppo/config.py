@@ -1,11 +1,18 @@
 """Every setting of PPO. Each is also a flag and a key of a config file."""
 
-import dataclasses
 import math
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from surefoot.base.checks import Range, check_names, check_ranges, convert_fields, require
+from surefoot.base.checks import (
+    Config,
+    Range,
+    check_names,
+    check_ranges,
+    check_widths,
+    convert_fields,
+    require,
+)
 from surefoot.ppo.presets import find_preset
 
 Schedule = Literal["constant", "linear", "cosine"]
@@ -15,7 +22,7 @@ MAX_WIDTH = 1 << 14
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig:
+class PPOConfig(Config):
     """Settings of PPO. The defaults listed are for a task that has no preset."""
 
     # Collecting
@@ -156,10 +163,6 @@ class PPOConfig:
         check_names(changes, cls.names(), where="PPOConfig")
         return cls(**(find_preset(env).settings | changes))
 
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
-
     @property
     def rollout_size(self) -> int:
         return self.num_envs * self.rollout_steps
@@ -188,10 +191,12 @@ class PPOConfig:
         require(size <= MAX_ROLLOUT_SIZE, "rollout_steps", self.rollout_steps, rule, 256)
         rule = f"divide num_envs x rollout_steps = {self.num_envs} x {self.rollout_steps} = {size}"
         require(size % part == 0, "minibatch_size", part, rule, _nearest_divisor(size, part))
-        for name in ("hidden_sizes", "critic_sizes", "curiosity_hidden_sizes"):
-            widths, rule = getattr(self, name), f"hold one or more widths from 1 to {MAX_WIDTH:,}"
-            fits = all(1 <= width <= MAX_WIDTH for width in widths)
-            require(fits and (bool(widths) or name == "critic_sizes"), name, widths, rule, (64, 64))
+        for name in (
+            "hidden_sizes",
+            "curiosity_hidden_sizes",
+            *["critic_sizes"] * bool(self.critic_sizes),
+        ):
+            check_widths(self, name, MAX_WIDTH)
         shareable = not (self.shared_trunk and self.critic_sizes)
         require(shareable, "critic_sizes", self.critic_sizes, "be empty with shared_trunk", ())
         if self.recurrent:

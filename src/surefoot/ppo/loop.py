@@ -10,10 +10,9 @@ from surefoot.ppo.policy import Policy
 from surefoot.ppo.state import State, to_checkpoint
 from surefoot.ppo.trainer import PPO
 from surefoot.ppo.validation import Validator
-from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder
+from surefoot.runs.recorder import Recorder, saving
 
 Callback = Callable[[Row, Policy], bool | None]
 """Called after each update with its metrics and the policy. Returning True stops the run."""
@@ -57,36 +56,32 @@ def run_loop(
         )
         return new
 
-    with Interrupts() as interrupts, progress:
-        try:
-            while reason is None:
-                began, compiling = time.monotonic(), ppo.compile_seconds
-                with interrupts.allowed():
-                    new, row = ppo.update(*ppo.collect(state))
-                policy, now = ppo.policy(new), time.monotonic()
-                pace = now - began - (ppo.compile_seconds - compiling)
-                if new.steps >= ppo.steps:
-                    reason = "steps"
-                elif now + pace > deadline:
-                    reason = "max_seconds"
+    with saving(recorder, lambda: to_checkpoint(state)) as interrupts, progress:
+        while reason is None:
+            began, compiling = time.monotonic(), ppo.compile_seconds
+            with interrupts.allowed():
+                new, row = ppo.update(*ppo.collect(state))
+            policy, now = ppo.policy(new), time.monotonic()
+            pace = now - began - (ppo.compile_seconds - compiling)
+            if new.steps >= ppo.steps:
+                reason = "steps"
+            elif now + pace > deadline:
+                reason = "max_seconds"
 
-                try:
-                    if validator.due(state.steps, new.steps, last=reason is not None):
-                        row |= evaluate(policy, new.steps)
-                except Exception:  # The update itself was sound. One that is interrupted is redone.
-                    state = keep(new, row)
-                    raise
+            try:
+                if validator.due(state.steps, new.steps, last=reason is not None):
+                    row |= evaluate(policy, new.steps)
+            except Exception:  # The update itself was sound. One that is interrupted is redone.
                 state = keep(new, row)
-                if recorder is not None and recorder.checkpoint_due:
-                    recorder.save(to_checkpoint(state))
-
-                with interrupts.allowed():
-                    stop = callback is not None and callback(row, policy)
-                if stop and reason is None:
-                    reason = "callback"
-                    if recorder is not None and validator.enabled and not recorder.has_best:
-                        evaluate(policy, state.steps)
-        finally:
-            if recorder is not None:
+                raise
+            state = keep(new, row)
+            if recorder is not None and recorder.checkpoint_due:
                 recorder.save(to_checkpoint(state))
+
+            with interrupts.allowed():
+                stop = callback is not None and callback(row, policy)
+            if stop and reason is None:
+                reason = "callback"
+                if recorder is not None and validator.enabled and not recorder.has_best:
+                    evaluate(policy, state.steps)
     return Ending(state, reason, latest.get("eval_return"))

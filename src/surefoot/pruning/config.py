@@ -41,8 +41,8 @@ class PruneConfig(Config):
     """The most allocations to repair and rank, if time allows."""
     agent_updates: int = 400
     """The most PPO updates of the agent, if time allows."""
-    learning_rate: float = 2e-3
-    """Adam's highest, in fine-tuning."""
+    learning_rate: float = 5e-3
+    """In fine-tuning, the largest step as a share of each filter's length."""
     augment: bool = True
     """In fine-tuning, shift, mirror and blend images. Never with a loss of your own."""
 

@@ -39,6 +39,7 @@ class Samples(NamedTuple):
         return (self.take(slice(start, start + size)) for start in range(0, self.size, size))
 
 
+@torch.random.fork_rng(devices=[])  # What a loader draws must not shift the search's numbers.
 def read_samples(
     batches: Any, name: str, seed: int, most: int = MAX_SAMPLES
 ) -> tuple[Samples, bool]:
@@ -63,6 +64,11 @@ def read_samples(
     if count < LEAST_SAMPLES:
         found = f"holds only {count} samples" if count else "is empty"
         raise InputError(f"{name} {found}. Give at least {LEAST_SAMPLES}; hundreds are better.")
+    if next(each_batch(batches, name), None) is None:
+        raise InputError(
+            f"{name} can be read only once: a second pass is empty. "
+            f"Pass a DataLoader, or list({name})."
+        )
     samples = nests.join(parts)
     del parts
     if not all(x.isfinite().all() for x in nests.floats(samples.inputs)):
@@ -87,15 +93,6 @@ def each_batch(batches: Any, name: str) -> Iterator[Samples]:
             "Pass a DataLoader, or a list such as [(inputs, labels)]."
         )
     return (_split(batch, name) for batch in batches)
-
-
-def check_repeatable(batches: Any, name: str) -> None:
-    """For an iterable that has been read."""
-    if next(each_batch(batches, name), None) is None:
-        raise InputError(
-            f"{name} can be read only once: a second pass is empty. "
-            f"Pass a DataLoader, or list({name})."
-        )
 
 
 def _split(batch: Any, name: str) -> Samples:

@@ -67,7 +67,8 @@ class Report:
     def from_json(cls, saved: dict[str, Any]) -> Self:
         own = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
         own |= {name: Figures(**saved[name]) for name in ("dense", "uniform", "repaired", "pruned")}
-        return cls(**own | {"curve": [Figures(**point) for point in saved["curve"]]})
+        own["curve"] = [Figures(**point) for point in saved["curve"]]
+        return cls(**own)
 
     def rows(self) -> list[list[str]]:
         """A table, with its header."""

@@ -51,7 +51,8 @@ class Judge(NamedTuple):
     def latencies(self, models: Sequence[nn.Module]) -> list[float]:
         """Milliseconds for each sample. The models take turns, so a slow spell hits them all."""
         task = self.bench.task
-        batch, laps, began = self.samples.first(min(task.chunk, 32)), [], time.perf_counter()
+        batch, began = self.samples.first(min(task.chunk, 32)), time.perf_counter()
+        laps: list[list[float]] = []
 
         def once(model: nn.Module) -> float:
             start = time.perf_counter()

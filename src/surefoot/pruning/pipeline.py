@@ -20,10 +20,9 @@ from surefoot.pruning.search import proposers
 from surefoot.pruning.search.search import Search
 from surefoot.pruning.structure import twin
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder
+from surefoot.runs.recorder import Recorder, saving
 
 CURVE_SHARE = 0.15
 """The most of the time that the other sizes may take."""
@@ -48,12 +47,8 @@ class Pipeline:
     def run(self, recorder: Recorder | None, shown: bool) -> Pruned:
         """However it ends, its progress is saved."""
         self._recorder, self._shown = recorder, shown
-        with Interrupts() as self._interrupts:
-            try:
-                return self._run()
-            finally:
-                if recorder is not None:
-                    recorder.save(self._checkpoint())
+        with saving(recorder, self._checkpoint) as self._interrupts:
+            return self._run()
 
     def _run(self) -> Pruned:
         bench, budget = self._bench, self._bench.budget

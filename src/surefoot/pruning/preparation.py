@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from surefoot.base.errors import InputError
 from surefoot.pruning import nests
-from surefoot.pruning.data import Samples, check_repeatable, each_batch, read_samples
+from surefoot.pruning.data import Samples, each_batch, read_samples
 from surefoot.pruning.job import Job
 from surefoot.pruning.repair.finetune import shuffled
 from surefoot.pruning.structure.layers import Cuts, narrowed
@@ -28,7 +28,6 @@ class Prepared(NamedTuple):
 
 def prepare(job: Job) -> Prepared:
     samples, whole = read_samples(job.batches, "batches", job.seed)
-    check_repeatable(job.batches, "batches")
     task = Task(*map(job.function, ("forward", "loss", "score")))
     subject = Subject(job.model, task, samples)
     most = subject.affordable(0.02 * job.config.seconds, MOST_HELD_OUT)
@@ -53,7 +52,7 @@ def prepare(job: Job) -> Prepared:
         notes.append("The labels are not class numbers, and went unused. Give loss= or score=.")
     # Without validation data, a second pass over the loader would show the held-out samples.
     streams = not whole and job.validation is not None
-    lessons = _passes(job) if streams else shuffled(rest, min(64, 2 * bench.task.chunk))
+    lessons = _passes(job) if streams else shuffled(rest, min(32, 2 * bench.task.chunk))
     return Prepared(bench, held_out, lessons, notes)
 
 

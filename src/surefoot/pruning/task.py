@@ -83,8 +83,8 @@ class Task:
         """From the dense model's outputs, for each sample: a KL divergence or a squared error."""
         ours, theirs = nests.floats(outputs), nests.floats(dense)
         if self.classes:
-            logs = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (ours, theirs))
-            gaps = functional.kl_div(*logs, reduction="none", log_target=True).sum(1)
+            own, wanted = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (ours, theirs))
+            gaps = functional.kl_div(own, wanted, reduction="none", log_target=True).sum(1)
             return TEMPERATURE**2 * _by_sample(gaps)
         errors = zip(ours, theirs, self.variances, strict=True)
         return torch.stack([_by_sample((a - b) ** 2) / scale for a, b, scale in errors]).mean(0)

@@ -42,6 +42,8 @@ class Progress:
             self._print()
 
     def _tail(self) -> str:
+        if self._unit == "seconds":
+            return f"{self._done:,} of {self._total:,} s  {self._status}"
         rate = (self._done - self._first) / (time.monotonic() - self._started)
         pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
         of = "" if self._unit == "steps" else f" of {self._total:,}"

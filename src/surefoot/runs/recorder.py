@@ -4,13 +4,14 @@ import contextlib
 import math
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
 from surefoot.base.errors import InputError
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, REPORT, Record, RunFolder
+from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.kinds import write_report
 from surefoot.runs.metrics import MetricsLog, Row
 from surefoot.runs.progress import say
@@ -97,6 +98,17 @@ def recording(
         if changed is not None:  # Only now is every file in the folder known to be sound.
             folder.write_record(changed)
         yield recorder
+
+
+@contextlib.contextmanager
+def saving(recorder: Recorder | None, checkpoint: Callable[[], Checkpoint]) -> Iterator[Interrupts]:
+    """Around a loop: signals wait for an `allowed()` stretch, and however it ends it is saved."""
+    with Interrupts() as interrupts:
+        try:
+            yield interrupts
+        finally:
+            if recorder is not None:
+                recorder.save(checkpoint())
 
 
 @contextlib.contextmanager

@@ -1,15 +1,22 @@
 """The settings of the simulated player, and those of training. Each is also a flag."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from surefoot.base.checks import Range, check_names, check_ranges, convert_fields, require
+from surefoot.base.checks import (
+    Config,
+    Range,
+    check_names,
+    check_ranges,
+    check_widths,
+    convert_fields,
+    require,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlayerConfig:
+class PlayerConfig(Config):
     """How the player behaves, and how a playback is scored."""
 
     qoe: Literal["linear", "log", "vmaf"] = "linear"
@@ -37,7 +44,7 @@ class PlayerConfig:
         require(
             isinstance(given, Mapping | None), "player", given, "be a PlayerConfig", {"qoe": "log"}
         )
-        check_names(given or {}, [field.name for field in dataclasses.fields(cls)], where="player")
+        check_names(given or {}, cls.names(), where="player")
         return cls(**given or {})
 
     def __post_init__(self) -> None:
@@ -48,7 +55,7 @@ class PlayerConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StreamConfig:
+class StreamConfig(Config):
     """Settings of training a controller."""
 
     network: Literal["dense", "classic"] = "dense"
@@ -89,21 +96,10 @@ class StreamConfig:
     max_seconds: float | None = None
     """Shorten the run, and its schedules, to fit this time."""
 
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
-
     def __post_init__(self) -> None:
         convert_fields(self)
         check_ranges(self, _RANGES)
-        widths, rule = self.hidden_sizes, "hold one or more widths from 1 to 4,096"
-        require(
-            bool(widths) and 1 <= min(widths) <= max(widths) <= 4096,
-            "hidden_sizes",
-            widths,
-            rule,
-            (128, 64),
-        )
+        check_widths(self, "hidden_sizes", 4096)
         for name in ("group", "minibatches"):
             value = getattr(self, name)
             require(

@@ -11,10 +11,9 @@ from surefoot.base.text import number
 from surefoot.core.compiler import Compiler
 from surefoot.meta.trainer import MetaTrainer
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder
+from surefoot.runs.recorder import Recorder, saving
 from surefoot.streaming import stage
 from surefoot.streaming.job import Job
 from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
@@ -94,25 +93,21 @@ class Session:
         job, began, first = self.job, time.monotonic(), self.steps / self.job.steps
         limit, status, progress = job.config.max_seconds or math.inf, "", first
         bar = Progress("streaming", self.steps, job.steps, shown=shown)
-        with Interrupts() as interrupts, bar:
-            try:
-                while progress < 1:
-                    with interrupts.allowed():
-                        state, row = self._iterate(progress)
-                    self._state, before = state, progress
-                    by_time = first + (1 - first) * (time.monotonic() - began) / limit
-                    progress = max(self.steps / job.steps, by_time)
-                    if progress >= 1 or int(VALIDATIONS * progress) > int(VALIDATIONS * before):
-                        row["eval_qoe"] = self._judge(recorder, last=progress >= 1)
-                        status = f"validation QoE {number(row['eval_qoe'])}"
-                    if recorder is not None:
-                        recorder.log(row)
-                        if recorder.checkpoint_due:
-                            recorder.save(self.checkpoint())
-                    bar.advance(self.steps, status)
-            finally:
+        with saving(recorder, self.checkpoint) as interrupts, bar:
+            while progress < 1:
+                with interrupts.allowed():
+                    state, row = self._iterate(progress)
+                self._state, before = state, progress
+                by_time = first + (1 - first) * (time.monotonic() - began) / limit
+                progress = max(self.steps / job.steps, by_time)
+                if progress >= 1 or int(VALIDATIONS * progress) > int(VALIDATIONS * before):
+                    row["eval_qoe"] = self._judge(recorder, last=progress >= 1)
+                    status = f"validation QoE {number(row['eval_qoe'])}"
                 if recorder is not None:
-                    recorder.save(self.checkpoint())
+                    recorder.log(row)
+                    if recorder.checkpoint_due:
+                        recorder.save(self.checkpoint())
+                bar.advance(self.steps, status)
 
     @property
     def _in_meta(self) -> bool:

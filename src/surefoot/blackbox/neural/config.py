@@ -1,14 +1,20 @@
 """Every setting of EGL and IGL."""
 
-import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from surefoot.base.checks import Range, check_names, check_ranges, convert_fields, require
+from surefoot.base.checks import (
+    Config,
+    Range,
+    check_names,
+    check_ranges,
+    check_widths,
+    convert_fields,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class EGLConfig:
+class EGLConfig(Config):
     """Settings of the methods "egl" and "igl". The defaults suit a CPU."""
 
     # Exploring
@@ -71,21 +77,10 @@ class EGLConfig:
         check_names(changes, cls.names(), where="EGLConfig")
         return cls(**_PAPER | changes)
 
-    @classmethod
-    def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cls)]
-
     def __post_init__(self) -> None:
         convert_fields(self)
         check_ranges(self, _RANGES)
-        widths, rule = self.hidden_sizes, "hold one or more widths from 1 to 4,096"
-        require(
-            bool(widths) and 1 <= min(widths) <= max(widths) <= 4096,
-            "hidden_sizes",
-            widths,
-            rule,
-            (48, 48),
-        )
+        check_widths(self, "hidden_sizes", 4096)
 
 
 _PAPER: dict[str, Any] = {

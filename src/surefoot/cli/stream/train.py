@@ -1,15 +1,13 @@
 """`surefoot stream train`."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from pathlib import Path
 from typing import Annotated
 
 import tyro
 
-from surefoot.cli.common import Count, Output, parse_as, read_settings
+from surefoot.cli.common import Count, Output, config_flag, parse_as, read_settings
 from surefoot.cli.stream.inputs import WithInputs
 from surefoot.cli.summary import one_run
 from surefoot.runs.folder import vacant_path
@@ -48,12 +46,7 @@ class Train(WithInputs):
 
 
 def parse(arguments: Sequence[str]) -> Train:
-    """The config file gives the defaults, so it is found first."""
-    path = next((Path(b) for a, b in pairwise(arguments) if a == "--config"), None)
-    path = path or next(
-        (Path(word[9:]) for word in arguments if word.startswith("--config=")), None
-    )
-    names = [field.name for field in dataclasses.fields(PlayerConfig)]
+    path, names = config_flag(arguments), PlayerConfig.names()
     file, counts, _ = read_settings(path, names + StreamConfig.names(), {"steps": 1, "seed": 0})
     player = PlayerConfig(**{name: file.pop(name) for name in names if name in file})
     default = Train(player=player, training=StreamConfig(**file), **counts)  # type: ignore[arg-type]

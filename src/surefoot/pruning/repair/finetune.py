@@ -10,48 +10,43 @@ from torch.nn import functional
 from surefoot.pruning import nests
 from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.data import Samples
-from surefoot.pruning.structure.layers import BATCH_NORMS
+from surefoot.pruning.repair.muon import Muon
+from surefoot.pruning.structure.layers import MIXERS, is_depthwise
 from surefoot.pruning.task import Task
 
 WARM_UP = 0.03
-SETTLING = 0.97
-"""From here on inputs are left as they are, so that BatchNorm's statistics fit real data."""
-TUNE = {"blend": 1.0, "bn": True}
+ADAM_SHARE = 0.2
+"""Of the rate, for biases, scales and whatever else Muon does not take."""
 
 
 class Tuner:
+    """The model stays in evaluation mode, as its teacher is: batch statistics only add noise."""
+
     def __init__(self, model: nn.Module, dense: nn.Module, task: Task, config: PruneConfig) -> None:
         self.model, self._dense, self._task, self._config = model, dense, task, config
-        self._optimizer = torch.optim.Adam(model.parameters(), fused=True)
+        mixers = (m for m in model.modules() if isinstance(m, MIXERS) and not is_depthwise(m))
+        matrices = {m.weight for m in mixers} & set(model.parameters())
+        others = [p for p in model.parameters() if p not in matrices]
+        self._muon, self._adam = Muon(matrices), torch.optim.Adam([{"params": others}])
 
     def step(self, batch: Samples, progress: float) -> float:
         task, inputs = self._task, batch.inputs
-        if self._config.augment and task.loss is None and progress < SETTLING:
+        if self._config.augment and task.loss is None:
             inputs = augmented(inputs)
-        rate = min(progress / WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))
-        self._optimizer.param_groups[0]["lr"] = self._config.learning_rate * rate
         batch = task.with_dense(self._dense, batch._replace(inputs=inputs))
-        self._switch(training=True)
-        try:
-            with torch.enable_grad():
-                outputs = task.run(self.model, inputs)
-                loss = task.distance(outputs, batch.dense).mean()
-                if task.loss is not None:
-                    loss = loss + task.mean_loss(outputs, batch)
-                loss.backward()
-            if loss.isfinite():
-                self._optimizer.step()
-        finally:
-            self._optimizer.zero_grad()
-            self._switch(training=False)
+        self.model.requires_grad_(True).zero_grad()
+        with torch.enable_grad():
+            outputs = task.run(self.model, inputs)
+            loss = task.distance(outputs, batch.dense).mean()
+            if task.loss is not None:
+                loss = loss + task.mean_loss(outputs, batch)
+            loss.backward()
+        if loss.isfinite():
+            share = min(progress / WARM_UP, 0.5 + 0.5 * math.cos(math.pi * progress))
+            self._adam.param_groups[0]["lr"] = ADAM_SHARE * share * self._config.learning_rate
+            self._adam.step()
+            self._muon.step(share * self._config.learning_rate)
         return loss.item()
-
-    def _switch(self, *, training: bool) -> None:
-        """Only BatchNorm trains: in that mode many models drop units or return other things."""
-        self.model.requires_grad_(training)
-        for layer in self.model.modules():
-            if isinstance(layer, BATCH_NORMS):
-                layer.train(training and TUNE["bn"])
 
 
 def shuffled(samples: Samples, size: int) -> Iterator[Samples]:
@@ -86,5 +81,5 @@ def _augment(images: Tensor) -> Tensor:
         [x[:, top : top + height, left : left + width] for x, (top, left) in moves]
     )
     images[: count // 2] = images[: count // 2].flip(3)
-    share = (torch.rand(count, 1, 1, 1) * TUNE["blend"] - 0.5 * (TUNE["blend"] == 1)).clamp(min=0)
+    share = (torch.rand(count, 1, 1, 1) - 0.5).clamp(min=0)
     return images.lerp(images.roll(1, 0), share.to(images.device))

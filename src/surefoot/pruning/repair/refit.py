@@ -20,7 +20,7 @@ from surefoot.pruning.structure.layers import Cuts
 from surefoot.pruning.task import Task
 
 MAX_PATCH_ENTRIES = 1 << 26
-TUNE = {"floor": 1e-4, "scarce": 0.1, "rounds": 6}
+RELU_ROUNDS = 6
 
 
 class Refitter:
@@ -77,12 +77,12 @@ def solve(x: Tensor, found: Tensor, wanted: Tensor, *, rectified: bool) -> tuple
 
     Ridge regression on the change, so that scarce data leaves the trained weights as they are.
     """
-    rows, columns = x.shape[1:]
+    rows = x.shape[1]
     mean = x.mean(1, keepdim=True)
     gram = gram_matrix(x.sub_(mean))
     factor = torch.linalg.cholesky(damped(gram.double(), rows))
     goal = wanted
-    for _ in range(TUNE["rounds"] if rectified else 1):
+    for _ in range(RELU_ROUNDS if rectified else 1):
         error = goal - found
         shift = error.mean(1, keepdim=True)
         change = torch.cholesky_solve((error.mT @ x).mT.double(), factor).float()
@@ -105,8 +105,8 @@ def gram_matrix(x: Tensor) -> Tensor:
 def damped(gram: Tensor, rows: int) -> Tensor:
     """With a ridge added in place. Dead channels make it singular, and few rows untrustworthy."""
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
-    share = TUNE["floor"] + TUNE["scarce"] * gram.shape[-1] / rows
-    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-6 * rows * 1e-3
+    share = 1e-4 + 0.1 * gram.shape[-1] / rows
+    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-9 * rows
     return gram
 
 

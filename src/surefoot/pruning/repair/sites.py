@@ -49,7 +49,8 @@ def find_sites(model: nn.Module, run: Run) -> list[Site]:
     def only_user(node: Any) -> Any:
         return users[node][0] if len(users[node]) == 1 else None
 
-    found, adders = [], {}
+    found = []
+    adders: dict[Any, tuple[int, str]] = {}
     for name, (node, shape, plain) in calls.items():
         if not (plain and isinstance(layer := model.get_submodule(name), MIXERS)):
             continue

@@ -21,7 +21,7 @@ OTHER_BUDGETS = 0.25
 class Coach:
     def __init__(self, bench: Workbench, scales: Sequence[float], seed: int) -> None:
         self._bench, self._budget, self._seed = bench, bench.budget, seed
-        self._range = min([1.0, *scales]), max([1.0, *scales])
+        self._least, self._most = min([1.0, *scales]), max([1.0, *scales])
         budget, count = bench.budget, len(bench.groups)
         self._lowest = budget.least / budget.sizes
         without = budget.use(budget.sizes - np.diag(budget.sizes)) / budget.use(budget.sizes)
@@ -44,7 +44,7 @@ class Coach:
             self._bench.pool,
             self.episodes // 2,
         )
-        drawn = np.exp(rng.uniform(*np.log(self._range), pairs))
+        drawn = np.exp(rng.uniform(np.log(self._least), np.log(self._most), pairs))
         scales = np.where(rng.random(pairs) < OTHER_BUDGETS, drawn, 1).repeat(2)
         noise = rng.standard_normal((len(self._groups), pairs, 1)) * [1, -1]
         episodes, ratios = self.play(scales, noise.reshape(len(noise), -1))

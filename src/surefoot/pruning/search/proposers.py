@@ -22,7 +22,7 @@ def at_random(bench: Workbench, seed: int, index: int) -> np.ndarray:
 
 
 def lamp(bench: Workbench, scale: float = 1.0) -> np.ndarray:
-    """One threshold on LAMP scores (Lee et al. 2021): a channel's weight over that of its betters."""
+    """One threshold on LAMP scores (Lee et al. 2021): a channel's weight over its betters'."""
     weights = [magnitude(bench.dense, g).sort(descending=True)[0].numpy() for g in bench.groups]
     scores = [own / np.maximum(own.cumsum(), 1e-30) for own in weights]
     budget, thresholds = bench.budget, np.sort(np.concatenate(scores))

@@ -58,7 +58,7 @@ class Preprocessing:
             pictures = [self._fit(picture, self.size) for picture in pictures]
         if len(sizes := {picture.size for picture in pictures}) > 1:
             raise InputError(f"The pictures differ in size: {sorted(sizes)[:2]}. Give --size 224.")
-        pixels = np.stack([np.atleast_3d(picture) for picture in pictures])
+        pixels = np.stack([np.atleast_3d(np.asarray(picture)) for picture in pictures])
         return self.normalized(torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255)
 
     def normalized(self, x: Tensor) -> Tensor:

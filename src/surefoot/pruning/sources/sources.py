@@ -26,8 +26,8 @@ class Sources:
     def open(self, seed: int) -> dict[str, Any]:
         """The `model`, `batches` and `validation` of a job."""
         paths = {"batches": self.data, "validation": self.validation}
-        for path in filter(None, paths.values()):
-            if not Path(path).exists():
+        for path in paths.values():
+            if path is not None and not Path(path).exists():
                 raise InputError(f"There is no file or folder {path}.")
         loaded = models.load(self.model, self.weights)
         stated = Preprocessing(tuple(self.mean), tuple(self.std), self.size, self.resize, self.gray)

@@ -27,7 +27,8 @@ def find_groups(
 ) -> tuple[list[Group], dict[str, str]]:
     """The groups in the `order` in which layers run; and for each other layer, why it stays."""
     graph = _Graph(model, run)
-    groups, reasons = [], {}
+    groups = []
+    reasons: dict[str, str] = {}
     claims: Claims = {}
     for name in order:
         layer = model.get_submodule(name)
@@ -37,7 +38,7 @@ def find_groups(
         try:
             graph.collect(name, members)
             group = _group(model, name, members)
-            _check(model, group, claims, ignored)
+            _check(group, claims, ignored)
             _try(model, group, run, min_ratio)
         except _UnusableError as error:
             whole = (m.layer for m in members if m.side == "out" and m.places.numel() == m.width)
@@ -109,6 +110,8 @@ class _Graph:
 
 def _group(model: nn.Module, name: str, members: list[Member]) -> Group:
     size, parts = len(members[0].places), 1
+    if all(member.side != "in" for member in members):
+        raise _UnusableError("its channels are part of the output")
     for member in members:
         if not 0 <= member.places.min() <= member.places.max() < member.width:
             raise _UnusableError(
@@ -123,14 +126,12 @@ def _group(model: nn.Module, name: str, members: list[Member]) -> Group:
     return Group(name, size, parts, tuple(members))
 
 
-def _check(model: nn.Module, group: Group, claims: Claims, ignored: Container[str]) -> None:
+def _check(group: Group, claims: Claims, ignored: Container[str]) -> None:
     for member in group.members:
         if member.side != "in" and member.layer in ignored:
             raise _UnusableError("it is ignored, or shares its channels with a layer that is")
         if claims.get(member[:2], set()).intersection(member.places.flatten().tolist()):
             raise _UnusableError(f"it shares channels of {member.layer} with another group")
-    if not group.readers:
-        raise _UnusableError("its channels are part of the output")
 
 
 def _try(model: nn.Module, group: Group, run: Run, min_ratio: float) -> None:

@@ -1,0 +1,128 @@
+import jax
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from surefoot.pruning.search import agent, proposers
+from surefoot.pruning.search.coach import Coach
+from surefoot.pruning.search.masks import Masks
+from surefoot.pruning.search.rewards import LossScale, budget_penalty, paired_rewards
+from surefoot.pruning.search.search import Search
+
+import networks
+from networks import SOUND, bench, made, prune, trained
+
+
+def test_the_loss_scale_is_a_plain_mean_and_then_a_running_one():
+    scale = LossScale().updated(1).updated(1)
+    assert scale.value == 1
+    losses = np.random.default_rng(0).random(198)
+    for loss in losses:
+        scale = scale.updated(loss)
+    assert scale.value == pytest.approx((2 + losses.sum()) / 200)
+    assert scale.updated(9).value == pytest.approx(0.995 * scale.value + 0.045)
+
+
+def test_the_budget_penalty_is_bounded():
+    at, over, far = budget_penalty(np.array([1, 1.2, 1e6]))
+    assert -1 <= far < over < at == 0
+
+
+def test_a_samples_difficulty_is_not_in_its_reward():
+    rewards = paired_rewards(np.array([1.0, 3, 101, 103]), LossScale(2, 1), np.ones(4))
+    assert rewards.tolist() == [0.5, -0.5, 0.5, -0.5]
+
+
+def test_the_range_penalty_pulls_only_from_outside():
+    slopes = jax.grad(agent.range_penalty)(np.array([-0.1, 0.5, 1.3, 9], np.float32), 0.1)
+    np.testing.assert_allclose(4 * slopes, [-0.2, 0, 0.3, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["residual", "concatenated", "grouped", "flattened"])
+@torch.no_grad()
+def test_each_sample_gets_the_loss_of_its_own_narrower_model(name):
+    work = bench(made(SOUND[name]), repair="none", params=0.5)
+    samples, masks = (
+        work.pool.first(5),
+        Masks(work.dense, work.task, work.groups, work.orders, "none", work.pool),
+    )
+    widths = work.budget.fit_many(np.random.default_rng(0).random((5, len(work.groups))))
+    expected = [
+        work.task.losses(work.narrow(own)(samples.inputs), samples)[row]
+        for row, own in enumerate(widths)
+    ]
+    np.testing.assert_allclose(masks.losses(samples, widths), expected, rtol=1e-2, atol=1e-5)
+
+
+def lopsided():
+    """The first layer's 24 channels copy 4, so the best allocation spends nothing more there."""
+    layers = nn.Linear(12, 24), nn.ReLU(), nn.Linear(24, 24), nn.ReLU(), nn.Linear(24, 24)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        for layer in layers[::2]:
+            nn.init.orthogonal_(layer.weight, 2)
+        for tensor in layers[0].parameters():
+            tensor.data = tensor.data[torch.arange(24) % 4]
+        return nn.Sequential(*layers), [(torch.randn(600, 12), torch.zeros(600, 24))]
+
+
+@torch.no_grad()
+def test_a_mask_costs_nothing_where_the_repair_would_make_up_for_it():
+    work = bench(*lopsided())
+    masks = Masks(work.dense, work.task, work.groups, work.orders, "least-squares", work.pool)
+    copies, real = (
+        masks.losses(work.pool, np.tile(w, (480, 1))).mean() for w in ([4, 24], [2, 24])
+    )
+    assert copies < real / 20
+
+
+@torch.no_grad()
+def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_cut():
+    work = bench(*lopsided(), params=0.45)
+    coach = Coach(work, [0.7, 1.4], 0)
+    np.testing.assert_allclose(coach.ratios(), proposers.uniform(work), atol=0.02)
+    noise = np.zeros((2, coach.episodes))
+    noise[0, 0] = 1
+    more, usual = coach.play(np.ones(coach.episodes), noise)[0].observation[1, :2]
+    assert more[1] > usual[1]  # Its last choice.
+    assert more[2] < usual[2]  # The budget left.
+    for update in range(150):
+        coach.train(update / 150)
+    widths = work.budget.fit(coach.ratios())
+    assert widths[0] <= 8
+    assert work.trial(widths) < work.trial(work.budget.fit(proposers.uniform(work))) / 2
+    sizes = [work.budget.use(coach.ratios(scale) * 24) for scale in (0.7, 1, 1.4)]
+    assert sizes == sorted(sizes)
+
+
+@pytest.mark.parametrize("search", ["agent", "random", "minimize"])
+def test_a_search_beats_uniform_where_that_is_wrong(search):
+    options = {"search": search, "candidates": 25, "agent_updates": 60, "curve": 3}
+    report = prune(*lopsided(), params=0.45, **options).report
+    assert report.metric == "fidelity"
+    assert report.accuracy_after > report.uniform.accuracy
+    assert [point.params for point in report.curve] == sorted({p.params for p in report.curve})
+    assert report.curve[0].accuracy < report.curve[2].accuracy
+
+
+def test_lamp_keeps_the_layer_whose_weights_are_even():
+    model = made(networks.plain)
+    model[2][0].weight.data[4:] *= 0.01
+    model[2][1].weight.data[4:] *= 0.01
+    model[3][2].weight.data[:, 4:] *= 0.01
+    ratios = proposers.lamp(bench(model, params=0.7))
+    assert ratios[2] < 0.5 < 0.9 < min(ratios[:2])
+
+
+def test_a_search_that_does_worse_on_validation_gives_way_to_uniform(monkeypatch):
+    monkeypatch.setattr(Search, "widths", lambda *_: np.array([2, 2, 2]))
+    report = prune(trained(), params=0.5).report
+    assert all(uniform == pruned for _, uniform, pruned in report.widths.values())
+    assert "uniform was kept" in report.notes[0]
+
+
+def test_with_no_time_to_search_it_says_so():
+    report = prune(trained(), params=0.5, search="random", seconds=0.001).report
+    assert report.params <= 0.5
+    assert "No time was left" in report.notes[0]
