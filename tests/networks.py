@@ -139,6 +139,10 @@ def made(factory):
     return model.eval()
 
 
+def fixed():
+    return made(plain)
+
+
 def images(count=256, seed=0):
     coarse = torch.randn(count, 3, 3, 3, generator=torch.Generator().manual_seed(seed))
     return functional.interpolate(coarse, size=8, mode="bilinear")

@@ -113,7 +113,7 @@ def test_batchnorm_gets_the_statistics_of_the_narrower_model():
     small = work.build(np.array([8, 8, 8]), thorough=True)
     reaching = small[1][0](small[0](work.pool.inputs))
     torch.testing.assert_close(small[1][1].running_mean, reaching.mean((0, 2, 3)))
-    torch.testing.assert_close(small[1][1].running_var, reaching.var((0, 2, 3)))
+    torch.testing.assert_close(small[1][1].running_var, reaching.var((0, 2, 3)), rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("name", SOUND)

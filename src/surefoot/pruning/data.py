@@ -1,6 +1,7 @@
 """Users' batches, read once and divided between the search and the report."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
@@ -36,7 +37,15 @@ class Samples(NamedTuple):
         return self.take(slice(count))
 
     def chunks(self, size: int) -> Iterator[Self]:
-        return (self.take(slice(start, start + size)) for start in range(0, self.size, size))
+        """None of a single sample, which a model's `squeeze()` would take for no batch at all."""
+        edges = [*range(0, max(self.size - 1, 1), size), self.size]
+        return (self.take(slice(*ends)) for ends in itertools.pairwise(edges))
+
+    def digests(self, seed: int = 0) -> list[bytes]:
+        """One for each sample's inputs."""
+        columns = [x.reshape(self.size, -1).numpy() for x in nests.tensors(self.inputs)]
+        rows = (b"".join(part.tobytes() for part in row) for row in zip(*columns, strict=True))
+        return [hashlib.sha1(b"%d " % seed + row).digest() for row in rows]
 
 
 @torch.random.fork_rng(devices=[])  # What a loader draws must not shift the search's numbers.
@@ -57,9 +66,11 @@ def read_samples(
         parts.append(nests.each(lambda x: x.detach().to("cpu", copy=True), part))
         count, size = count + part.size, size + nests.size_in_bytes(part)
         if part.shapes != parts[0].shapes:
+            pair = isinstance(batches, tuple) and len(batches) == 2
+            advice = "Put one batch in a list: [(inputs, labels)]" if pair else "Resize or pad them"
             raise InputError(
                 f"The samples of {name} must share one shape, but {parts[0].shapes} is followed "
-                f"by {part.shapes}. Resize or pad them."
+                f"by {part.shapes}. {advice}."
             )
     if count < LEAST_SAMPLES:
         found = f"holds only {count} samples" if count else "is empty"
@@ -73,8 +84,7 @@ def read_samples(
     del parts
     if not all(x.isfinite().all() for x in nests.floats(samples.inputs)):
         raise InputError(f"The inputs in {name} hold NaN or infinite values. Remove those samples.")
-    rows = nests.tensors(samples.inputs)[0].reshape(count, -1).contiguous().numpy()
-    keys = [hashlib.sha1(b"%d " % seed + row.tobytes()).digest() for row in rows]
+    keys = samples.digests(seed)
     return samples.take(torch.tensor(sorted(range(count), key=keys.__getitem__))), whole
 
 
@@ -97,7 +107,7 @@ def each_batch(batches: Any, name: str) -> Iterator[Samples]:
 
 def _split(batch: Any, name: str) -> Samples:
     if isinstance(batch, Mapping):
-        inputs = {key: value for key, value in batch.items() if key not in ("label", "labels")}
+        inputs = {key: value for key, value in batch.items() if _is_input(key, value)}
         batch = inputs, batch.get("labels", batch.get("label"))
     elif not isinstance(batch, tuple | list):
         batch = (batch,)
@@ -119,3 +129,9 @@ def _split(batch: Any, name: str) -> Samples:
     if samples.labels is not None and not nests.tensors(samples.labels):
         raise InputError(f"The labels in {name} must be tensors. Give classes by their numbers.")
     return samples
+
+
+def _is_input(key: str, value: Any) -> bool:
+    """A list without tensors, such as of file names, could not be shuffled with its samples."""
+    listed = isinstance(value, list | tuple) and not nests.tensors(value)
+    return key not in ("label", "labels") and not listed

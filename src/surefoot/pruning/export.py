@@ -1,6 +1,6 @@
 """Writing a pruned model as ONNX, once the file has been shown to give the same outputs."""
 
-import copy
+import logging
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from surefoot.base.errors import InputError, RunError
 from surefoot.base.extras import import_extra
 from surefoot.pruning import nests
+from surefoot.pruning.structure.layers import copied
 from surefoot.pruning.task import Task
 from surefoot.runs.files import replace_file
 
@@ -37,7 +38,7 @@ def export(model: nn.Module, task: Task, example: Any, path: Path) -> float:
         raise InputError(f"The file's name, {path}, must end in .onnx. Try model.onnx.")
     import_extra("onnxscript", extra="prune", purpose="Exporting")
     runtime = import_extra("onnxruntime", extra="prune", purpose="Exporting")
-    flat = _Flat(copy.deepcopy(model).float().cpu(), replace(task, device="cpu"), example).eval()
+    flat = _Flat(copied(model).float().cpu(), replace(task, device="cpu"), example).eval()
     inputs = [x.contiguous() for x in nests.tensors(example)]
     with torch.no_grad():
         expected = [x.numpy() for x in flat([x.clone() for x in inputs])]
@@ -59,6 +60,8 @@ def export(model: nn.Module, task: Task, example: Any, path: Path) -> float:
 
 
 def _convert(flat: _Flat, inputs: list[Tensor], names: list[str], outputs: list[str]) -> bytes:
+    # It complains of each torchvision operator that is not installed.
+    logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(

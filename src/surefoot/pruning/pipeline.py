@@ -1,7 +1,7 @@
 """One run, top to bottom: the uniform baseline, the search, the repair, then fine-tuning."""
 
-import copy
 import dataclasses
+import hashlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,7 @@ from surefoot.pruning.result import Pruned, rebuilt, saved_weights, weight_array
 from surefoot.pruning.search import proposers
 from surefoot.pruning.search.search import Search
 from surefoot.pruning.structure import twin
+from surefoot.pruning.structure.layers import copied
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Row
 from surefoot.runs.progress import Progress
@@ -40,6 +41,12 @@ class Pipeline:
         if "trials" in saved.notes:
             self._search.restore(saved)
         self._place = {name: saved.notes[name] for name in FIRST.notes}
+        digest = hashlib.sha1(b"".join(held_out.digests())).hexdigest()
+        self._place["held_out"] = saved.notes.get("held_out", digest)
+        if self._place["held_out"] != digest:
+            self._notes.append(
+                "The samples changed since the run began, so it may have seen those held out."
+            )
         self._earlier_seconds = saved.notes.get("seconds", 0.0)
         self._tuned = saved_weights(saved)
         self._tuner: Tuner | None = None
@@ -123,7 +130,7 @@ class Pipeline:
         return points
 
     def _finetuned(self, repaired: Entry) -> Entry:
-        bench, model = self._bench, copy.deepcopy(repaired.model)
+        bench, model = self._bench, copied(repaired.model)
         shapes = {name: x.shape for name, x in model.state_dict().items()}
         if all(shapes.get(name) == x.shape for name, x in self._tuned.items()):
             model.load_state_dict(self._tuned, strict=False)

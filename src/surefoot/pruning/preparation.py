@@ -1,9 +1,12 @@
 """From a job to a workbench. Every error about the inputs is raised here, before any search."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
+
+import torch
 
 from surefoot.base.errors import InputError
 from surefoot.pruning import nests
@@ -38,6 +41,7 @@ def prepare(job: Job) -> Prepared:
         held_out, rest = read_samples(job.validation, "validation", job.seed)[0], samples
         if (held_out.labels is None) != (rest.labels is None):
             raise InputError("Only one of batches and validation has labels. Give both or neither.")
+        subject.check_runs(held_out)
         held_out = held_out.first(subject.affordable(math.inf, held_out.size))
 
     cost = job.cost and partial(_measure, job)
@@ -45,11 +49,17 @@ def prepare(job: Job) -> Prepared:
     bench.task.check_labels(samples, "batches")
     bench.task.check_labels(held_out, "validation")
     held_out = bench.task.with_dense(bench.dense, held_out)
-    _try_functions(bench.task, held_out)
+    _try_functions(bench, held_out, rest)
 
     notes = [f"Only the first {samples.size:,} samples were read."] * (not whole)
     if bench.task.labelled and bench.task.metric == "fidelity":
-        notes.append("The labels are not class numbers, and went unused. Give loss= or score=.")
+        notes.append(
+            "The labels went unused: they are not one class among the outputs. Give loss= or score=."
+        )
+    if bench.task.metric == "agreement":
+        notes.append(
+            "The outputs were taken for class scores. If they are not, give loss= or score=."
+        )
     # Without validation data, a second pass over the loader would show the held-out samples.
     streams = not whole and job.validation is not None
     lessons = _passes(job) if streams else shuffled(rest, min(32, 2 * bench.task.chunk))
@@ -65,14 +75,43 @@ def _measure(job: Job, cuts: Cuts) -> float:
     return _number("cost", job.function("cost")(narrowed(job.model, cuts).eval()))
 
 
-def _try_functions(task: Task, samples: Samples) -> None:
-    if task.loss is not None:
-        few = samples.first(2)
-        _number("loss", task.losses(few.dense, few).mean())
+def _try_functions(bench: Workbench, held_out: Samples, rest: Samples) -> None:
+    task, config = bench.task, bench.config
     if task.score is not None:
-        _number(
-            "score", task.score(nests.each(lambda x: x.clone(), samples.dense), task.truth(samples))
-        )
+        with _blaming("score"):
+            outputs = nests.each(torch.clone, held_out.dense)
+            _number("score", task.score(outputs, task.truth(held_out)))
+    if task.loss is None:
+        return
+    with _blaming("loss"):
+        _number("loss", task.mean_loss(held_out.dense, held_out))
+        for part in rest.chunks(bench.pool.size) if task.labelled else ():
+            # Any outputs will do to find a label that it refuses.
+            outputs = nests.take(bench.pool.dense, torch.arange(part.size) % bench.pool.size)
+            task.loss(outputs, nests.each(lambda x: x.to(task.device), part.labels))
+    if config.importance == "taylor" or config.finetune_seconds:
+        with _blaming("loss, whose gradient is needed,"), torch.enable_grad():
+            tracked = nests.each(_tracked, held_out.dense)
+            loss = task.mean_loss(tracked, held_out)
+        if config.importance == "taylor" and not loss.requires_grad:
+            raise InputError('importance="taylor" needs a loss with a gradient. Choose another.')
+
+
+def _tracked(x: torch.Tensor) -> torch.Tensor:
+    return x.clone().requires_grad_(x.is_floating_point())
+
+
+@contextlib.contextmanager
+def _blaming(function: str) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, LookupError) as error:
+        if isinstance(error, InputError):
+            raise
+        raise InputError(
+            f"Your {function} fails on the dense model's outputs: {error} "
+            "Check it, and that the labels are in its range."
+        ) from error
 
 
 def _number(name: str, value: object) -> float:

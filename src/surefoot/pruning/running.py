@@ -150,8 +150,8 @@ def _pipeline(job: Job, saved: Checkpoint, shown: bool) -> Pipeline:
     if shown:
         bench = prepared.bench
         say(
-            f"{len(bench.groups)} groups of channels can be pruned, and {len(bench.left_alone)} "
-            "layers are left alone. Repairing the uniform baseline."
+            f"Groups of channels to prune: {len(bench.groups)}. Layers left alone: "
+            f"{len(bench.left_alone)}. Repairing the uniform baseline."
         )
     return Pipeline(job, prepared, began, saved)
 

@@ -1,6 +1,5 @@
 """A private copy of the user's model, ready to be run, counted and taken apart."""
 
-import copy
 import fnmatch
 from collections.abc import Iterable
 from dataclasses import replace
@@ -13,7 +12,9 @@ from surefoot.base.errors import InputError, did_you_mean
 from surefoot.pruning import nests
 from surefoot.pruning.data import Samples
 from surefoot.pruning.structure.cost import Census, count
-from surefoot.pruning.task import Task
+from surefoot.pruning.structure.layers import CUTTABLE, copied
+from surefoot.pruning.structure.twin import is_same
+from surefoot.pruning.task import Task, check_finite
 
 CHUNK_BYTES = 1 << 22
 """Of the largest activation in one forward pass: small enough to stay in the cache."""
@@ -25,7 +26,7 @@ class Subject:
         self.model = _working_copy(model)
         self.example = samples.first(3)
         self.task = replace(task, device=next(self.model.parameters()).device)
-        self._check_runs()
+        self.check_runs(samples)
         self._try_channels_last()
         self.census = self.count(self.model)
         if not self.census.layer_macs:
@@ -45,20 +46,27 @@ class Subject:
         in_time = max(seconds / self.census.seconds, 128)
         return max(int(min(in_time, most, MAX_OUTPUT_BYTES / each)), 4)
 
-    def _check_runs(self) -> None:
+    @torch.no_grad()
+    def check_runs(self, samples: Samples) -> None:
+        few = samples.first(3)
         try:
-            with torch.no_grad():
-                outputs = nests.floats(self.run(self.model))
-        except (RuntimeError, TypeError, ValueError, IndexError) as error:
-            given = [f"{x.dtype} {tuple(x.shape)}" for x in nests.tensors(self.example.inputs)]
+            outputs, again = (nests.floats(self.task.run(self.model, few.inputs)) for _ in range(2))
+        except (RuntimeError, TypeError, ValueError, LookupError) as error:
+            given = [f"{x.dtype} {tuple(x.shape)}" for x in nests.tensors(few.inputs)]
             raise InputError(
                 f"The model cannot run on inputs of {', '.join(given)}: {error}. "
                 "Check their shape and type, or say how to call it with forward=."
             ) from error
-        if not outputs or any(len(x) != self.example.size for x in outputs):
+        if not outputs or any(len(x) != few.size for x in outputs):
             raise InputError(
                 "The model's outputs must be floating-point tensors with a row for each sample. "
                 "Pick or reshape them with forward=."
+            )
+        check_finite(outputs)
+        if not all(map(is_same, outputs, again)):
+            raise InputError(
+                "The model's outputs are random, even in evaluation mode, so no cut can be checked. "
+                "Turn off its sampling or dropout, as with forward=."
             )
 
     @torch.no_grad()
@@ -66,7 +74,7 @@ class Subject:
         """It is faster, unless the model's code counts on the usual layout."""
         task = replace(self.task, channels_last=True)
         try:
-            model = copy.deepcopy(self.model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model = copied(self.model).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
             task.run(model, self.example.inputs)
         except RuntimeError:
             return
@@ -106,9 +114,17 @@ def _working_copy(model: nn.Module) -> nn.Module:
     if next(model.parameters(), None) is None:
         raise InputError("Nothing can be pruned: the model has no parameters.")
     try:
-        return copy.deepcopy(model).float().eval().requires_grad_(False)
+        model = copied(model).float().eval().requires_grad_(False)
     except (RuntimeError, TypeError) as error:
         raise InputError(
             f"The model cannot be copied: {error}. Remove what it holds besides its layers, "
             "such as hooks, masks or kept activations."
         ) from error
+    for layer in (layer for layer in model.modules() if isinstance(layer, CUTTABLE)):
+        layer.register_forward_pre_hook(_by_position, with_kwargs=True)
+    return model
+
+
+def _by_position(_layer: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Hooks do not see an input that is given by keyword."""
+    return (tuple(kwargs.values()), {}) if not args and len(kwargs) == 1 else None

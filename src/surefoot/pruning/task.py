@@ -53,8 +53,7 @@ class Task:
     def fitted_to(self, samples: Samples) -> Self:
         """Learn from the dense outputs whether this is a classifier, and their scale."""
         outputs, labels = nests.floats(samples.dense), nests.tensors(samples.labels)
-        if not all(x.isfinite().all() for x in outputs):
-            raise InputError("The model's outputs are not finite. Check its weights and inputs.")
+        check_finite(outputs)
         shape = outputs[0].shape
         scores = len(outputs) == 1 and len(shape) > 1 and shape[1] > 1
         if labels:
@@ -85,7 +84,9 @@ class Task:
         if self.classes:
             own, wanted = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (ours, theirs))
             gaps = functional.kl_div(own, wanted, reduction="none", log_target=True).sum(1)
-            return TEMPERATURE**2 * _by_sample(gaps)
+            # With no labels they may not be class scores, and a softmax is blind to their level.
+            level = 0 if self.labelled else (ours[0] - theirs[0]).mean(1) ** 2 / 2
+            return TEMPERATURE**2 * _by_sample(gaps) + level
         errors = zip(ours, theirs, self.variances, strict=True)
         return torch.stack([_by_sample((a - b) ** 2) / scale for a, b, scale in errors]).mean(0)
 
@@ -151,6 +152,14 @@ class Task:
         last = self.channels_last and x.ndim == 4
         layout = torch.channels_last if last else torch.contiguous_format
         return x.to(self.device, memory_format=layout, copy=True)
+
+
+def check_finite(outputs: list[Tensor]) -> None:
+    if not all(x.isfinite().all() for x in outputs):
+        raise InputError(
+            "The model's outputs are not finite. Check its weights and inputs; if it masks with "
+            "-inf, clamp that with forward=."
+        )
 
 
 def _by_sample(values: Tensor) -> Tensor:

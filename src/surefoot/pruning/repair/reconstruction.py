@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from surefoot.pruning.data import Samples
 from surefoot.pruning.repair import patches
 from surefoot.pruning.repair.observing import watch_gradients
-from surefoot.pruning.repair.refit import damped, gram_matrix
+from surefoot.pruning.repair.refit import damped_factor, gram_matrix
 from surefoot.pruning.structure.groups import Group, Member
 from surefoot.pruning.task import Task
 
@@ -96,8 +96,8 @@ class _Reader:
         precise = torch.float64 if len(columns) <= 2000 else torch.float32
         mean = sums.total[part, columns].to(precise) / sums.rows
         gram = sums.gram[part][columns[:, None], columns].to(precise)
-        covariance = damped(gram.addr_(mean, mean, alpha=-sums.rows), sums.rows).div_(sums.rows)
-        self._inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
+        factor = damped_factor(gram.addr_(mean, mean, alpha=-sums.rows), sums.rows)
+        self._inverse = torch.cholesky_inverse(factor).mul_(sums.rows)
         values, vectors = torch.linalg.eigh(sums.sensitivity[part].double())
         root = vectors * (values.clamp(min=0) + 0.01 * values.mean()).sqrt()
         self._weight = root.T.to(precise) @ weight.flatten(1)[:, columns].to(precise)

@@ -5,13 +5,13 @@ idea is that of He, Zhang and Sun (2017); the handling of ReLU follows Zhang et 
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surefoot.base.errors import RunError
 from surefoot.pruning.data import Samples
 from surefoot.pruning.repair import patches
 from surefoot.pruning.repair.batchnorm import reestimating
@@ -30,7 +30,7 @@ class Refitter:
         self, dense: nn.Module, task: Task, sites: Sequence[Site], samples: Samples, rows: int
     ) -> None:
         self._task, self._sites, self._samples = task, sites, samples
-        seen = defaultdict(list)
+        self._targets: dict[str, tuple[Tensor, Tensor]] = {}
 
         def note(site: Site, _: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
             layer = dense.get_submodule(site.layer)
@@ -38,15 +38,12 @@ class Refitter:
                 rows * max(patches.fan_in(layer), 100),
                 MAX_PATCH_ENTRIES // (patches.fan_in(layer) * len(patches.matrix(layer))),
             )
-            spots = patches.draw_spots(layer, output, math.ceil(wanted / samples.size))
-            seen[site.layer].append((spots, _values(layer, output, shortcut, spots)))
+            spots = patches.draw_spots(layer, output, math.ceil(wanted / len(output)))
+            self._targets[site.layer] = spots, _values(layer, output, shortcut, spots)
 
+        # One pass, as in the repair: a layer's first axis need not be that of the samples.
         with torch.no_grad(), visiting(dense, sites, note):
-            task.outputs(dense, samples)
-        self._targets = {
-            name: [torch.cat(column) for column in zip(*parts, strict=True)]
-            for name, parts in seen.items()
-        }
+            task.run(dense, samples.inputs)
 
     @torch.no_grad()
     def __call__(self, model: nn.Module, cuts: Cuts) -> None:
@@ -80,7 +77,7 @@ def solve(x: Tensor, found: Tensor, wanted: Tensor, *, rectified: bool) -> tuple
     rows = x.shape[1]
     mean = x.mean(1, keepdim=True)
     gram = gram_matrix(x.sub_(mean))
-    factor = torch.linalg.cholesky(damped(gram.double(), rows))
+    factor = damped_factor(gram.double(), rows)
     goal = wanted
     for _ in range(RELU_ROUNDS if rectified else 1):
         error = goal - found
@@ -102,12 +99,18 @@ def gram_matrix(x: Tensor) -> Tensor:
     return gram
 
 
-def damped(gram: Tensor, rows: int) -> Tensor:
-    """With a ridge added in place. Dead channels make it singular, and few rows untrustworthy."""
+def damped_factor(gram: Tensor, rows: int) -> Tensor:
+    """Cholesky's, after a ridge is added in place: dead channels and few rows both need one."""
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
     share = 1e-4 + 0.1 * gram.shape[-1] / rows
-    diagonal += share * diagonal.mean(-1, keepdim=True) + 1e-9 * rows
-    return gram
+    ridge = share * diagonal.abs().mean(-1, keepdim=True) + 1e-9 * rows
+    for _ in range(12):  # Of a constant input, only rounding errors are left, of either sign.
+        diagonal += ridge
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        if not failed.any():
+            return factor
+        ridge = 10 * ridge
+    raise RunError('A layer\'s inputs overflow, so it cannot be refitted. Try repair="batchnorm".')
 
 
 def _correct(layer: Any, norm: Any, x: Tensor, found: Tensor, wanted: Tensor, site: Site) -> None:

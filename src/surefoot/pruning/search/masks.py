@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from surefoot.pruning.data import Samples
-from surefoot.pruning.repair.refit import damped
+from surefoot.pruning.repair.refit import damped_factor
 from surefoot.pruning.structure.groups import Group, Member
 from surefoot.pruning.structure.layers import channel_axis, hooked
 from surefoot.pruning.task import Task
@@ -54,9 +54,9 @@ class Masks:
     @torch.no_grad()
     def losses(self, samples: Samples, widths: np.ndarray) -> np.ndarray:
         """Of each sample, under its own row of `widths`."""
-        chunk, found = self._task.chunk, []
-        rows = torch.from_numpy(widths).to(self._task.device).split(chunk)
-        for part, own in zip(samples.chunks(chunk), rows, strict=True):
+        parts, found = list(samples.chunks(self._task.chunk)), []
+        rows = torch.from_numpy(widths).to(self._task.device).split([part.size for part in parts])
+        for part, own in zip(parts, rows, strict=True):
             with self._hooks(partial(self._mask, own)):
                 found.append(self._task.losses(self._task.run(self._model, part.inputs), part))
         return np.concatenate(found)
@@ -100,6 +100,6 @@ def _basis(sums: Tensor, order: Tensor, repair: str) -> _Basis:
     factor = torch.eye(len(mean)).to(sums)
     if repair == "least-squares":
         spread = (sums[:-1, :-1] - rows * mean.outer(mean))[order[:, None], order]
-        factor = torch.linalg.cholesky(damped(spread, rows) / rows)
+        factor = damped_factor(spread, rows) / rows**0.5
     back = factor.T[:, order.argsort()]
     return _Basis((mean * (repair != "none")).float(), back.inverse().float(), back.float())

@@ -1,5 +1,6 @@
 """A user's factory with its weights, or a Hugging Face image classifier."""
 
+import inspect
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
 from surefoot.base.user_code import is_code_name, load_object
 from surefoot.pruning.result import load_weights
+from surefoot.runs.progress import say
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
@@ -30,7 +32,7 @@ def load(name: str, weights: str | None) -> Loaded:
             f"{name} does not say how to build the model. Name its class or a function that "
             "returns it, as in: surefoot prune model.py:Net --weights net.safetensors"
         )
-    loaded = _from_factory(name) if is_code_name(name) else _from_hub(name)
+    loaded = _from_factory(name, weights) if is_code_name(name) else _from_hub(name)
     if weights is not None:
         load_weights(
             loaded.model, _without_prefix(read_weights(Path(weights)), loaded.model), weights
@@ -73,9 +75,20 @@ def _without_prefix(weights: Mapping[str, Tensor], model: nn.Module) -> Mapping[
     return weights
 
 
-def _from_factory(name: str) -> Loaded:
+def _from_factory(name: str, weights: str | None) -> Loaded:
     found = load_object(name)
-    model = found() if callable(found) and not isinstance(found, nn.Module) else found
+    builds = callable(found) and not isinstance(found, nn.Module)
+    try:
+        if builds:
+            inspect.signature(found).bind()
+    except TypeError as error:
+        raise InputError(
+            f"{name} cannot be called on its own: {error}. Name a function that takes no "
+            "arguments and returns the model."
+        ) from None
+    if isinstance(found, type) and weights is None:
+        say(f"No --weights were given, so {name} is pruned as its constructor leaves it.")
+    model = found() if builds else found
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must give a torch.nn.Module, and gave a {type(model).__name__}.")
     return Loaded(model)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot.pruning import nests
 from surefoot.pruning.structure import layers
 from surefoot.pruning.structure.groups import Group
 from surefoot.pruning.structure.twin import Run
@@ -21,10 +22,12 @@ class Census(NamedTuple):
     """Of each convolution and linear layer, in the order in which they first run."""
     outputs: list[int]
     """How many numbers each of those calls returns."""
+    fixed_macs: list[int]
+    """Of the weights in attention and recurrent layers, which are never cut."""
 
     @property
     def macs(self) -> int:
-        return sum(self.layer_macs.values())
+        return sum(self.layer_macs.values()) + sum(self.fixed_macs)
 
     @property
     def seconds(self) -> float:
@@ -35,7 +38,7 @@ class Census(NamedTuple):
 @torch.no_grad()
 def count(model: nn.Module, run: Run, samples: int) -> Census:
     """`run` passes so many `samples` through the model."""
-    census = Census(sum(p.numel() for p in model.parameters()), {}, [])
+    census = Census(sum(p.numel() for p in model.parameters()), {}, [], [])
 
     def note(name: str, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         side, x = ("in", inputs[0]) if getattr(layer, "transposed", False) else ("out", output)
@@ -44,8 +47,21 @@ def count(model: nn.Module, run: Run, samples: int) -> Census:
         census.layer_macs[name] = census.layer_macs.get(name, 0) + macs
         census.outputs.append(output.numel() // samples)
 
+    def note_fixed(layer: Any, args: Any, kwargs: Any) -> None:
+        x, *others = nests.floats((args, kwargs))
+        if isinstance(layer, nn.RNNBase):
+            weights = sum(p.numel() for p in layer.parameters() if p.ndim == 2)
+            macs = weights * x.numel() // layer.input_size
+        else:  # It projects queries, keys, values and its output.
+            macs = layer.embed_dim * sum(y.numel() for y in (x, *others[:2], x))
+        census.fixed_macs.append(macs // samples)
+
     mixers = ((n, m) for n, m in model.named_modules() if isinstance(m, layers.MIXERS))
-    with layers.hooked(layer.register_forward_hook(partial(note, name)) for name, layer in mixers):
+    fixed = (m for m in model.modules() if isinstance(m, nn.RNNBase | nn.MultiheadAttention))
+    with (
+        layers.hooked(layer.register_forward_hook(partial(note, name)) for name, layer in mixers),
+        layers.hooked(m.register_forward_pre_hook(note_fixed, with_kwargs=True) for m in fixed),
+    ):
         run(model)
     return census
 

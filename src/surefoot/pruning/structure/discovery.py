@@ -60,7 +60,7 @@ class _Graph:
             self._graph = torch_pruning.DependencyGraph().build_dependency(
                 model,
                 None,
-                forward_fn=lambda model, _: run(model),
+                forward_fn=lambda model, _: _all_heads(model, run),
                 output_transform=lambda out: [x for x in nests.tensors(out) if x.grad_fn],
                 verbose=False,
             )
@@ -108,6 +108,13 @@ class _Graph:
         return name, "out" if self._graph.is_out_channel_pruning_fn(dependency.handler) else "in"
 
 
+def _all_heads(model: nn.Module, run: Run) -> list[Any]:
+    """A head that the user's `forward` drops still runs, so it has to fit the narrower trunk."""
+    outputs: list[Any] = []
+    with model.register_forward_hook(lambda _model, _inputs, output: outputs.append(output)):
+        return [run(model), *outputs]
+
+
 def _group(model: nn.Module, name: str, members: list[Member]) -> Group:
     size, parts = len(members[0].places), 1
     if all(member.side != "in" for member in members):
@@ -115,7 +122,7 @@ def _group(model: nn.Module, name: str, members: list[Member]) -> Group:
     for member in members:
         if not 0 <= member.places.min() <= member.places.max() < member.width:
             raise _UnusableError(
-                "it is joined to layers of other widths, as by a shortcut that pads with zeros"
+                "it is joined to layers of other widths, as by attention or a padded shortcut"
             )
         own = layers.parts(layers.find(model, *member[:2]))
         if own > 1 and not torch.equal(member.places.flatten(), torch.arange(member.width)):

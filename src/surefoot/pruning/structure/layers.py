@@ -64,9 +64,20 @@ def find(model: nn.Module, name: str, side: str) -> Any:
     return model.get_parameter(name) if side.isdigit() else model.get_submodule(name)
 
 
+def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
+    """A deep copy, even of a model that keeps activations or weights with their gradient's graph."""
+    memo: dict[int, Any] = {id(p): p for p in model.parameters() if share}
+    for value in (value for layer in model.modules() for value in vars(layer).values()):
+        held = value.values() if isinstance(value, dict) else value
+        for x in held if isinstance(value, dict | list | tuple) else [value]:
+            if isinstance(x, Tensor) and not x.is_leaf:
+                memo[id(x)] = x.detach().clone()
+    return copy.deepcopy(model, memo)
+
+
 def narrowed(model: nn.Module, cuts: Cuts, *, share: bool = False) -> nn.Module:
     """A copy of `model` with only the channels that stay. It may `share` the uncut tensors."""
-    model = copy.deepcopy(model, {id(p): p for p in model.parameters() if share})
+    model = copied(model, share=share)
     for (name, side), keep in cuts.items():
         if side.isdigit():
             owner, _, leaf = name.rpartition(".")

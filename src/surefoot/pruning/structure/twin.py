@@ -30,13 +30,16 @@ def fault(model: nn.Module, cuts: Cuts, run: Run) -> str | None:
         theirs = _observe(model, readers, run)
     if [x.shape for x in ours] != [x.shape for x in theirs]:
         return "its channels are part of the output"
-    for a, b in zip(ours, theirs, strict=True):
-        if not (a - b).abs().max() <= TOLERANCE * b.abs().max():
-            return (
-                "the narrower model differs from the masked one, so its channels are moved "
-                "or mixed on the way, as by a shuffle, a split or a padded shortcut"
-            )
+    if not all(map(is_same, ours, theirs)):
+        return (
+            "the narrower model differs from the masked one: its channels are moved or "
+            "mixed, as by attention, a shuffle, a split or a padded shortcut"
+        )
     return None
+
+
+def is_same(a: Tensor, b: Tensor) -> bool:
+    return bool((a - b).abs().max() <= TOLERANCE * b.abs().max())
 
 
 def _observe(model: nn.Module, layers: list[str], run: Run) -> list[Tensor]:
