@@ -34,7 +34,8 @@ def test_every_group_is_found_in_order_and_its_cost_foretold(name):
     assert list(work.left_alone.values()) == ["its channels are part of the output"]
     rng, budget = np.random.default_rng(0), work.budget
     for _ in range(4):
-        widths = rng.integers(1, budget.sizes // budget.steps + 1) * budget.steps
+        parts = np.array([group.parts for group in work.groups])
+        widths = rng.integers(1, budget.sizes // parts + 1) * parts
         small = work.narrow(widths)
         assert budget.costs(widths).tolist() == [networks.params(small), networks.macs(small)]
 
@@ -114,7 +115,7 @@ def test_any_ratios_become_widths_that_fill_the_budget_and_never_pass_it():
         widths = budget.fit(ratios)
         assert budget.use(widths) <= 1
         assert not (widths % 2).any()
-        wider = (widths + np.diag(budget.steps))[widths < budget.sizes]
+        wider = (widths + 2 * np.eye(3))[widths < budget.sizes]
         assert (budget.use(wider) > 1).all()
 
 
@@ -135,11 +136,14 @@ def test_rounding_goes_to_a_multiple_and_not_down_to_half():
     assert sorted(own[2] for own in widths.values()) == [12, 16, 16]
 
 
-def test_a_budget_for_speed_gets_multiples_of_8_while_it_can():
-    model = made(lambda: between(conv(32, 32), 32, 32))
-    assert bench(model, macs=0.6).budget.multiple == 8
-    assert bench(model, macs=0.1).budget.multiple < 8
-    assert bench(model, params=0.6).budget.multiple == 1
+def test_a_budget_for_speed_gets_widths_that_suit_a_processor_while_it_can():
+    model, ratios = (
+        made(lambda: between(conv(32, 32), 32, 32)),
+        np.random.default_rng(0).random((99, 3)),
+    )
+    assert set(bench(model, macs=0.4).budget.fit_many(ratios).flat) == {4, 8, 16, 32}
+    assert len(set(bench(model, params=0.4).budget.fit_many(ratios).flat)) > 20
+    assert bench(model, macs=0.02, min_ratio=0).budget.least.max() < 4
 
 
 def test_a_budget_out_of_reach_names_the_smallest_model():

@@ -30,7 +30,7 @@ class PruneConfig(Config):
     repair: Literal["least-squares", "batchnorm", "none"] = "least-squares"
     """What makes up for the channels that go."""
     round_to: int | None = None
-    """Widths are multiples of this. By default 1 for params alone, and otherwise up to 8."""
+    """Widths are multiples of this. By default 1 for params alone, and otherwise up to 16."""
     min_ratio: float = 0.1
     """The least share of its channels that any group keeps."""
     held_out: float = 0.2

@@ -54,7 +54,7 @@ def prepare(job: Job) -> Prepared:
     notes = [f"Only the first {samples.size:,} samples were read."] * (not whole)
     if bench.task.labelled and bench.task.metric == "fidelity":
         notes.append(
-            "The labels went unused: they are not one class among the outputs. Give loss= or score=."
+            "The labels went unused: they do not each name one output. Give loss= or score=."
         )
     if bench.task.metric == "agreement":
         notes.append(

@@ -65,7 +65,7 @@ class Subject:
         check_finite(outputs)
         if not all(map(is_same, outputs, again)):
             raise InputError(
-                "The model's outputs are random, even in evaluation mode, so no cut can be checked. "
+                "The model's outputs are random, even in evaluation mode, so no cut can be tried. "
                 "Turn off its sampling or dropout, as with forward=."
             )
 

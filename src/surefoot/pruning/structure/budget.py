@@ -31,15 +31,20 @@ class Budget:
         self._cost_limit = config.cost_limit or math.inf
         if measure is not None and config.cost_share:
             self._cost_limit = min(self._cost_limit, config.cost_share * measure(self.sizes))
-        # Processors work on 8 channels at a time, but that must leave the search some room.
-        for_speed = (8, 4, 2, 1) if config.macs or measure else (1,)
-        for self.multiple in (config.round_to,) if config.round_to else for_speed:
-            self.steps = np.array([math.lcm(group.parts, self.multiple) for group in groups])
-            self.least = np.array([g.least(config.min_ratio, self.multiple) for g in groups])
+        # Processors work on up to 16 channels at a time, but the search needs some room.
+        for_speed = ((4, 16), (2, 4), (1, 1)) if config.macs or measure else ((1, 1),)
+        for self._units in ((config.round_to,) * 2,) if config.round_to else for_speed:
+            self._ladders = [_ladder(group, config.min_ratio, *self._units) for group in groups]
+            self.least = np.array([ladder[0] for ladder in self._ladders])
             if self.use(self.least) <= 0.75 and self._passes(self.least):
                 break
         if self.use(self.least) > 1 or not self._passes(self.least):
             raise InputError(self._out_of_reach(config))
+        halves = np.arange(2 * self.sizes.max() + 1)
+        self._nearest = np.stack(
+            [x[np.searchsorted(x[:-1] + x[1:], halves, "right")] for x in self._ladders]
+        )
+        """For each group, the allowed width that is nearest to so many half channels."""
         if measure is not None:
             self._find_macs_for_cost()
 
@@ -55,11 +60,11 @@ class Budget:
         """Shift each row of ratios up or down, to the widest that the budget allows."""
 
         def widths(shift: np.ndarray) -> np.ndarray:
-            wished = (ratios + shift[..., None]) * self.sizes
-            return np.clip(np.rint(wished / self.steps) * self.steps, self.least, self.sizes)
+            halves = 2 * self.sizes * np.clip(ratios + shift[..., None], 0, 1)
+            return self._nearest[np.arange(len(self.sizes)), halves.astype(int)]
 
         shift = _largest(lambda shift: self.use(widths(shift)) <= scale, -2, 2, ratios[..., 0])
-        return widths(shift).astype(int)
+        return widths(shift)
 
     def fit(self, ratios: np.ndarray, scale: float = 1.0) -> np.ndarray:
         """One allocation, which also passes the user's own cost unless it is scaled."""
@@ -73,11 +78,13 @@ class Budget:
         """Spend what rounding left, on the groups that it took most from."""
         widths = self.fit_many(np.clip(ratios, 0, 1), scale)
         while True:
-            wider = np.minimum(widths + np.diag(self.steps), self.sizes)
+            rungs = zip(self._ladders, widths, strict=True)
+            steps = np.array([x[(x > width).argmax()] for x, width in rungs]).clip(widths) - widths
+            wider = widths + np.diag(steps)
             possible = (self.use(wider) <= scale) & (widths < self.sizes)
             if not possible.any():
                 return widths
-            want = ratios - (widths + self.steps / 2) / self.sizes
+            want = ratios - (widths + steps / 2) / self.sizes
             widths = wider[np.where(possible, want, -np.inf).argmax()]
 
     def _passes(self, widths: np.ndarray) -> bool:
@@ -100,12 +107,19 @@ class Budget:
         cost = ""
         if self._measure is not None:
             cost = f", and costs {self._measure(self.least):.4g} against {self._cost_limit:.4g}"
-        finer = " or round_to" * (self.multiple > 1)
+        finer = " or round_to" * (self._units[0] > 1)
         return (
             f"The budget cannot be met. The smallest reachable model has {params:,.0f} parameters "
             f"({params / dense[0]:.1%}) and {macs:,.0f} MACs ({macs / dense[1]:.1%}){cost}. "
             f"Raise the budget, or lower min_ratio={config.min_ratio}{finer}."
         )
+
+
+def _ladder(group: Group, min_ratio: float, finest: int, coarsest: int) -> np.ndarray:
+    """The widths allowed: multiples of `coarsest`, and below it the doubles of `finest`."""
+    widths = np.arange(group.least(min_ratio), group.size + 1, group.parts)
+    unit = np.clip(2 ** np.log2(widths).astype(int), finest, coarsest)
+    return widths[(widths % unit == 0) | (widths == group.size)]
 
 
 def _limit(value: float | None, dense: float) -> float:

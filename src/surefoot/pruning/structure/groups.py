@@ -32,9 +32,8 @@ class Group(NamedTuple):
     def readers(self) -> list[Member]:
         return [member for member in self.members if member.side == "in"]
 
-    def least(self, ratio: float, multiple: int = 1) -> int:
-        step = math.lcm(self.parts, multiple)
-        return min(step * max(math.ceil(ratio * self.size / step - 1e-9), 1), self.size)
+    def least(self, ratio: float) -> int:
+        return self.parts * max(math.ceil(ratio * self.size / self.parts - 1e-9), 1)
 
     def order(self, scores: Tensor) -> Tensor:
         """Its channels, best first, such that every `parts` of them hold one from each block."""

@@ -65,7 +65,7 @@ def find(model: nn.Module, name: str, side: str) -> Any:
 
 
 def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
-    """A deep copy, even of a model that keeps activations or weights with their gradient's graph."""
+    """A deep copy, even of a model that keeps tensors with their gradient's graph."""
     memo: dict[int, Any] = {id(p): p for p in model.parameters() if share}
     for value in (value for layer in model.modules() for value in vars(layer).values()):
         held = value.values() if isinstance(value, dict) else value
