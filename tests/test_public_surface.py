@@ -1,14 +1,21 @@
 """What released programs and saved runs rely on."""
 
+import contextlib
+import inspect
+import io
 import json
+import re
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 
 import surefoot
+from surefoot.cli import main, stream
 
+import networks
 from helpers import rows
 
 FIXTURES = Path(__file__).with_name("fixtures")
@@ -42,11 +49,43 @@ def test_a_saved_run_still_loads_resumes_and_reports(saved):
     assert surefoot.report("run").is_file()
 
 
-def test_the_public_names_of_streaming():
-    names = "Player PlayerConfig StreamConfig StreamPolicy Streaming Trace Video"
-    names += " adapt evaluate read_traces read_video train"
-    assert surefoot.streaming.__all__ == names.split()
-    assert all(getattr(surefoot.streaming, name).__name__ == name for name in names.split())
+def surface():
+    """A line for each argument of each public function and class, and for each flag."""
+    for package in (surefoot, surefoot.streaming, surefoot.pruning):
+        for name in set(package.__all__) - {"SurefootError"}:
+            parameters = inspect.signature(getattr(package, name)).parameters.values()
+            yield f"{package.__name__}.{name}"
+            for place, parameter in enumerate(parameters):
+                where = "" if parameter.kind >= parameter.KEYWORD_ONLY else f"{place}:"
+                yield f"{package.__name__}.{name} {where}{parameter.name}"
+    for command in {*main.COMMANDS, *(f"stream {name}" for name in stream.COMMANDS)}:
+        with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.raises(SystemExit):
+            main.run([*command.split(), "--help"])
+        starts = re.findall(r"(?m)^\W{0,2}((?:-[\w-]+,? )+)", shown.getvalue())
+        yield from (f"{command} {flag}" for flag in re.findall(r"--\w[\w-]*", " ".join(starts)))
+
+
+def test_every_argument_and_flag_is_pinned():
+    lines = (FIXTURES / "surface.txt").read_text().splitlines()
+    pinned = set()
+    for owner, _, words in (line.partition(" = ") for line in lines):
+        pinned |= {f"{owner} {word}" for word in words.split()} | (
+            {owner} if "." in owner else set()
+        )
+    assert set(surface()) == pinned
+
+
+@pytest.mark.usefixtures("format_1")
+def test_a_saved_pruning_run_still_loads_and_an_unfinished_one_goes_on():
+    small = surefoot.pruning.load("prune", networks.plain())
+    expected = [0.76064, 4.54176, -7.27287, -3.74782]
+    assert small(networks.images(1))[0].tolist() == pytest.approx(expected, abs=1e-4)
+    dense = networks.plain()
+    dense.load_state_dict(safetensors.torch.load_file("dense.safetensors"))
+    result = surefoot.resume("prune-unfinished", model=dense, batches=networks.batches())
+    assert result.report.params <= 0.5
+    assert [row["step"] for row in rows("prune-unfinished")] == list(range(1, 7))
+    assert surefoot.report("prune", "prune-unfinished").is_file()
 
 
 @pytest.fixture

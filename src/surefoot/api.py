@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from surefoot.ppo.loop import Callback
 
 StrPath = str | PathLike[str]
+_FOR_ONE_CALL = ("workers", "max_seconds", "eval_episodes")
 
 
 def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = False) -> Any:
@@ -52,6 +53,8 @@ def resume(
     args: tuple[Any, ...] | None = None,
     constraints: Any = None,
     workers: Any = None,
+    max_seconds: float | None = None,
+    eval_episodes: int | None = None,
     eval_env: "EnvLike | None" = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
@@ -71,8 +74,9 @@ def resume(
     This imports the environment, network and optimiser that the run names. Pass again whatever
     had no importable name, such as a lambda or a live environment. A meta-training run also takes
     a total of `iterations`, and the address of a `ray` cluster. Both return a policy.
+    `workers`, `max_seconds` and `eval_episodes` replace the run's own for this call.
 
-    A minimisation takes a new `budget`, `workers`, and `fun`, `args` and `constraints` if it could
+    A minimisation takes a new `budget`, and `fun`, `args` and `constraints` if it could
     not name them. It returns what `minimize` does.
 
     Pruning that was started from Python takes its `model`, `batches` and `validation` again, and
@@ -88,6 +92,8 @@ def resume(
         args=args,
         constraints=constraints,
         workers=workers,
+        max_seconds=max_seconds,
+        eval_episodes=eval_episodes,
         env=env,
         env_kwargs=env_kwargs,
         eval_env=eval_env,
@@ -127,9 +133,13 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
 
 def resume_run(path: Path, **arguments: Any) -> Any:
     """Its product and its `summary`. Arguments that are None count as not given."""
-    proceed = module(kind_of(path).resume).proceed
+    if (method := kind_of(path).resume) is None:
+        raise InputError(
+            f"{path} is an adapted policy, not a training run. For more updates, adapt it."
+        )
+    proceed = module(method).proceed
     given = {name: value for name, value in arguments.items() if value is not None}
-    taken = inspect.signature(proceed).parameters
-    if (foreign := sorted(given.keys() - taken.keys())) and "_" not in taken:
+    changes = {name: given.pop(name) for name in _FOR_ONE_CALL if name in given}
+    if foreign := sorted(given.keys() - inspect.signature(proceed).parameters.keys()):
         raise InputError(f"{foreign[0]} does not apply to the kind of run in {path}. Leave it out.")
-    return proceed(path, **given)
+    return proceed(path, changes=changes, **given)

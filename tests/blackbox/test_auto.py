@@ -174,7 +174,7 @@ def test_the_closed_form_field_minimises_egls_loss_over_all_pairs():
     np.testing.assert_allclose(model.gradients(points), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [curvature.Dense, curvature.Limited])
+@pytest.mark.parametrize("kind", [curvature.Dense, lambda _: curvature.Limited()])
 def test_conjugate_steps_teach_the_whole_inverse_hessian(kind):
     hessian, memory = TURN.T @ np.diag([1.0, 2, 5, 9, 30]) @ TURN, kind(5)
     for step in TURN:

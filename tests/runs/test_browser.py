@@ -2,35 +2,48 @@ import os
 import re
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
 import surefoot
-
-from helpers import train
-from tasks import Match
+from surefoot import streaming
 
 pytestmark = pytest.mark.slow
+FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
+NAME = "<img src=x onerror=alert(1)>"
 FLAGS = (
     "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    "--disable-component-update --disable-sync"
+    "--disable-component-update --disable-sync --enable-logging=stderr"
 )
 
 
-def test_a_browser_shows_the_charts_and_names_as_text(tmp_path):
+@pytest.mark.parametrize(
+    "kind", ["plain", "meta", "adapt", "minimize", "stream", "stream-adapt", "prune", "comparison"]
+)
+def test_a_browser_shows_the_charts_and_names_as_text(kind, tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")
     if browser is None and not os.environ.get("CI"):
         pytest.skip("Chromium is not installed")
-    train(Match, out="<img src=x>", eval_episodes=2)
-    page = surefoot.report("<img src=x>", out=tmp_path / "report.html")
+    if kind == "comparison":
+        traces = [streaming.Trace(NAME, [0, 100], [rate, rate]) for rate in (1, 2, 3)]
+        streaming.evaluate(None, traces, controllers={NAME: lambda _: 0}, out="compared")
+        page = Path("compared/report.html")
+    else:
+        page = surefoot.report(shutil.copytree(FIXTURES / kind, NAME))
     line = [
         browser,
         *FLAGS.split(),
         "--host-resolver-rules=MAP * ~NOTFOUND",
         f"--user-data-dir={tmp_path / 'profile'}",
+        *["--no-sandbox"] * (os.geteuid() == 0),
+        "--dump-dom",
+        page.resolve().as_uri(),
     ]
-    line += ["--no-sandbox"] * (os.geteuid() == 0)
-    shown = subprocess.check_output([*line, "--dump-dom", page.as_uri()], text=True, timeout=120)
-    assert "<img" not in shown
-    assert "<td>&lt;img src=x&gt;</td>" in shown
-    assert len(re.findall(r"</figcaption><svg", shown)) == shown.count(">steps</text>") >= 12
+    done = subprocess.run(line, capture_output=True, text=True, timeout=120, check=True)
+    assert "CONSOLE" not in done.stderr
+    assert not re.search("<img|<script", done.stdout)
+    assert "&lt;img src=x onerror=alert(1)&gt;" in done.stdout
+    charts = re.findall(r"</figcaption><svg.*?</svg>", done.stdout, re.S)
+    assert charts
+    assert all(re.search(r">[a-z][^<]*</text>", chart) for chart in charts)  # A named axis.

@@ -40,6 +40,15 @@ def whole_number(name: str, value: Any, *, least: int) -> int:
     return int(number)
 
 
+def check_total(name: str, total: int, done: int) -> None:
+    """Of a run that is resumed."""
+    if total < done:
+        raise InputError(
+            f"{name}={total} is the new total, and must be at least the {done} already taken. "
+            f"Try {name}={done + total}."
+        )
+
+
 def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> None:
     known = list(known)
     for name in names:

@@ -140,6 +140,7 @@ class Runner:
 
     def _run(self, line: list[str], folder: Path) -> None:
         with (
+            writing(folder),
             (folder / "stdout.txt").open("wb") as out,
             (folder / "stderr.txt").open("wb") as errors,
         ):

@@ -15,6 +15,7 @@ from surefoot.blackbox.ledger import Ledger
 from surefoot.runs.files import damaged
 from surefoot.runs.folder import METRICS
 from surefoot.runs.metrics import MetricsLog, Row, read_rows, whole_lines
+from surefoot.runs.progress import say
 
 EVALUATIONS = "evaluations.jsonl"
 SYNC_SECONDS = 1.0
@@ -24,15 +25,17 @@ class Logbook:
     """Appends each evaluation as it arrives, and the search's state at thinning intervals."""
 
     def __init__(self, run: Path, ledger: Ledger) -> None:
-        self._ledger = ledger
+        self._ledger, rows = ledger, list(read_rows(run / METRICS))
+        if (lost := max((row["step"] for row in rows), default=0) - ledger.nfev) > 0:
+            say(
+                f"warning: {run / EVALUATIONS} has lost {lost:,} rows or more. They are made again."
+            )
         self._evaluations = MetricsLog(
             run / EVALUATIONS, whole_lines(run / EVALUATIONS), exact=True
         )
         self._metrics = MetricsLog(run / METRICS, whole_lines(run / METRICS), exact=True)
         self._synced = time.monotonic()
-        self._began = self._synced - max(
-            (row["seconds"] for row in read_rows(run / METRICS)), default=0
-        )
+        self._began = self._synced - max((row["seconds"] for row in rows), default=0)
         self._noted = self._due = ledger.nfev
         self._restarts = ledger.dispatcher.shared.restarts
         ledger.listener = self._write

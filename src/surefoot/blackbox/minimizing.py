@@ -9,7 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from surefoot.base.checks import check_names
+from surefoot.base.checks import check_names, check_total
 from surefoot.base.errors import InputError
 from surefoot.blackbox.command import Command, Runner
 from surefoot.blackbox.driver import Driver, open_evaluator
@@ -20,7 +20,7 @@ from surefoot.blackbox.neural.config import EGLConfig
 from surefoot.blackbox.outcomes import Objective
 from surefoot.blackbox.problem import Problem
 from surefoot.blackbox.results import result_of
-from surefoot.blackbox.scenery import save_scenery
+from surefoot.blackbox.scenery import read_scenery, save_scenery
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.warm_start import read_warm_start
 from surefoot.runs.folder import RunFolder, check_vacant
@@ -150,40 +150,31 @@ def proceed(
     fun: Any = None,
     args: Any = None,
     constraints: Any = None,
-    workers: Any = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Finished:
     """Go on to the run's budget, or to a new total. No logged evaluation is repeated."""
     record, budget = read_job_record(path), steps if budget is None else budget
     check_names(changes or {}, ["max_seconds", "workers"], where="A minimisation")
-    given = {
-        "budget": budget,
-        "fun": fun,
-        "args": args,
-        "constraints": constraints,
-        "workers": workers,
-    }
+    given = {"budget": budget, "fun": fun, "args": args, "constraints": constraints}
     given = {name: value for name, value in given.items() if value is not None}
     job = Job.from_record(record, **given | dict(changes or {}))
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(path))
         entries = partial(read_log, path, len(job.problem.space.x0))
         ledger, exact = Ledger.restored(job.problem, entries, replayable=False)
-        if job.budget < ledger.nfev:
-            raise InputError(
-                f"budget={job.budget} is the new total, and must be at least the {ledger.nfev} "
-                f"already spent. Try budget={ledger.nfev + job.budget}."
-            )
+        check_total("budget", job.budget, ledger.nfev)
+        read_scenery(path)  # If it is damaged, say so before the work.
         objective = _open_objective(job, path, stack)
         if progress and not exact:
             say(
                 f"The search cannot be retraced here, so it starts from its {ledger.nfev:,} points."
             )
         named = {"objective": job.to_record()["objective"]} if isinstance(fun, str) else {}
-        folder.write_record(record | {"budget": job.budget} | named)
         stack.enter_context(reporting(path))
         stack.enter_context(Logbook(path, ledger))
+        folder.write_record(record | {"budget": job.budget} | named)
+        folder.sweep()
         return _run(job, ledger, objective, path, callback, progress)
 
 

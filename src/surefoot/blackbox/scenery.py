@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from surefoot.base.errors import InputError
 from surefoot.blackbox.driver import Evaluate
 from surefoot.blackbox.ledger import Ledger
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
@@ -36,7 +37,10 @@ def save_scenery(run: Path, ledger: Ledger, extra: int, evaluate: Evaluate) -> N
 
 def read_scenery(run: Path) -> dict[str, np.ndarray]:
     """All points are in unit coordinates."""
-    return read_checkpoint(run / SCENERY).arrays if (run / SCENERY).exists() else {}
+    try:
+        return read_checkpoint(run / SCENERY).arrays if (run / SCENERY).exists() else {}
+    except InputError as error:
+        raise InputError(f"{error} It only serves the report, so it can be removed.") from None
 
 
 def _grid(low: np.ndarray, high: np.ndarray, most: int) -> np.ndarray:

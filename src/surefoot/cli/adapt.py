@@ -16,7 +16,7 @@ from surefoot.cli.origin import Origin
 from surefoot.envs.families import Family
 from surefoot.envs.registry import FAMILIES
 from surefoot.meta.job import recorded_task
-from surefoot.runs.folder import REPORT, vacant_path
+from surefoot.runs.folder import REPORT, new_folder
 from surefoot.runs.progress import say
 
 
@@ -66,10 +66,10 @@ class Adapt(Command):
         caps = self.horizon, self.learning_rate, self.max_kl
         task, count = self._tasks(origin)
         plan = Plan(self.updates, self.episodes, self.seed, task, count, *caps)
-        out = self.out or vacant_path(f"{family.label}-adapted")
         policy = api.load(self.path, network, best=self.best)
         names = {"source": str(self.path), "network": code_name(network)}
-        result = run(policy, family, plan, out, origin=names)
+        with new_folder(self.out, f"{family.label}-adapted") as out:
+            result = run(policy, family, plan, out, origin=names)
         if caveat := result.caveat():
             say(f"warning: {caveat}")
 

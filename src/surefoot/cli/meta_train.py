@@ -10,7 +10,7 @@ import tyro
 
 from surefoot.base.checks import convert_fields
 from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Seeds, Training
+from surefoot.cli.seeds import Training
 from surefoot.envs.families import Family
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.job import MetaJob
@@ -59,10 +59,7 @@ class MetaTrain(Training):
             optimizer=self.optimizer,
             init=self.init,
         )
-        seeds = Seeds.of(job.seed, self.seeds, self.out, job.family.label)
-        from surefoot.meta import training
-
-        return seeds.train(training, job, ray=self.ray)
+        return self.train("meta.training", job, job.family.label, ray=self.ray)
 
 
 def parse(arguments: Sequence[str]) -> MetaTrain:

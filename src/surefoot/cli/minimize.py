@@ -17,7 +17,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.user_code import is_code_name
 from surefoot.cli.common import Command, Count, Output, Pairs, keywords, parse_as
 from surefoot.cli.summary import minimized
-from surefoot.runs.folder import vacant_path
+from surefoot.runs.folder import new_folder
 
 _IN_FILE = "budget method seed noisy workers target max_seconds timeout pattern residuals on_error"
 
@@ -72,6 +72,7 @@ class Minimize(Command):
     """One seed gives one result, with one worker. By default 0."""
     out: Path | None = None
     """A new or empty folder for the run. By default runs/TARGET-N."""
+    declined: tyro.conf.Suppress[tuple[str, ...]] = ()
 
     def run(self) -> Output:
         from surefoot.blackbox import minimizing, variables
@@ -79,7 +80,11 @@ class Minimize(Command):
         from surefoot.blackbox.problem import Problem
 
         in_file = len(self.bounds) == 1 and self.bounds[0].strip().lower().endswith(".toml")
-        file = _read_file(Path(self.bounds[0].strip()) if in_file else self.config)
+        if in_file and self.dim is not None:
+            raise InputError("--dim repeats one range, so it cannot go with a file of bounds.")
+        file = _read_file(self.config) | _read_file(
+            Path(self.bounds[0].strip()) if in_file else None
+        )
         named = variables.from_table(file.pop("bounds", {}))
         named |= {} if in_file else variables.from_words(self.bounds, self.dim)
         if not named and self.x0:
@@ -90,7 +95,7 @@ class Minimize(Command):
             )
         egl = file.pop("egl", {}) | keywords(self.egl)
         unset = {k: v for k, v in file.items() if getattr(self, k) is getattr(Minimize, k)}
-        flags = dataclasses.replace(self, **unset)
+        flags = dataclasses.replace(self, **{k: unset[k] for k in unset.keys() - self.declined})
 
         space = variables.to_space(named, self.x0)
         job = Job(
@@ -108,8 +113,8 @@ class Minimize(Command):
             on_error=flags.on_error or "raise",
             plot_evaluations=self.plot_evaluations or 0,
         )
-        out = self.out or vacant_path(job.label.split()[0].rpartition(":")[2][:40])
-        return minimized(minimizing.start(job, out, self.warm_start, None, shown=True).summary)
+        with new_folder(self.out, job.label.split()[0].rpartition(":")[2][:40]) as out:
+            return minimized(minimizing.start(job, out, self.warm_start, None, shown=True).summary)
 
     def _fun(self) -> Any:
         from surefoot.blackbox import command
@@ -159,4 +164,6 @@ def parse(arguments: Sequence[str]) -> Minimize:
     program = arguments[len(own) + 1 :]
     # A space in front keeps a range such as -5:5 from being taken for a flag.
     own = [f" {word}" if re.match(r"-(\d|\.\d|inf)", word) else word for word in own]
-    return parse_as(Minimize, "minimize", [shlex.join(program), *own] if program else own)
+    parsed = parse_as(Minimize, "minimize", [shlex.join(program), *own] if program else own)
+    declined = tuple(name for name in ("noisy", "residuals") if f"--no-{name}" in own)
+    return dataclasses.replace(parsed, declined=declined)

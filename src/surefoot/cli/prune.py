@@ -13,7 +13,7 @@ from surefoot.cli.common import Amount, Command, Output, parse_as, read_settings
 from surefoot.cli.summary import pruned
 from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.job import FUNCTIONS, Job
-from surefoot.runs.folder import check_vacant, vacant_path
+from surefoot.runs.folder import new_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,14 +74,18 @@ class Prune(Command):
     def run(self) -> Output:
         config = PruneConfig(**dataclasses.asdict(self.pruning))
         seed = whole_number("seed", self.seed, least=0)
-        check_vacant(out := self.out or vacant_path(self.model.rpartition(":")[2]))
-        from surefoot.pruning import running
+        with new_folder(self.out, self.model.rpartition(":")[2]) as out:
+            from surefoot.pruning import running
+
+            return pruned(running.start(self._job(config, seed), out, shown=True).summary)
+
+    def _job(self, config: PruneConfig, seed: int) -> Job:
         from surefoot.pruning.sources.sources import Sources
         from surefoot.pruning.subject import ignored_names
 
         sources = Sources(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sources)})
         opened = sources.open(seed)
-        job = Job(
+        return Job(
             config=config,
             seed=seed,
             ignore=ignored_names(opened["model"], self.ignore),
@@ -89,7 +93,6 @@ class Prune(Command):
             **opened,
             **{name: getattr(self, name) for name in FUNCTIONS},
         )
-        return pruned(running.start(job, out, shown=True).summary)
 
 
 def parse(arguments: Sequence[str]) -> Prune:

@@ -9,8 +9,9 @@ import tyro
 
 from surefoot import api
 from surefoot.cli.common import Command, Count, Output, parse_as
-from surefoot.cli.summary import each_in_turn, one_run, several_runs
+from surefoot.cli.summary import each_in_turn, several_runs
 from surefoot.runs.folder import find_runs
+from surefoot.runs.kinds import kind_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,30 +48,13 @@ class Resume(Command):
     """Likewise, your own curiosity model."""
 
     def run(self) -> Output:
-        changes = {
-            name: getattr(self, name) for name in ("max_seconds", "workers", "eval_episodes")
-        }
-        summaries = [
-            api.resume_run(
-                run,
-                steps=self.steps,
-                iterations=self.iterations,
-                ray=self.ray,
-                budget=self.budget,
-                fun=self.fun,
-                changes={name: value for name, value in changes.items() if value is not None},
-                env=self.env,
-                eval_env=self.eval_env,
-                network=self.network,
-                optimizer=self.optimizer,
-                curiosity_model=self.curiosity_model,
-            ).summary
-            for run in find_runs(self.path)
-        ]
-        if any("backend" not in summary for summary in summaries):
-            return each_in_turn(summaries)
-        single = summaries[0]["path"] == str(self.path)
-        return one_run(summaries[0]) if single else several_runs(self.path, summaries)
+        runs = find_runs(self.path)
+        runs = [run for run in runs if kind_of(run).resume] or runs
+        flags = {name: value for name, value in vars(self).items() if name not in ("json", "path")}
+        summaries = [api.resume_run(run, **flags).summary for run in runs]
+        if runs != [self.path] and all("backend" in summary for summary in summaries):
+            return several_runs(self.path, summaries)
+        return each_in_turn(summaries)
 
 
 def parse(arguments: Sequence[str]) -> Resume:

@@ -1,14 +1,16 @@
 """Training one seed, or several into one folder."""
 
 import dataclasses
+import shlex
 from pathlib import Path
-from types import ModuleType
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from surefoot.base.checks import whole_number
 from surefoot.cli.common import Command, Output, Pairs
 from surefoot.cli.summary import one_run, several_runs
-from surefoot.runs.folder import check_vacant, vacant_path
+from surefoot.runs.folder import new_folder
+from surefoot.runs.kinds import module
+from surefoot.runs.progress import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -30,24 +32,19 @@ class Training(Command):
     optimizer: str | None = None
     """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
 
-
-class Seeds(NamedTuple):
-    seeds: range
-    out: Path
-
-    @classmethod
-    def of(cls, first: int, count: int, out: Path | None, label: str) -> Self:
-        out = out or vacant_path(label)
-        seeds = range(first, first + whole_number("seeds", count, least=1))
-        check_vacant(out)
-        return cls(seeds, out)
-
-    def train(self, training: ModuleType, job: Any, **options: Any) -> Output:
-        """`training` has a method's `start`, `prepare` and `proceed`."""
-        if len(self.seeds) == 1:
-            return one_run(training.start(job, self.out, **options).summary)
-        # Every folder first, so that `resume OUT` knows of the seeds that had not started.
-        paths = [self.out / f"seed-{seed}" for seed in self.seeds]
-        for seed, path in zip(self.seeds, paths, strict=True):
-            training.prepare(dataclasses.replace(job, seed=seed), path)
-        return several_runs(self.out, [training.proceed(path, **options).summary for path in paths])
+    def train(self, method: str, job: Any, label: str, **options: Any) -> Output:
+        """`method` names the module that has its `start`, `prepare` and `proceed`."""
+        seeds = range(job.seed, job.seed + whole_number("seeds", self.seeds, least=1))
+        with new_folder(self.out, label) as out:
+            training = module(method)
+            if len(seeds) == 1:
+                return one_run(training.start(job, out, **options).summary)
+            # Every folder first, so that `resume OUT` knows of the seeds that had not started.
+            paths = [out / f"seed-{seed}" for seed in seeds]
+            for seed, path in zip(seeds, paths, strict=True):
+                training.prepare(dataclasses.replace(job, seed=seed), path)
+        try:
+            return several_runs(out, [training.proceed(path, **options).summary for path in paths])
+        except (KeyboardInterrupt, SystemExit):
+            say(f"For all the seeds: surefoot resume {shlex.quote(str(out))}")
+            raise

@@ -38,7 +38,12 @@ def several_runs(folder: Path, summaries: list[dict[str, Any]]) -> Output:
     }
     data = totals | {"backend": summaries[0]["backend"], "path": str(folder), "runs": summaries}
     lines = [f"{len(summaries)} runs took {totals['seconds']:.1f} s."]
-    if scores := [run["eval_return"] for run in summaries if run["eval_return"] is not None]:
+    scores = [run["eval_return"] for run in summaries if run["eval_return"] is not None]
+    # The returns of other runs than one command's seeds may not be comparable.
+    if scores and all(
+        Path(run["path"]).parent == folder and Path(run["path"]).match("seed-*")
+        for run in summaries
+    ):
         mean, margin = mean_and_margin(scores)
         each = ", ".join(map(number, scores))
         lines.append(f"Evaluation return: {number(mean)} ± {number(margin)} (95% interval; {each})")

@@ -10,7 +10,7 @@ import tyro
 
 from surefoot.base.checks import convert_fields, whole_number
 from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Seeds, Training
+from surefoot.cli.seeds import Training
 from surefoot.envs.recipe import Recipe
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import Job, evaluation_recipe
@@ -64,10 +64,7 @@ class Train(Training):
             curiosity_model=self.curiosity_model,
             init=self.init,
         )
-        seeds = Seeds.of(job.seed, self.seeds, self.out, job.env.label)
-        from surefoot.ppo import training
-
-        return seeds.train(training, job)
+        return self.train("ppo.training", job, job.env.label)
 
 
 def parse(arguments: Sequence[str]) -> Train:

@@ -39,11 +39,6 @@ class LocalPool:
     def open(cls, recipe: Recipe, indices: range, options: PoolOptions, *, first: int) -> Self:
         return cls(recipe.make_gymnasium(indices), options, first=first)
 
-    @property
-    def greeting(self) -> tuple[Any, Any]:
-        """What a worker reports once it has made this pool."""
-        return self.observations.space, self.actions.space
-
     def reset(self, seed: int) -> View:
         rows, masks, self._mask_readers = [], [], []
         for index, env in enumerate(self.envs, self._first):

@@ -18,8 +18,8 @@ import numpy as np
 
 from surefoot.base.errors import InputError, WorkerError, WorkerLostError
 from surefoot.base.seeds import derive_seed
+from surefoot.envs import wire
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.local import LocalPool
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.pool import PoolOptions, Step, View, lost_step
 from surefoot.envs.recipe import Recipe
@@ -127,7 +127,7 @@ class WorkerPool:
         try:
             for number, part in enumerate(self._slices):
                 own = indices[part]
-                build = partial(LocalPool.open, recipe, own, options, first=part.start)
+                build = partial(wire.ServedPool.open, recipe, own, options, first=part.start)
                 job = pickled(build, recipe.label, instead="workers=0")
                 name = f"Worker {number} of {recipe.label} (environments {own[0]} to {own[-1]})"
                 timeout = (supervision.step_timeout or DEFAULT_TIMEOUT) * len(own)
@@ -147,15 +147,9 @@ class WorkerPool:
 
     def step(self, rows: np.ndarray) -> Step:
         for worker, part in zip(self._workers, self._slices, strict=True):
-            worker.send(("step", rows[part]))
-        steps = [self._answer(worker, lost_step) for worker in self._workers]
-        views, *arrays, infos = zip(*steps, strict=True)
-        final_info = {
-            part.start + index: info
-            for part, own in zip(self._slices, infos, strict=True)
-            for index, info in own.items()
-        }
-        return Step._make([_join_views(views), *map(np.concatenate, arrays), final_info])
+            worker.send(("step_packed", np.asarray(rows[part], np.float32).tobytes()))
+        parts = [self._answer(w, lambda view: wire.pack(lost_step(view))) for w in self._workers]
+        return wire.unpack(parts, [part.start for part in self._slices], self.observations)
 
     def close(self) -> None:
         for worker in self._workers:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -193,9 +193,7 @@ def run(
             record = {"source": None, "network": UNNAMED if blueprint.custom_network else None}
             record |= (origin or {}) | _record(family, plan, tasks[0], config)
             folder = stack.enter_context(RunFolder.create(out, record, checkpoint(policy, 0)))
-            recorder = stack.enter_context(
-                recording(folder, checkpoint(policy, 0), resumable=False)
-            )
+            recorder = stack.enter_context(recording(folder, checkpoint(policy, 0)))
         total = (plan.updates + 1) * len(tasks)
         bar = stack.enter_context(Progress(family.label, 0, total, shown=progress, unit="batches"))
         for result in _rounds(adapter, stage, tasks, plan, paths, bar):
@@ -205,12 +203,6 @@ def run(
                 recorder.log(row | {"return": result.mean_returns[-1], "margin": (high - low) / 2})
                 recorder.save(checkpoint(result.policy, result.steps))
     return result
-
-
-def proceed(path: Path, **_: Any) -> NoReturn:
-    raise InputError(
-        f"{path} is an adapted policy, not a training run. For more updates, adapt it."
-    )
 
 
 def _rounds(

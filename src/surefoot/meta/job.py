@@ -13,7 +13,7 @@ from surefoot.envs.families import Family, Task
 from surefoot.envs.recipe import EnvLike
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.presets import preset_or_defaults
-from surefoot.ppo.job import recorded_env
+from surefoot.ppo.job import recorded_env, stand_ins
 from surefoot.runs.folder import RECORD, Record, read_record
 
 KIND = "meta"
@@ -88,18 +88,9 @@ class MetaJob:
 
     def amend(self, record: Record) -> Record:
         """`record` with the new length and the names of any stand-ins, such as a moved file."""
-        names = {key: code_name(getattr(self, key)) for key in ("network", "optimizer")}
-        recipe = self.family.recipe
-        return (
-            record
-            | {"iterations": self.iterations, "steps": self.steps}
-            | (
-                {"env": recipe.to_json()}
-                if recipe.name not in (None, record["env"]["name"])
-                else {}
-            )
-            | {key: name for key, name in names.items() if name != UNNAMED}
-        )
+        code = {"network": self.network, "optimizer": self.optimizer}
+        length = {"iterations": self.iterations, "steps": self.steps}
+        return record | length | stand_ins(record, {"env": self.family.recipe}, code)
 
     @classmethod
     def from_record(

@@ -41,7 +41,8 @@ def run_loop(
 
     deadline = time.monotonic() + (config.max_seconds or math.inf)
     reason = job.unit if done(state) >= job.total else None
-    validation: Row = {}
+    earlier = recorder.earlier if recorder else {}
+    validation = {name: value for name, value in earlier.items() if name.startswith("eval_return")}
     bar = Progress(job.family.label, done(state), job.total, shown=shown, unit=job.unit)
     with saving(recorder, lambda: trainer.to_checkpoint(state)) as interrupts, bar:
         while reason is None:

@@ -7,8 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from surefoot.base.checks import check_names
-from surefoot.base.errors import InputError
+from surefoot.base.checks import check_names, check_total
 from surefoot.base.user_code import resolve
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.envs.families import Family
@@ -120,11 +119,8 @@ def proceed(
         old = MetaJob.from_record(record, env, env_kwargs, network, optimizer)
         job = old.lasting(iterations, steps)
         done = job.done(saved.notes["iteration"], saved.notes["steps"])
-        if job.total < done and (job.unit, job.total) != (old.unit, old.total):
-            raise InputError(
-                f"{job.unit}={job.total} is the new total, and must be at least the {done} "
-                f"already taken. Try {job.unit}={done + job.total}."
-            )
+        if (job.unit, job.total) != (old.unit, old.total):
+            check_total(job.unit, job.total, done)
         policy = Policy.from_checkpoint(saved, job.network)
         config = dataclasses.replace(job.config, **(changes or {}))
         job = dataclasses.replace(job, config=config, init=policy)

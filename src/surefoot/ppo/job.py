@@ -64,16 +64,8 @@ class Job:
     def amend(self, record: Record) -> Record:
         """`record` with the new total and the names of any stand-ins, such as a moved file."""
         recipes = {"env": self.env, "eval_env": self.eval_env}
-        names = {
-            key: code_name(getattr(self, key))
-            for key in ("network", "optimizer", "curiosity_model")
-        }
-        return (
-            record
-            | {"steps": self.steps}
-            | {key: recipe.to_json() for key, recipe in recipes.items() if recipe and recipe.name}
-            | {key: name for key, name in names.items() if name != UNNAMED}
-        )
+        code = {key: getattr(self, key) for key in ("network", "optimizer", "curiosity_model")}
+        return record | {"steps": self.steps} | stand_ins(record, recipes, code)
 
     @classmethod
     def from_record(
@@ -107,6 +99,16 @@ class Job:
 
 def read_job_record(path: Path) -> Record:
     return read_record(path, _KEYS)
+
+
+def stand_ins(record: Record, recipes: dict[str, Recipe | None], code: dict[str, Any]) -> Record:
+    """The entries of `record` that change for those of them that have a name."""
+    found: Record = {k: name for k, each in code.items() if (name := code_name(each)) != UNNAMED}
+    for key, recipe in recipes.items():
+        if recipe and recipe.name:
+            same = recipe.name == (record[key] or {}).get("name")
+            found[key] = recipe.to_json() | ({"label": record[key]["label"]} if same else {})
+    return found
 
 
 def recorded_env(saved: Record | None, given: EnvLike | None, kwargs: Any, argument: str) -> Recipe:

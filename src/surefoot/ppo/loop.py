@@ -38,7 +38,8 @@ def run_loop(
     """Train until there is a reason to stop. However it ends, the last good state is saved."""
     deadline = time.monotonic() + (ppo.config.max_seconds or math.inf)
     reason = "steps" if state.steps >= ppo.steps else None
-    latest: Row = {}
+    earlier = recorder.earlier if recorder else {}
+    latest: Row = {key: earlier[key] for key in _SHOWN if earlier.get(key) is not None}
 
     def evaluate(policy: Policy, step: int) -> Row:
         with interrupts.allowed():

@@ -8,8 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.base.checks import whole_number
-from surefoot.base.errors import InputError
+from surefoot.base.checks import check_total, whole_number
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.envs.recipe import EnvLike, Recipe
 from surefoot.ppo.agent import NetworkLike
@@ -134,11 +133,8 @@ def proceed(
         )
         assert job.config is not None
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
-        if total != job.steps and total < saved.notes["steps"]:
-            raise InputError(
-                f"steps={total} is the new total, and must be at least the {saved.notes['steps']} "
-                f"already taken. Try steps={saved.notes['steps'] + total}."
-            )
+        if total and total != job.steps:
+            check_total("steps", total, saved.notes["steps"])
         config = dataclasses.replace(job.config, **(changes or {}))
         init = Policy.from_checkpoint(saved, job.network)
         job = dataclasses.replace(job, steps=total, config=config, init=init)

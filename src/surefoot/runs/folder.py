@@ -8,14 +8,16 @@ import os
 import platform
 import re
 import shutil
-from collections.abc import Callable, Iterable
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import IO, Any, Self
 
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from surefoot.runs.files import FORMAT_VERSION, check_format, damaged, replace_file, writing
+from surefoot.runs.shapes import misfits
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -23,10 +25,14 @@ BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
 PRUNED = "pruned.safetensors"
 REPORT = "report.html"
-_LOCK = ".lock"
+_LOCK, _PARTIAL = ".lock", ".*.partial"
 
 Record = dict[str, Any]
 """What `run.json` holds: the kind of run, and all that is needed to go on with it."""
+
+_LOCKS: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
+# A forked child, such as a DataLoader's worker, would keep its parent's runs locked.
+os.register_at_fork(after_in_child=lambda: [lock.close() for lock in _LOCKS])
 
 
 class RunFolder:
@@ -36,6 +42,7 @@ class RunFolder:
         self.path = path
         with writing(path):
             self._lock = (path / _LOCK).open("ab")
+        _LOCKS.add(self._lock)
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -65,6 +72,7 @@ class RunFolder:
             folder = cls(staging)
             on_failure.push(folder)
             check_vacant(path)  # Again, now that nobody else can be part of the way in.
+            on_failure.callback(_empty, staging)
             if first is not None:
                 write_checkpoint(staging / CHECKPOINT, first)
             if add is not None:
@@ -84,12 +92,12 @@ class RunFolder:
             return read_checkpoint(self.path / CHECKPOINT)
         except InputError as error:
             best = self.path / BEST
-            way_out = f" A new run can start from the best policy: --init {best}" * best.exists()
+            way_out = f" The best policy is still in {best}." * best.exists()
             raise InputError(f"{error}{way_out}") from None
 
     def sweep(self) -> None:
         """Remove the half-written files that a killed writer left."""
-        for partial in self.path.glob(".*.partial"):
+        for partial in self.path.glob(_PARTIAL):
             partial.unlink(missing_ok=True)
 
     def __enter__(self) -> Self:
@@ -106,15 +114,33 @@ def check_vacant(path: Path) -> None:
     nearest = next(place for place in (path, *path.parents) if place.exists())
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, so {path} cannot be a run folder. Choose another.")
-    if path.exists() and any(entry.name != _LOCK for entry in path.iterdir()):
+    if path.exists() and any(x.name != _LOCK and not x.match(_PARTIAL) for x in path.iterdir()):
         raise InputError(f"{path} is not empty. Choose a new or an empty folder.")
 
 
-def vacant_path(label: str) -> Path:
-    """The first of runs/<label>-1, -2 and so on that does not exist."""
+@contextlib.contextmanager
+def new_folder(given: Path | None, label: str) -> Iterator[Path]:
+    """`given`, if it is vacant; or else the first free one of runs/<label>-1, -2 and so on.
+
+    That is made at once, so that no other process picks it, and removed if it stays empty.
+    """
+    if given is not None:
+        check_vacant(given)
+        yield given
+        return
     stem = re.sub(r"[^\w.-]+", "-", label.rpartition("/")[2]).strip("-.")
-    paths = (Path("runs", f"{stem}-{number}") for number in itertools.count(1))
-    return next(path for path in paths if not path.exists())
+    if os.path.lexists("runs") and not Path("runs").is_dir():
+        raise InputError("runs is not a folder, so no run can be made in it. Give --out.")
+    for number in itertools.count(1):
+        path = Path("runs", f"{stem}-{number}")
+        with writing(path), contextlib.suppress(FileExistsError):
+            path.mkdir(parents=True)
+            break
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):
+            os.removedirs(path)
 
 
 def find_runs(path: Path) -> list[Path]:
@@ -141,7 +167,14 @@ def read_record(path: Path, keys: Iterable[str] = ()) -> Record:
     check_format(file, record.get("format"))
     if missing := set(keys) - record.keys():
         raise damaged(file, f"it lacks {', '.join(sorted(missing))}")
+    if wrong := next(misfits(record), None):
+        raise damaged(file, f"{wrong} cannot be {json.dumps(record[wrong]):.200}")
     return record
+
+
+def _empty(staging: Path) -> None:
+    for file in staging.glob("[!.]*"):
+        file.unlink()
 
 
 def _not_a_run(path: Path) -> InputError:

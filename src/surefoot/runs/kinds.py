@@ -15,18 +15,18 @@ from surefoot.runs.folder import BEST, CHECKPOINT, read_record
 class Kind(NamedTuple):
     report: str
     """Has `build_page(paths)`."""
-    resume: str
-    """Has `proceed(path, ...)`."""
+    resume: str | None
+    """Has `proceed(path, ...)`. An adaptation has none."""
     product: Literal["policy", "controller", "point", "model"] = "policy"
 
 
 KINDS = {
     "ppo": Kind("ppo.report", "ppo.training"),
     "meta": Kind("meta.report", "meta.training"),
-    "adapt": Kind("meta.adaptation_report", "meta.adaptation"),
+    "adapt": Kind("meta.adaptation_report", None),
     "minimize": Kind("blackbox.report", "blackbox.minimizing", "point"),
     "stream": Kind("streaming.report", "streaming.training", "controller"),
-    "stream-adapt": Kind("streaming.report", "streaming.adaptation", "controller"),
+    "stream-adapt": Kind("streaming.report", None, "controller"),
     "prune": Kind("pruning.report", "pruning.running", "model"),
 }
 _NO_POLICY = {

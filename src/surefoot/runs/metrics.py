@@ -20,9 +20,6 @@ class MetricsLog:
     """
 
     def __init__(self, path: Path, size: int, *, exact: bool = False) -> None:
-        found = path.stat().st_size if path.exists() else 0
-        if found < size:
-            raise damaged(path, f"it has {found} bytes, and had {size} at the last checkpoint")
         self.path, self.size, self._digits = path, size, 17 if exact else 7
         with writing(path):
             self._file = path.open("ab", buffering=0)
@@ -57,12 +54,14 @@ def whole_lines(path: Path) -> int:
         return sum(len(line) for line in file if line.endswith(b"\n"))
 
 
-def read_rows(path: Path) -> Iterator[Row]:
-    """The rows so far. A last line that a live or killed run has not finished is passed over."""
+def read_rows(path: Path, size: float = math.inf) -> Iterator[Row]:
+    """The rows in the first `size` bytes. A last line that is not finished is passed over."""
     if not path.exists():
         return
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
+            if (size := size - len(line)) < 0:
+                return
             if not (line.strip() and line.endswith(b"\n")):
                 continue
             try:

@@ -8,14 +8,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
-from surefoot.base.errors import InputError
+from surefoot.base.errors import InputError, StorageError
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from surefoot.runs.files import damaged
 from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, REPORT, Record, RunFolder
 from surefoot.runs.interrupts import Interrupts
-from surefoot.runs.kinds import write_report
-from surefoot.runs.metrics import MetricsLog, Row
+from surefoot.runs.kinds import kind_of, write_report
+from surefoot.runs.metrics import MetricsLog, Row, read_rows
 from surefoot.runs.progress import say
 from surefoot.runs.tensorboard import TensorBoard
+
+_WAY_OUT = "Move that file away to go on without it."
 
 
 class Recorder:
@@ -26,11 +29,18 @@ class Recorder:
     ) -> None:
         self.path, self._interval = folder.path, checkpoint_seconds
         self._best_score = self._read_best_score()
-        self._log = MetricsLog(self.path / METRICS, last.notes.get("metrics_bytes", 0))
+        metrics, size = self.path / METRICS, last.notes.get("metrics_bytes", 0)
+        removed = size and not metrics.exists()
+        self.earlier = _latest_values(metrics, size)
+        """The last value of each metric, before this recorder."""
+        self._log = MetricsLog(metrics, 0 if removed else size)
         self._board = TensorBoard(self.path, last.notes["steps"]) if tensorboard else None
         self._saved_at = time.monotonic()
         self._began = self._saved_at - last.notes.get("seconds", 0.0)
         folder.sweep()
+        if removed:
+            say(f"{metrics} is missing, so it starts again from here.")
+            self.save(last)
 
     @property
     def checkpoint_due(self) -> bool:
@@ -75,7 +85,16 @@ class Recorder:
         try:
             return float(read_checkpoint(self.path / BEST).notes["score"])
         except InputError as error:
-            raise InputError(f"{error} Move that file away to go on without it.") from None
+            raise InputError(f"{error} {_WAY_OUT}") from None
+
+
+def _latest_values(metrics: Path, size: int) -> Row:
+    try:
+        if metrics.exists() and (found := metrics.stat().st_size) < size:
+            raise damaged(metrics, f"it has {found} bytes, and had {size} at the last checkpoint")
+        return {name: value for row in read_rows(metrics, size) for name, value in row.items()}
+    except InputError as error:
+        raise InputError(f"{error} {_WAY_OUT}") from None
 
 
 @contextlib.contextmanager
@@ -85,12 +104,10 @@ def recording(
     checkpoint_seconds: float = 0,
     tensorboard: bool = False,
     changed: Record | None = None,
-    *,
-    resumable: bool = True,
 ) -> Iterator[Recorder]:
     """A recorder for `folder`, which is left with a report. `changed` replaces its record."""
     with (
-        reporting(folder.path, resumable=resumable),
+        reporting(folder.path),
         Recorder(
             folder, last, checkpoint_seconds=checkpoint_seconds, tensorboard=tensorboard
         ) as recorder,
@@ -102,24 +119,35 @@ def recording(
 
 @contextlib.contextmanager
 def saving(recorder: Recorder | None, checkpoint: Callable[[], Checkpoint]) -> Iterator[Interrupts]:
-    """Around a loop: signals wait for an `allowed()` stretch, and however it ends it is saved."""
+    """Around a loop: signals wait for an `allowed()` stretch, and it is saved as it ends."""
     with Interrupts() as interrupts:
         try:
             yield interrupts
+        except StorageError:  # A row may be missing, and the last checkpoint has all of its own.
+            recorder = None
+            raise
         finally:
             if recorder is not None:
                 recorder.save(checkpoint())
 
 
 @contextlib.contextmanager
-def reporting(path: Path, *, resumable: bool = True) -> Iterator[None]:
+def reporting(path: Path) -> Iterator[None]:
     """Write the run's report when its work ends, or is interrupted."""
     try:
         yield
     except (KeyboardInterrupt, SystemExit) as stop:
-        way_on = f" To go on: surefoot resume {shlex.quote(str(path))}" * resumable
+        way_on = f" To go on: surefoot resume {shlex.quote(str(path))}" * bool(kind_of(path).resume)
         say(f"Stopped and saved.{way_on}")
         if isinstance(stop, KeyboardInterrupt):  # Whoever sends SIGTERM may not wait.
-            write_report([path], path / REPORT)
+            _report(path)
         raise
-    write_report([path], path / REPORT)
+    _report(path)
+
+
+def _report(path: Path) -> None:
+    """The result matters more than a report, which can be written later."""
+    try:
+        write_report([path], path / REPORT)
+    except StorageError as error:
+        say(f"warning: {error} To try again: surefoot report {shlex.quote(str(path))}")

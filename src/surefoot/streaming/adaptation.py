@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from surefoot.base.checks import whole_number
-from surefoot.base.errors import InputError
 from surefoot.base.seeds import stream
 from surefoot.base.text import number
 from surefoot.core.compiler import Compiler
@@ -106,7 +105,7 @@ def adapt(
     first = policy.to_checkpoint()
     with (
         RunFolder.create(Path(out), record, first) as folder,
-        recording(folder, first, resumable=False) as log,
+        recording(folder, first) as log,
     ):
         log.log({"step": 0, "eval_qoe": result.qoe_before})
         for so_far in rounds():
@@ -131,9 +130,3 @@ def updated(
             adapter.policy.agent, (None, 1.0), PLAYBACKS, stream(seed, "adapting", update)
         )
         yield to_stream_policy(adapter._learn(batch, mean=0.0), outlook, videos, policy.trained_on)
-
-
-def proceed(path: Path, **_: Any) -> NoReturn:
-    raise InputError(
-        f"{path} is an adapted policy, not a training run. For more updates, adapt it."
-    )

@@ -167,6 +167,7 @@ def compare(
         traces, video, simulator.config, chunks, _caveats(policy, traces, video, simulator.config)
     )
     if out is not None:
+        check_vacant(Path(out))  # Again: playing can take minutes.
         result.write(Path(out))
     return result
 

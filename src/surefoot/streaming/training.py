@@ -8,7 +8,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.base.checks import check_names, whole_number
+from surefoot.base.checks import check_names, check_total, whole_number
 from surefoot.base.errors import InputError
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.folder import Record, RunFolder, check_vacant
@@ -98,11 +98,8 @@ def proceed(
         saved = folder.read_checkpoint()
         job = Job.of_run(path, StreamPolicy.from_checkpoint(saved).videos)
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
-        if total != job.steps and total < saved.notes["steps"]:
-            raise InputError(
-                f"steps={total} is the new total, and must be at least the {saved.notes['steps']} "
-                "already taken."
-            )
+        if total != job.steps:
+            check_total("steps", total, saved.notes["steps"])
         config = dataclasses.replace(job.config, **(changes or {}))
         session = Session(dataclasses.replace(job, steps=total, config=config), lambda _: None)
         session.restore(saved)

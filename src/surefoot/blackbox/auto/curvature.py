@@ -39,7 +39,7 @@ class Limited:
 
     matrix = None
 
-    def __init__(self, dim: int) -> None:
+    def __init__(self) -> None:
         self.steps = 0
         self._pairs: deque[tuple[np.ndarray, np.ndarray]] = deque(maxlen=30)
 
@@ -61,4 +61,4 @@ class Limited:
 
 
 def curvature(dim: int) -> Dense | Limited:
-    return Dense(dim) if dim <= MAX_DENSE else Limited(dim)
+    return Dense(dim) if dim <= MAX_DENSE else Limited()

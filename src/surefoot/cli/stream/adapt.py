@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import tyro
 
 from surefoot.base.text import number
 from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs, load_policy
-from surefoot.runs.folder import REPORT, vacant_path
+from surefoot.runs.folder import REPORT, new_folder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,12 +27,14 @@ class Adapt(WithInputs):
     """A new or empty folder for the adapted policy. By default runs/stream-adapted-N."""
 
     def run(self) -> Output:
-        policy, out = load_policy(self.path), self.out or vacant_path("stream-adapted")
+        policy = load_policy(self.path)
         traces = self.read_traces("synthetic:10:2000")
-        video = self.read_video(policy.videos[0]) if self.video or self.chunks else None
+        video: Any = self.read_video(policy.videos[0])
+        video = video if self.video or self.chunks else None  # None is all of the policy's.
         from surefoot.streaming import adapt
 
-        result = adapt(policy, traces, self.updates, self.seed, out, video=video)
+        with new_folder(self.out, "stream-adapted") as out:
+            result = adapt(policy, traces, self.updates, self.seed, out, video=video)
         before, after, kept = result.qoe_before, result.qoe_after, result.updates_kept
         verdict = (
             f"No update beat the old policy's validation QoE of {number(before)}, so it is kept."

@@ -11,7 +11,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.text import table
 from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs, load_policy
-from surefoot.runs.folder import REPORT, vacant_path
+from surefoot.runs.folder import REPORT, new_folder
 from surefoot.runs.progress import say
 from surefoot.streaming.config import PlayerConfig
 
@@ -38,13 +38,13 @@ class Evaluate(WithInputs):
         from surefoot.streaming.evaluation import SCORES, compare
 
         policy = load_policy(self.path) if self.path else None
-        out = self.out or vacant_path("comparison")
         traces = self.read_traces(f"synthetic:60:{1000 + abs(self.seed)}")
         video = self.read_video(policy.videos[0] if policy else None)
         own = {name.rpartition(":")[2]: name for name in self.controller}
         if len(own) < len(self.controller):
             raise InputError("Two controllers have one name. Rename one.")
-        result = compare(policy, traces, video, own, self.optimum, self.player, out)
+        with new_folder(self.out, "comparison") as out:
+            result = compare(policy, traces, video, own, self.optimum, self.player, out)
         for caveat in result.caveats:
             say(f"warning: {caveat}")
         scores = result.scores

@@ -9,6 +9,7 @@ import tyro
 from surefoot import api
 from surefoot.base.errors import InputError
 from surefoot.cli.common import Command, Pairs, keywords
+from surefoot.runs.progress import say
 
 if TYPE_CHECKING:
     from surefoot.streaming import StreamPolicy, Trace, Video
@@ -46,6 +47,8 @@ class WithInputs(Command):
     def read_videos(self, otherwise: "Video | None" = None) -> "list[Video]":
         from surefoot.streaming import read_video
 
+        if otherwise and not self.video and (self.bitrates or self.chunk_seconds):
+            say("warning: --bitrates and --chunk-seconds describe a --video, and none is given.")
         return [
             read_video(
                 each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks

@@ -10,7 +10,7 @@ import tyro
 from surefoot.cli.common import Count, Output, config_flag, parse_as, read_settings
 from surefoot.cli.stream.inputs import WithInputs
 from surefoot.cli.summary import one_run
-from surefoot.runs.folder import vacant_path
+from surefoot.runs.folder import new_folder
 from surefoot.runs.progress import say
 from surefoot.streaming.config import PlayerConfig, StreamConfig
 
@@ -42,7 +42,8 @@ class Train(WithInputs):
         for caveat in mismatch(traces, videos[0]):
             say(f"warning: {caveat}")
         job = training.make_job(traces, videos, self.player, self.training, self.steps, self.seed)
-        return one_run(training.start(job, self.out or vacant_path("stream")).summary)
+        with new_folder(self.out, "stream") as out:
+            return one_run(training.start(job, out).summary)
 
 
 def parse(arguments: Sequence[str]) -> Train:
