@@ -94,6 +94,7 @@ def test_any_sample_decodes_to_a_valid_action(space, rescale, spread):
     assert gymnasium.vector.utils.batch_space(space, 5).contains(again)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(nested(plain | images), nested(plain), st.booleans())
 def test_random_spaces_train_save_and_export(observation_space, action_space, vector):

@@ -21,9 +21,8 @@ NESTED = (
 )
 
 
-@pytest.mark.parametrize(
-    ("curious", "recurrent", "masked", "nested"), list(product([False, True], repeat=4))
-)
+@pytest.mark.parametrize("nested", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("curious", "recurrent", "masked"), list(product([False, True], repeat=3)))
 def test_it_trains_resumes_loads_and_exports(curious, recurrent, masked, nested):
     env = partial(Anything, *(NESTED if nested else FLAT), "info" if masked else None)
     kind = ["forward", "rnd", "ensemble"][(recurrent + masked) % 3] if curious else None

@@ -50,6 +50,7 @@ def test_the_cartpole_preset_solves_the_real_environment(capsys):
     assert rows("run")[0]["episode_return"] < 50
 
 
+@pytest.mark.slow
 def test_mujoco_runs_with_its_preset():
     config = surefoot.PPOConfig.preset("Hopper-v5", eval_episodes=0)
     result = surefoot.evaluate(
