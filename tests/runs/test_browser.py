@@ -46,4 +46,4 @@ def test_a_browser_shows_the_charts_and_names_as_text(kind, tmp_path):
     assert "&lt;img src=x onerror=alert(1)&gt;" in done.stdout
     charts = re.findall(r"</figcaption><svg.*?</svg>", done.stdout, re.S)
     assert charts
-    assert all(re.search(r">[a-z][^<]*</text>", chart) for chart in charts)  # A named axis.
+    assert all(re.search(r">[A-Za-z][^<]*</text>", chart) for chart in charts)  # A named axis.

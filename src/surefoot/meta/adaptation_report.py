@@ -69,4 +69,5 @@ def _paint(arrays: dict[str, np.ndarray], task: str, axes: Axes) -> None:
             axes.plot(points[..., 0], points[..., 1], color=color, linewidth=0.8, alpha=0.7)
     if (goal := arrays.get(f"{task}.goal")) is not None:
         axes.plot(*goal, marker="*", markersize=14, color=COLORS[1], markeredgecolor="white")
+    axes.set(xlabel="x", ylabel="y")
     axes.set_aspect("equal", adjustable="datalim")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ MAX_FPS = 30
 
 def save_video(policy: Policy, recipe: Recipe, path: Path, *, seed: int) -> None:
     """Film the first episode that `evaluate` plays with this seed, up to `MAX_FRAMES` frames."""
+    # Or SDL, which draws Gymnasium's classic tasks, prints errors where there is no screen.
+    os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     blueprint, frames = policy.agent.blueprint, []
     with contextlib.closing(_filmable(recipe_for(blueprint, recipe))) as env:
         pool = LocalPool([env], blueprint.pool_options)

@@ -7,8 +7,7 @@ _NAME = str | None
 _ENV = {"label": str, "name": _NAME, "kwargs": dict | None}
 _SHAPES: dict[str, Any] = {
     "seed": int,
-    "steps": int | None,
-    "iterations": int | None,
+    "steps": int,
     "backend": str,
     "env": _ENV,
     "eval_env": (_ENV, None),
@@ -23,7 +22,8 @@ _SHAPES: dict[str, Any] = {
     "validates": bool,
     "versions": dict,
     "player": dict,
-    **dict.fromkeys(("config", "vary", "task", "sources"), dict | None),
+    "config": dict,
+    **dict.fromkeys(("vary", "task", "sources"), dict | None),
     **dict.fromkeys(("network", "optimizer", "curiosity_model", "init", "source"), _NAME),
     **dict.fromkeys(("forward", "loss", "score", "cost"), _NAME),
 }
@@ -32,7 +32,13 @@ _SHAPES: dict[str, Any] = {
 
 def misfits(record: dict[str, Any]) -> Iterator[str]:
     """The entries that are not of their type."""
-    return (key for key in record if key in _SHAPES and not _fits(record[key], _SHAPES[key]))
+    shapes = _SHAPES
+    if record["kind"] == "minimize":  # Only the neural methods have a config.
+        shapes = shapes | {"config": dict | None}
+    elif record["kind"] == "meta":  # Either entry may give its length.
+        by_steps = isinstance(record.get("steps"), int)
+        shapes = shapes | {"steps": int | None, "iterations": int | None if by_steps else int}
+    return (key for key in record if key in shapes and not _fits(record[key], shapes[key]))
 
 
 def _fits(value: Any, shape: Any) -> bool:

@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 
 WORST = 3
 _FIGURES = {
-    "qoe": ("QoE", "Further right is better."),
-    "bitrate": ("Bitrate", "In Mbit/s."),
-    "stall": ("Stall", "Seconds for each chunk."),
-    "switching": ("Switching", "The mean change in bitrate between chunks, in Mbit/s."),
+    "qoe": ("QoE", "Further right is better.", "QoE for each chunk"),
+    "bitrate": ("Bitrate", "The mean over a playback.", "Mbit/s"),
+    "stall": ("Stall", "Further left is better.", "seconds for each chunk"),
+    "switching": ("Switching", "The mean change in bitrate between chunks.", "Mbit/s"),
 }
 
 
@@ -37,8 +37,8 @@ def build_page(result: "Comparison") -> Page:
     page.heading("Share of traces at or below each score")
     page.legend(names)
     cdfs = (
-        Drawing(*words, partial(_cdf, [each[key] for each in scores.values()]))
-        for key, words in _FIGURES.items()
+        Drawing(title, note, partial(_cdf, [each[key] for each in scores.values()], unit))
+        for key, (title, note, unit) in _FIGURES.items()
     )
     page.drawings(cdfs, large=True)
 
@@ -68,7 +68,8 @@ def build_page(result: "Comparison") -> Page:
     return page
 
 
-def _cdf(columns: list[np.ndarray], axes: Axes) -> None:
+def _cdf(columns: list[np.ndarray], unit: str, axes: Axes) -> None:
+    axes.set_xlabel(unit)
     for index, values in enumerate(columns):
         color, dash = line_style(index)
         axes.ecdf(values, color=color, linestyle=dash, compress=False)
