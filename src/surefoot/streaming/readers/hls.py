@@ -24,7 +24,7 @@ def read_hls(shelf: Shelf, name: str, text: str) -> list[Rendition]:
         if _SOUND_ONLY.search(said) or playlist in renditions:  # The same video, with other audio.
             continue
         if (listing := shelf.text(playlist)) is None:
-            raise InputError(f"{where}: the playlist {shelf.label(playlist)} is missing.")
+            raise InputError(f"{where}: the playlist {shelf.label(playlist)} is missing or empty.")
         if len(renditions) == MAX_LEVELS:
             raise InputError(f"{where}: there are over {MAX_LEVELS} levels, the limit.")
         codecs.update(
