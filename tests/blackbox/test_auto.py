@@ -35,6 +35,7 @@ def rastrigin(x):
     [
         (rosen, 2, 200),
         (rosen, 10, 1500),
+        (rosen, 50, 20_000),
         (ellipsoid, 5, 150),
         (rastrigin, 8, 1600),
         (rastrigin, 1, 150),

@@ -9,9 +9,12 @@ from surefoot.blackbox.auto.differences import vary_each
 from surefoot.blackbox.auto.survey import Survey
 from surefoot.blackbox.search import Context, Field, Point, Search, Status, evaluate, length
 
-EVALUATIONS = 100
-"""The most that one descent takes, for each variable."""
 FIRST_STEP = 0.4
+
+
+def allowance(dim: int) -> int:
+    """The most evaluations for one descent. A curved valley takes several steps a variable."""
+    return max(100, 10 * dim) * dim
 
 
 class Descent:
@@ -31,7 +34,7 @@ class Descent:
         """Until it converges, proves hopeless or rough, or has spent its evaluations."""
         context, space = self._context, self._space
         context.phase, context.status = "descent", self._status
-        end, hopeless, misses = context.spent + EVALUATIONS * space.dim, 0, 0.0
+        end, hopeless, misses = context.spent + allowance(space.dim), 0, 0.0
         gradient = yield from self._differentiate()
         while context.spent < end:
             here, self._gradient, informed = self.point, gradient, self.curvature.steps > 0
