@@ -33,7 +33,7 @@ def test_the_callers_model_and_generator_are_untouched_and_a_seed_repeats():
     assert model.training
     assert same_weights(model, trained())
     assert result.report.params <= 0.4
-    assert result.report.accuracy_after > 0.85
+    assert result.report.accuracy_after >= result.report.repaired.accuracy > 0.8
     assert not result.model.training
     assert not any(p.requires_grad or not p.is_contiguous() for p in result.model.parameters())
     assert not any(

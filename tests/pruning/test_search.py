@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from surefoot.pruning.pipeline import Pipeline
 from surefoot.pruning.search import agent, proposers
 from surefoot.pruning.search.coach import Coach
 from surefoot.pruning.search.masks import Masks
@@ -126,3 +127,9 @@ def test_with_no_time_to_search_it_says_so():
     report = prune(trained(), params=0.5, search="random", seconds=0.001).report
     assert report.params <= 0.5
     assert "No time was left" in report.notes[0]
+
+
+def test_with_no_time_to_rank_the_agents_widths_it_says_so(monkeypatch):
+    monkeypatch.setattr(Pipeline, "_seconds_for_search", lambda _: 1e-6)
+    report = prune(trained(), params=0.5, search="agent").report
+    assert "before the search ranked any" in report.notes[0]

@@ -87,10 +87,8 @@ class Pipeline:
 
     def _seconds_for_search(self) -> float:
         total = self._config.seconds
-        self._curve_seconds = min(
-            CURVE_SHARE * total, 0.3 * self._repair_seconds * len(self._scales)
-        )
-        ahead = 1.15 * self._repair_seconds + self._curve_seconds + 2 * TIMING_SECONDS
+        curve_seconds = min(CURVE_SHARE * total, 0.3 * self._repair_seconds * len(self._scales))
+        ahead = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
         return max(0.98 * total - (time.monotonic() - self._began) - ahead, 0.0)
 
     def _search_step(self, progress: float) -> Row | None:
@@ -101,6 +99,8 @@ class Pipeline:
         if not (self._place["allowed"] or self._search.finished):
             self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
             return uniform
+        if self._search.starved and (uniform.widths < self._bench.budget.sizes).any():
+            self._notes.append("Time ran out before the search ranked any widths. Raise seconds.")
         widths = self._search.widths()
         if np.array_equal(widths, uniform.widths):
             return uniform

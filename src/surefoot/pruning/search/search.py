@@ -38,6 +38,10 @@ class Search:
         most = {"uniform": 0, "lamp": 0}.get(self._config.search, self._config.candidates)
         return len(self.trials) >= most
 
+    @property
+    def starved(self) -> bool:
+        return not (self.trials or self.finished)
+
     def step(self, progress: float) -> Row:
         """`progress` is the share of the search's time that has passed."""
         if self._coach is not None and not self.trials:
