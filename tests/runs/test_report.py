@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 import surefoot
+from surefoot.runs import charts
 from surefoot.runs.curves import POINTS, Curve, average, thin
 
 from helpers import rows, train
@@ -51,3 +52,12 @@ def test_an_unfinished_seed_counts_only_as_far_as_it_got():
     )
     np.testing.assert_allclose(mean.values, [1, 1, 0])
     np.testing.assert_allclose(mean.margins, [12.706, 12.706, 0], rtol=1e-4)
+
+
+@pytest.mark.parametrize(("end", "label"), [(0.05, ">0.04<"), (50_000, ">40k<")])
+def test_counts_are_shortened_and_fractions_are_not(end, label):
+    def paint(axes):
+        axes.plot([0, end], [1, 2])
+        charts.count_along(axes, "seconds")
+
+    assert label in charts.draw(paint)

@@ -70,7 +70,8 @@ def count_along(axes: Axes, name: str) -> None:
     axes.set_xlim(left=0)
     axes.set_xlabel(name)
     axes.locator_params("x", integer=True)
-    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    prefixed = EngFormatter(sep="")  # Not below 1, where 20m seconds would read as minutes.
+    axes.xaxis.set_major_formatter(lambda x, _: prefixed(x) if x >= 1 else f"{x:g}")
 
 
 def _keep_lines_readable(axes: Axes, curves: Mapping[int, Curve]) -> None:

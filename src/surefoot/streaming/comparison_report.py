@@ -25,10 +25,10 @@ _FIGURES = {
 
 def build_page(result: "Comparison") -> Page:
     scores, names = result.scores, list(result.chunks)
-    page = Page(f"{result.video.name} on {len(result.traces):,} traces")
+    page = Page(f"Bitrate controllers on {len(result.traces):,} traces")
     page.paragraph(
-        f"These are simulator scores, under the {result.player.qoe} QoE. Intervals are paired by "
-        "trace."
+        f"These are simulator scores for the video {result.video.name}, under the "
+        f"{result.player.qoe} QoE. Intervals are paired by trace."
     )
     for caveat in result.caveats:
         page.paragraph(f"Warning: {caveat}")
@@ -75,7 +75,8 @@ def _cdf(columns: list[np.ndarray], unit: str, axes: Axes) -> None:
         axes.ecdf(values, color=color, linestyle=dash, compress=False)
     low, high = np.percentile(columns, [12, 88])  # A few traces with an outage would flatten it.
     if (room := 0.7 * (high - low)) > 0:
-        axes.set_xlim(max(axes.get_xlim()[0], low - room), min(axes.get_xlim()[1], high + room))
+        left = max(np.min(columns) - room / 20, low - room)
+        axes.set_xlim(left, min(axes.get_xlim()[1], high + room))
 
 
 def _clock(chunks: Chunk) -> np.ndarray:
