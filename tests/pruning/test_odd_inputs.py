@@ -97,6 +97,16 @@ def test_the_order_of_samples_follows_every_input_and_names_are_dropped():
     assert order(rows)["x"].equal(order(rows.flip(0))["x"])
 
 
+@pytest.mark.parametrize("block", [1, 200, 1 << 20])
+def test_samples_keep_their_labels_however_they_are_gathered(block, monkeypatch):
+    monkeypatch.setattr("surefoot.pruning.data.BLOCK_BYTES", block)
+    data = [(rows[:, None] / 2, rows) for rows in torch.arange(50).split(7)]
+    samples, whole = read_samples(data, "batches", 0)
+    assert whole
+    assert sorted(samples.labels.tolist()) == list(range(50)) != samples.labels.tolist()
+    assert samples.inputs[:, 0].equal(samples.labels / 2)
+
+
 def test_without_labels_a_shifted_output_is_at_a_distance():
     result = prune(fixed(), [images()])
     assert "taken for class scores" in result.report.notes[0]

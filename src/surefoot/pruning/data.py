@@ -14,6 +14,8 @@ from surefoot.pruning import nests
 
 MAX_SAMPLES, MAX_BYTES = 100_000, 1 << 30
 """Reading stops at either."""
+BLOCK_BYTES = 64 << 20
+"""Batches are joined to this size as they come: the allocator never gives small ones back."""
 LEAST_SAMPLES = 4
 
 
@@ -58,19 +60,23 @@ def read_samples(
     They come in a random order that depends on their content and not on the loader's, so a
     resumed run holds out the same ones.
     """
-    parts, count, size, whole = [], 0, 0, True
+    blocks: list[Samples] = []
+    parts: list[Samples] = []
+    shapes, count, size, whole = None, 0, 0, True
     for part in each_batch(batches, name):
         if count >= most or size >= MAX_BYTES:
             whole = False
             break
+        if size >= BLOCK_BYTES * (len(blocks) + 1):
+            blocks, parts = [*blocks, nests.join(parts)], []
         # A loader may fill one buffer again and again.
         parts.append(nests.each(lambda x: x.detach().to("cpu", copy=True), part))
         count, size = count + part.size, size + nests.size_in_bytes(part)
-        if part.shapes != parts[0].shapes:
+        if part.shapes != (shapes := shapes or part.shapes):
             pair = isinstance(batches, tuple) and len(batches) == 2
             advice = "Put one batch in a list: [(inputs, labels)]" if pair else "Resize or pad them"
             raise InputError(
-                f"The samples of {name} must share one shape, but {parts[0].shapes} is followed "
+                f"The samples of {name} must share one shape, but {shapes} is followed "
                 f"by {part.shapes}. {advice}."
             )
     if count < LEAST_SAMPLES:
@@ -81,9 +87,10 @@ def read_samples(
             f"{name} can be read only once: a second pass is empty. "
             f"Pass a DataLoader, or list({name})."
         )
-    if not all(x.isfinite().all() for part in parts for x in nests.floats(part.inputs)):
+    blocks += parts
+    if not all(x.isfinite().all() for block in blocks for x in nests.floats(block.inputs)):
         raise InputError(f"The inputs in {name} hold NaN or infinite values. Remove those samples.")
-    return _shuffled_by_content(parts, seed), whole
+    return _shuffled_by_content(blocks, seed), whole
 
 
 def _shuffled_by_content(parts: list[Samples], seed: int) -> Samples:
