@@ -52,7 +52,10 @@ PRESETS = {
         | {"gamma": 0.98, "gae_lambda": 0.9, "activation": "tanh", "initial_log_std": -1.0},
     ),
     "Hopper-v5": Preset(1_000_000, _MUJOCO | {"gamma": 0.995, "gae_lambda": 0.97}),
-    "Walker2d-v5": Preset(1_000_000, _MUJOCO),
+    "Walker2d-v5": Preset(
+        1_000_000,
+        _MUJOCO | {"critic_sizes": (256, 256), "activation": "tanh", "initial_log_std": -1.0},
+    ),
     "Taxi-v4": Preset(
         300_000, _CLASSIC | {"epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01}
     ),
