@@ -49,6 +49,13 @@ def test_it_learns_to_beat_the_simple_controllers_on_every_ladder(policy):
         streaming.evaluate(policy, "synthetic", "1,2,3,4,5")
 
 
+@pytest.mark.parametrize(("videos", "usual", "other"), [(LADDERS[:1], 1, 0.9), (LADDERS, 0.9, 1)])
+def test_an_unset_lambda_follows_the_number_of_videos(videos, usual, other):
+    unset, alike, unlike = (train(video=videos, gae_lambda=x).layers for x in (None, usual, other))
+    assert same(unset, alike)
+    assert not same(unset, unlike)
+
+
 def test_adapting_to_a_new_network_gains_and_leaves_the_original_alone(policy):
     def outages(seed):
         rates = np.where(np.arange(200) % 25 < 10, 6, 0.02) * np.random.default_rng(seed).uniform(

@@ -78,8 +78,9 @@ class StreamConfig(Config):
     """Cap on the ratio where the advantage is negative."""
     gamma: float = 0.99
     """Discount."""
-    gae_lambda: float = 0.9
-    """From 0 (trust the critic) to 1 (trust the rewards)."""
+    gae_lambda: float | None = None
+    """From 0 (trust the critic) to 1 (trust the rewards). If unset, 1 for one video, or else
+    0.9."""
     longest_stall: float = 6.0
     """In training, a chunk's stall counts up to this many seconds; more if stalls are cheap."""
     jitter: float = 0.15

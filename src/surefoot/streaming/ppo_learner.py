@@ -38,6 +38,9 @@ class State(NamedTuple):
 class PPOLearner:
     def __init__(self, roller: Roller, config: StreamConfig, seed: int, compiler: Compiler) -> None:
         self._roller, self._config, self._seed = roller, config, seed
+        # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
+        usual = 1.0 if roller.programme.videos == 1 else 0.9
+        self._lambda = usual if config.gae_lambda is None else config.gae_lambda
         self._optimizer = OptimizerSpec(config.learning_rate, 1.0)
         self._spec = LossSpec("off", config.dual_clip, 1.0, None, 0.0, None, 0.0)
         self._descend = compiler.compiled(jax.jit(self._learn))
@@ -62,7 +65,7 @@ class PPOLearner:
             scores.value[1:],
             *ends,
             gamma=config.gamma,
-            lam=config.gae_lambda,
+            lam=self._lambda,
             valid=valid,
         )
         relative = standardize(against_group(advantage, config.group), valid)

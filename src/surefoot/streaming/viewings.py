@@ -27,7 +27,8 @@ class Programme:
         first_level: int = 1,
     ) -> None:
         """With `variants`, half of the playbacks are of ladders made up from the real ones."""
-        self._real = len(videos)
+        self.videos = len(videos)
+        """How many are real."""
         made = (
             [_variant(videos[i % len(videos)], first_level, variants) for i in range(VARIANTS)]
             if variants
@@ -50,7 +51,9 @@ class Programme:
         """`among` narrows the traces down."""
         world, links = self.world, self.world.links
         trace = rng.choice(len(self._means) if among is None else among, count)
-        real, any_one = (rng.integers(high, size=count) for high in (self._real, len(world.chunks)))
+        real, any_one = (
+            rng.integers(high, size=count) for high in (self.videos, len(world.chunks))
+        )
         video = np.where(rng.random(count) < 0.5, real, any_one)
         spare = np.maximum(world.chunks[video] - 1 - self.length, 0)
         chunk = np.where(rng.random(count) < 0.3, spare, rng.integers(spare + 1))
