@@ -49,6 +49,7 @@ def test_it_learns_to_beat_the_simple_controllers_on_every_ladder(policy):
         streaming.evaluate(policy, "synthetic", "1,2,3,4,5")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("videos", "usual", "other"), [(LADDERS[:1], 1, 0.9), (LADDERS, 0.9, 1)])
 def test_an_unset_lambda_follows_the_number_of_videos(videos, usual, other):
     unset, alike, unlike = (train(video=videos, gae_lambda=x).layers for x in (None, usual, other))
