@@ -1,6 +1,5 @@
 """Users' batches, read once and divided between the search and the report."""
 
-import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
@@ -90,23 +89,10 @@ def read_samples(
     blocks += parts
     if not all(x.isfinite().all() for block in blocks for x in nests.floats(block.inputs)):
         raise InputError(f"The inputs in {name} hold NaN or infinite values. Remove those samples.")
-    return _shuffled_by_content(blocks, seed), whole
-
-
-def _shuffled_by_content(parts: list[Samples], seed: int) -> Samples:
-    """Each part goes straight to its rows, as joining them first would take another copy."""
-    keys = [key for part in parts for key in part.digests(seed)]
-    order = torch.tensor(sorted(range(len(keys)), key=keys.__getitem__))
-    places = order.argsort().split([part.size for part in parts])
-
-    def gather(*pieces: Tensor) -> Tensor:
-        dtype = functools.reduce(torch.promote_types, (piece.dtype for piece in pieces))
-        joined = torch.empty((len(keys), *pieces[0].shape[1:]), dtype=dtype)
-        for rows, piece in zip(places, pieces, strict=True):
-            joined[rows] = piece.to(dtype)
-        return joined
-
-    return nests.each(gather, *parts)
+    samples = nests.join(blocks)
+    del blocks, parts
+    keys = samples.digests(seed)
+    return samples.take(torch.tensor(sorted(range(count), key=keys.__getitem__))), whole
 
 
 def each_batch(batches: Any, name: str) -> Iterator[Samples]:
