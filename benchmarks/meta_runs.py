@@ -9,7 +9,7 @@ from statistics import median
 from typing import Any
 
 import surefoot
-from surefoot.envs.families import Family
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.trainer import MetaTrainer
 
 CONTROL_STEPS = {"navigation": 16_000_000, "cheetah-direction": 10_000_000}
@@ -50,7 +50,7 @@ def scores(family: str, seed: int, start: str, adapt: list[dict], share: float =
 def iteration(seed: int, tasks: int = 20, repeats: int = 8) -> Any:
     """The peer's case: navigation, 20 episodes, one inner step, 5 epochs, 64-64 tanh."""
     config = surefoot.MetaConfig(tasks=tasks, normalize_observations=False)
-    with MetaTrainer(Family.of("navigation"), config, seed) as trainer:
+    with MetaTrainer(TaskDistribution.of("navigation"), config, seed) as trainer:
         state, times = trainer.init(), []
         for _ in range(1 + repeats):
             began = time.perf_counter()
@@ -83,16 +83,18 @@ def on_ray(seed: int, workers: int, repeats: int) -> Any:
     with (
         tempfile.TemporaryDirectory() as home,
         LoopbackCluster(Path(home), cores) as cluster,
-        MetaTrainer(Family.of("cheetah-direction"), config, seed, ray=cluster.address) as trainer,
+        MetaTrainer(
+            TaskDistribution.of("cheetah-direction"), config, seed, ray=cluster.address
+        ) as trainer,
     ):
-        state, hands = trainer.init(), trainer.crew.hands
-        while not all(hand.bytes_moved for hand in hands) or state.iteration < 3:
+        state, pool = trainer.init(), trainer.scheduler.pool.workers
+        while not all(worker.bytes_moved for worker in pool) or state.iteration < 3:
             state, _ = trainer.iterate(state, 0.0)
-        moved, times, serial = sum(hand.bytes_moved for hand in hands), [], []
+        moved, times, serial = sum(worker.bytes_moved for worker in pool), [], []
         for _ in range(repeats):
             began, own = time.perf_counter(), time.process_time()
             state, _ = trainer.iterate(state, 0.0)
             times.append(time.perf_counter() - began)
             serial.append(time.process_time() - own)
-        moved = (sum(hand.bytes_moved for hand in hands) - moved) / repeats
+        moved = (sum(worker.bytes_moved for worker in pool) - moved) / repeats
     return {"seconds": median(times), "serial": median(serial), "bytes": moved}

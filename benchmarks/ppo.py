@@ -6,7 +6,19 @@ from functools import partial
 from statistics import mean
 from typing import Any
 
-from harness import CORES, Bench, Row, command, compare, launcher, main, measure, race, seeds, shape
+from harness import (
+    CORES,
+    Bench,
+    Row,
+    command,
+    compare,
+    launcher,
+    main,
+    measure,
+    race,
+    seeds,
+    shape,
+)
 
 CORE_SETS = {"1": CORES[:1], "2": CORES}
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"]

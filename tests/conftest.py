@@ -4,6 +4,9 @@ import jax
 import pytest
 from hypothesis import settings
 
+import shapes
+
+shapes.install()
 os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -25,7 +25,7 @@ def test_the_public_names():
     names = "PPO Adapter CompiledEnv EGLConfig MetaConfig Optimizer Outcome PPOConfig Policy"
     names += " SurefootError adapt evaluate export import_sb3 load meta_train minimize report"
     names += " resume train"
-    assert surefoot.__all__ == names.split()
+    assert sorted(surefoot.__all__) == sorted(names.split())
     assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
 
 

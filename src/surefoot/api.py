@@ -11,7 +11,7 @@ from surefoot.runs.folder import REPORT, find_runs
 from surefoot.runs.kinds import check_product, find_kind, kind_of, module, read_policy, write_report
 
 if TYPE_CHECKING:
-    from surefoot.envs.recipe import EnvLike
+    from surefoot.envs.factory import EnvLike
     from surefoot.ppo.agent import NetworkLike
     from surefoot.ppo.loop import Callback
 
@@ -26,9 +26,9 @@ def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = Fa
     gives a `StreamPolicy`, and always its best.
     """
     saved = read_policy(Path(path), best=best)
-    if saved.notes.get("kind") == "optimizer":
+    if saved.metadata.get("kind") == "optimizer":
         raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
-    kind = find_kind(saved.notes.get("kind"), path)
+    kind = find_kind(saved.metadata.get("kind"), path)
     check_product(kind, Path(path), "policy", "controller")
     if kind.product == "controller":
         from surefoot.streaming.policy import StreamPolicy

@@ -74,7 +74,7 @@ def test_a_search_that_cannot_be_retraced_keeps_its_evaluations_and_pending_poin
     before, pending = work(optimizer, 20, 5), optimizer.ask(4)
     optimizer.save("saved")
     saved = read_checkpoint(Path("saved"))
-    write_checkpoint(Path("saved"), saved._replace(notes=saved.notes | {"seed": 99}))
+    write_checkpoint(Path("saved"), saved._replace(metadata=saved.metadata | {"seed": 99}))
     for _ in range(2):
         loaded = surefoot.Optimizer.load("saved")
         np.testing.assert_array_equal(loaded.result().x_iters, before.x_iters)

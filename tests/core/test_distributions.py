@@ -3,7 +3,7 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete, Tuple
 from scipy import special, stats
 
-from surefoot.core.distributions import EXCLUDED, Categorical, Gaussian, Joint
+from surefoot.core.distributions import MASKED_LOGIT, Categorical, Gaussian, Joint
 from surefoot.envs.actions import ActionLayout
 
 MEAN, LOG_STD, LOGITS = np.array([0.5, -2.0]), np.array([0.3, -1.0]), np.array([1.0, -1.0, 0.2])
@@ -38,5 +38,5 @@ def test_samples_follow_the_distribution_and_no_noise_gives_the_mode():
 
 def test_an_excluded_option_has_no_entropy():
     np.testing.assert_allclose(
-        Categorical(jnp.array([[0.0, EXCLUDED, 0.0]])).entropy(), np.log(2), rtol=1e-6
+        Categorical(jnp.array([[0.0, MASKED_LOGIT, 0.0]])).entropy(), np.log(2), rtol=1e-6
     )

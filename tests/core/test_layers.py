@@ -17,5 +17,7 @@ def test_the_hand_written_gradient_matches_finite_differences_to_second_order():
     rng = np.random.default_rng(0)
     layer, x = Dense(rng.normal(size=(3, 4)), rng.normal(size=3)), rng.normal(size=(4, 20))
     with jax.enable_x64(True):
-        np.testing.assert_allclose(layer.on_columns(x).T, layer(x.T))
-        check_grads(lambda layer, x: jax.numpy.tanh(layer.on_columns(x)), (layer, x), 2, ["rev"])
+        np.testing.assert_allclose(layer.apply_transposed(x).T, layer(x.T))
+        check_grads(
+            lambda layer, x: jax.numpy.tanh(layer.apply_transposed(x)), (layer, x), 2, ["rev"]
+        )

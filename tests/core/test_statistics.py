@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from surefoot.core.schedules import fade
-from surefoot.core.statistics import Moments, explained_variance, standardize
+from surefoot.core.schedules import schedule_fraction
+from surefoot.core.statistics import RunningMeanStd, explained_variance, standardize
 
 
 def test_moments_merged_in_parts_are_those_of_the_valid_whole():
@@ -10,15 +10,15 @@ def test_moments_merged_in_parts_are_those_of_the_valid_whole():
     samples = rng.normal([1000, -2], [0.5, 30], (5, 40, 3, 2)).astype(np.float32)
     valid = rng.random((5, 40, 3)) < 0.7
     valid[2] = False
-    moments = Moments.empty(2)
+    moments = RunningMeanStd.empty(2)
     for part, keep in zip(samples, valid, strict=True):
-        moments = moments.merge(part, keep)
+        moments = moments.update(part, keep)
     np.testing.assert_allclose(moments.mean, samples[valid].mean(0, float), rtol=1e-5)
     np.testing.assert_allclose(moments.variance, samples[valid].var(0, float), rtol=1e-3)
 
 
 def test_normalising_centres_and_clips_but_scaling_does_not_centre():
-    moments = Moments(np.float32(9), np.float32(3), np.float32(4))
+    moments = RunningMeanStd(np.float32(9), np.float32(3), np.float32(4))
     np.testing.assert_allclose(moments.normalize(np.array([5, 1e6, -1e6])), [1, 10, -10])
     np.testing.assert_allclose(moments.scale(np.array([5, 1e6])), [2.5, 10])
 
@@ -38,7 +38,7 @@ def test_explained_variance():
 
 
 def test_schedules():
-    assert [fade(name, 1 / 3) for name in ("constant", "linear", "cosine")] == pytest.approx(
-        [1, 2 / 3, 0.75]
-    )
-    assert (fade("linear", -0.1), fade("linear", 1.1)) == (1, 0)
+    assert [
+        schedule_fraction(name, 1 / 3) for name in ("constant", "linear", "cosine")
+    ] == pytest.approx([1, 2 / 3, 0.75])
+    assert (schedule_fraction("linear", -0.1), schedule_fraction("linear", 1.1)) == (1, 0)

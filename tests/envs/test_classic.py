@@ -5,7 +5,7 @@ from gymnasium.utils.env_checker import check_env
 from scipy import stats
 
 from surefoot.envs.as_gymnasium import AsGymnasium
-from surefoot.envs.registry import find_twin
+from surefoot.envs.registry import find_jax_port
 
 IDS = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 VARIANTS = [
@@ -26,7 +26,7 @@ def pumping(env_id, state, space):
 @pytest.mark.parametrize(("env_id", "kwargs"), [(env_id, {}) for env_id in IDS] + VARIANTS)
 def test_a_twin_follows_its_original_step_by_step(env_id, kwargs):
     original = gymnasium.make(env_id, **kwargs)
-    twin = AsGymnasium(find_twin(gymnasium.spec(env_id), kwargs))
+    twin = AsGymnasium(find_jax_port(gymnasium.spec(env_id), kwargs))
     assert (twin.observation_space, twin.action_space) == (
         original.observation_space,
         original.action_space,
@@ -67,9 +67,12 @@ def test_our_ids_pass_gymnasiums_checker(env_id):
     env = gymnasium.make(env_id)
     check_env(env.unwrapped, skip_render_check=True)
     if "compiled" in env.spec.kwargs:
-        assert find_twin(env.spec, {}).max_episode_steps == env.spec.max_episode_steps
+        assert find_jax_port(env.spec, {}).max_episode_steps == env.spec.max_episode_steps
 
 
 def test_there_is_no_twin_for_arguments_that_it_cannot_honour():
-    assert find_twin(gymnasium.spec("CartPole-v1"), {"render_mode": "rgb_array"}) is None
-    assert find_twin(gymnasium.spec("CartPole-v1"), {"max_episode_steps": 9}).max_episode_steps == 9
+    assert find_jax_port(gymnasium.spec("CartPole-v1"), {"render_mode": "rgb_array"}) is None
+    assert (
+        find_jax_port(gymnasium.spec("CartPole-v1"), {"max_episode_steps": 9}).max_episode_steps
+        == 9
+    )

@@ -31,7 +31,7 @@ def test_a_masked_action_is_never_chosen(source, how):
 
     env = SyncVectorEnv([make] * 4, autoreset_mode=how) if isinstance(how, AutoresetMode) else make
     policy = train(env, 256, workers=2 * (how == "workers"), eval_episodes=4)
-    assert policy.agent.blueprint.masked
+    assert policy.agent.spec.masked
     assert (
         len(surefoot.evaluate(policy, env, 4, deterministic=False, baseline=True).random.returns)
         == 4

@@ -70,7 +70,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     def missing(_):
         raise gymnasium.error.DependencyNotInstalled("MuJoCo is not installed")
 
-    monkeypatch.setattr("surefoot.envs.recipe.load_env_creator", missing)
+    monkeypatch.setattr("surefoot.envs.factory.load_env_creator", missing)
     with pytest.raises(surefoot.SurefootError, match=r'pip install "surefoot\[mujoco\]"'):
         train("Hopper-v5")
 

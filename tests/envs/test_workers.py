@@ -59,7 +59,7 @@ def test_a_fault_is_reported_and_the_last_update_is_kept(fault, message):
         train(FAULTY, 256, out="run", env_kwargs={"fault": fault}, workers=2, step_timeout=0.5)
     assert "Worker 0" in str(caught.value)
     assert [row["step"] for row in rows("run")] == [64]
-    assert surefoot.load("run").agent.moments.seen == 64
+    assert surefoot.load("run").agent.moments.count == 64
 
 
 @pytest.mark.parametrize("fault", ["raise", "die", "hang"])
@@ -71,7 +71,7 @@ def test_a_restart_drops_only_the_lost_step(fault):
 
 
 def test_restarts_run_out():
-    with pytest.raises(WorkerError, match="worker_restarts=1 are used up"):
+    with pytest.raises(WorkerError, match="All 1 worker restarts are used up"):
         train(FAULTY, env_kwargs={"fault": "die", "at": 2}, workers=1, worker_restarts=1)
 
 

@@ -1,5 +1,6 @@
 """Runs on a two-node cluster. `test_ray.py` starts each in a process of its own."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -12,7 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import surefoot
-from surefoot.envs.families import Family
+from surefoot.base.errors import WorkerLostError
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.trainer import MetaTrainer
 
 from cluster import LoopbackCluster
@@ -32,39 +34,41 @@ def losses(cluster):
     """A worker is killed between two epochs, and then a whole node."""
     notices, config = [], small(**SETTINGS, workers=2)
     with MetaTrainer(
-        Family.of(LINE), config, 0, ray=cluster.address, notify=notices.append
+        TaskDistribution.of(LINE), config, 0, ray=cluster.address, notify=notices.append
     ) as trainer:
-        crew, state = trainer.crew, trainer.init()
+        scheduler, state = trainer.scheduler, trainer.init()
 
         def until_both_work(state):
-            import ray
-
             for _ in range(5):  # A new worker may be placed on a node that is just going.
-                ray.wait([hand._pending for hand in crew.hands], num_returns=2, timeout=60)
+                for worker in scheduler.pool.workers:
+                    with contextlib.suppress(WorkerLostError):
+                        worker.ready(60)
                 state, _ = trainer.iterate(state, 0)
-                if len(crew._working) == 2:
+                if len(scheduler.pool.ready_workers()) == 2:
                     return state
             raise AssertionError(notices)
 
         def after_the_next_gradient(strike):
             def once(*arguments):
-                del crew.gradient
-                found = crew.gradient(*arguments)
+                del scheduler.gradient
+                found = scheduler.gradient(*arguments)
                 strike()
                 return found
 
-            crew.gradient = once
+            scheduler.gradient = once
 
         state = until_both_work(state)
-        moved = sum(hand.bytes_moved for hand in crew.hands)
+        moved = sum(worker.bytes_moved for worker in scheduler.pool.workers)
         state = until_both_work(state)
         weights = 8 * len(state.start.weights)
-        assert sum(hand.bytes_moved for hand in crew.hands) - moved < 2 * 3 * (4 * weights + 2500)
+        assert sum(worker.bytes_moved for worker in scheduler.pool.workers) - moved < 2 * 3 * (
+            4 * weights + 2500
+        )
         assert_as_local(trainer.policy(state), state.iteration)
 
         import ray
 
-        pid = ray.get(crew.hands[0]._actor.__ray_call__.remote(lambda _: os.getpid()))
+        pid = ray.get(scheduler.pool.workers[0]._actor.__ray_call__.remote(lambda _: os.getpid()))
         after_the_next_gradient(lambda: os.kill(pid, signal.SIGKILL))
         state = until_both_work(trainer.iterate(state, 0)[0])
         assert len(notices) == 1, notices

@@ -54,7 +54,7 @@ def test_adapting_gains_keeps_the_gain_and_leaves_the_original_alone(gambler, en
     assert result.improved
     assert result.policy.predict([0.0])[0] == 2
     assert same(gambler.to_checkpoint().arrays, before.arrays)
-    assert gambler.to_checkpoint().notes == before.notes
+    assert gambler.to_checkpoint().metadata == before.metadata
     assert same(result.policy.agent.moments, gambler.agent.moments)
 
 

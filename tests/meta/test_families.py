@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Discrete
 
 import surefoot
 from surefoot.core.compiler import Compiler
-from surefoot.envs.families import Family
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.episodes import Stage
 from surefoot.meta.presets import PRESETS
 
@@ -21,7 +21,7 @@ def walker():
 
 def play(agent, env, task, episodes=4, vary=None, **settings):
     stage = Stage.for_policy(
-        Family.of(env, vary=vary), small(**settings), agent.blueprint, Compiler()
+        TaskDistribution.of(env, vary=vary), small(**settings), agent.spec, Compiler()
     )
     return stage.play(agent, task, episodes, np.random.default_rng(0))
 
@@ -96,7 +96,7 @@ def test_ranges_reach_keyword_arguments_and_attributes(walker, env):
 
 
 def test_pendulums_gravity_varies_in_compiled_code_as_in_the_original():
-    family = Family.of("Pendulum-v1", vary={"g": (5, 15)})
+    family = TaskDistribution.of("Pendulum-v1", vary={"g": (5, 15)})
     agent = meta_train("Pendulum-v1", 1, vary=family.vary, horizon=4).agent
     for backend in ("compiled", "gymnasium"):
         batch = play(agent, "Pendulum-v1", {"g": 6.0}, vary=family.vary, backend=backend, horizon=4)
@@ -114,12 +114,12 @@ def test_the_previous_step_shows_the_action_and_the_reward(family):
     assert not batch.observation[0].any()
     np.testing.assert_allclose(batch.observation[1, :, size:-1], batch.action[0].clip(-1, 1))
     np.testing.assert_allclose(batch.observation[1, :, -1], batch.reward[0])
-    env = Family.spelled_out(family)
+    env = TaskDistribution.resolve_id(family)
     assert surefoot.evaluate(policy, env, 1).mean_return < 0
 
 
 def test_tasks_follow_the_seed_and_leave_the_global_generators_alone():
-    tasks = Family.of(Bandit).open("auto")
+    tasks = TaskDistribution.of(Bandit).open("auto")
     before = np.random.get_state()[1].copy(), random.getstate()
     drawn = [tasks.sample(3, np.random.default_rng(seed)) for seed in (0, 0, 1, 2, 3)]
     assert drawn[0] == drawn[1]

@@ -10,7 +10,7 @@ import surefoot
 from surefoot.meta.objective import Decisions, Figures, Lesson, Objective, Weighting
 from surefoot.meta.weights import Scales, Start
 from surefoot.ppo.agent import create_agent
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.loss import Targets
 
 from families import Headed
@@ -32,11 +32,9 @@ class Case:
         self.rng = rng = np.random.default_rng(0)
         self.actions = actions or Box(-1, 1, (2,))
         shape = surefoot.PPOConfig(hidden_sizes=(4,), normalize_observations=False)
-        blueprint = Blueprint.of(
-            Box(-9, 9, (3,)), self.actions, shape, custom_network=bool(network)
-        )
+        spec = AgentSpec.of(Box(-9, 9, (3,)), self.actions, shape, custom_network=bool(network))
         with jax.enable_x64(False):
-            agent = create_agent(blueprint, rng, network=network)
+            agent = create_agent(spec, rng, network=network)
         self.objective = Objective(agent, config)
         self.step, self.scores = jax.jit(self.objective.step), jax.jit(self.objective.scores)
         weights = self.objective.flattener.flatten(agent).astype(float)

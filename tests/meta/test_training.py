@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import surefoot
-from surefoot.envs.families import Family
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.objective import Weighting
 from surefoot.meta.trainer import MetaTrainer
 
@@ -58,15 +58,15 @@ def test_every_step_is_counted_and_every_return_is_filed_under_its_own_number():
 
 
 def test_tasks_weigh_equally_and_share_no_statistics():
-    with MetaTrainer(Family.of(Line), small(), 0) as trainer:
-        start, crew = trainer.init().start, trainer.crew
+    with MetaTrainer(TaskDistribution.of(Line), small(), 0) as trainer:
+        start, scheduler = trainer.init().start, trainer.scheduler
         near, far = (
             a._replace(task=t) for a, t in zip(trainer._assign("x", 0, 2), (0.1, 900), strict=True)
         )
 
         def gradient(*tasks):
-            crew.play(start, tasks, keep=True)
-            return crew.gradient(start, Weighting(np.float32(0), np.float32(0)))
+            scheduler.play(start, tasks, keep=True)
+            return scheduler.gradient(start, Weighting(np.float32(0), np.float32(0)))
 
         np.testing.assert_allclose(gradient(near, far), (gradient(near) + gradient(far)) / 2)
         np.testing.assert_allclose(gradient(far, near), gradient(near, far))
@@ -146,13 +146,13 @@ def test_threads_give_the_result_of_one_worker():
 @pytest.mark.slow
 def test_a_killed_process_is_replaced_and_changes_nothing():
     kwargs, notices = {"fuse": str(Path("fuse").resolve()), "trainer": os.getpid()}, []
-    family = Family.of(f"{HERE}:Doomed", kwargs)
+    family = TaskDistribution.of(f"{HERE}:Doomed", kwargs)
     Path("fuse").touch()
     with MetaTrainer(family, small(workers=2), 0, notify=notices.append) as trainer:
         state = trainer.init()
-        while len(trainer.crew._working) < 2 or not notices:
+        while len(trainer.scheduler.pool.ready_workers()) < 2 or not notices:
             state, _ = trainer.iterate(state, 0)
-            trainer.crew.hands[1]._worker.has_answered(5)
-    assert "Its tasks are redone" in notices[0]
+            trainer.scheduler.pool.workers[1].ready(5)
+    assert "Restarting it" in notices[0]
     alone = meta_train(Line, state.iteration)
     np.testing.assert_allclose(flat(trainer.policy(state)), flat(alone), rtol=1e-5, atol=1e-7)

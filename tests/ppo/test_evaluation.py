@@ -7,7 +7,7 @@ from PIL import Image
 from scipy import stats
 
 import surefoot
-from surefoot.envs.recipe import Recipe
+from surefoot.envs.factory import EnvFactory
 from surefoot.ppo.video import save_video
 
 from helpers import rows, same, train
@@ -95,12 +95,12 @@ def test_there_is_no_best_policy_without_evaluation():
 
 
 def test_a_video_shows_the_episode(tmp_path):
-    save_video(train("CartPole-v1"), Recipe.of("CartPole-v1"), tmp_path / "a.gif", seed=0)
+    save_video(train("CartPole-v1"), EnvFactory.of("CartPole-v1"), tmp_path / "a.gif", seed=0)
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.n_frames > 2
         assert gif.size == (480, 320)
     with pytest.raises(ValueError, match="cannot be filmed"):
-        save_video(train(Counter), Recipe.of(Counter), tmp_path / "b.gif", seed=0)
+        save_video(train(Counter), EnvFactory.of(Counter), tmp_path / "b.gif", seed=0)
 
 
 def test_other_bounds_do_not_change_the_action_that_is_played():

@@ -8,8 +8,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import surefoot
-from surefoot.core.descent import shuffle
 from surefoot.core.layers import LSTM
+from surefoot.core.sgd import minibatch_indices
 
 from helpers import small, train
 from tasks import Aim, Recall
@@ -84,7 +84,7 @@ def test_a_time_limit_bootstraps_with_the_memory_that_led_there():
 
 
 def test_minibatches_are_whole_sequences_of_one_environment():
-    order = shuffle(np.random.default_rng(0), (16, 4), size=32, epochs=1, length=8)
+    order = minibatch_indices(np.random.default_rng(0), (16, 4), size=32, epochs=1, length=8)
     assert order.shape == (2, 8, 4)
     assert (np.diff(order, axis=1) == 4).all()
     assert sorted(order.ravel()) == list(range(64))

@@ -7,8 +7,8 @@ import pytest
 from scipy import stats
 
 import surefoot
-from surefoot.ppo.actor import make_actor, values
 from surefoot.ppo.agent import act
+from surefoot.ppo.numpy_inference import make_actor, values
 
 from helpers import same, train
 from tasks import Aim, Match
@@ -73,9 +73,9 @@ def test_acting_in_numpy_equals_the_compiled_agent(settings):
     agent = train("Pendulum-v1", 64, backend="gymnasium", learning_rate=0.01, **settings).agent
     rng = np.random.default_rng(0)
     observation = 3 * rng.standard_normal((9, 3), np.float32)
-    memory = agent.blank_memory(9)
+    memory = agent.initial_carry(9)
     memory = None if memory is None else rng.standard_normal(memory.shape, np.float32)
-    arguments = observation, None, memory, agent.blueprint.actions.draw_noise(rng, (9,))
+    arguments = observation, None, memory, agent.spec.actions.draw_noise(rng, (9,))
     for ours, theirs in zip(make_actor(agent)(*arguments), act(agent, *arguments), strict=True):
         assert ours is theirs is None or np.allclose(ours, theirs, atol=1e-5)
     np.testing.assert_allclose(

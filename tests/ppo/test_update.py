@@ -9,7 +9,7 @@ from scipy import stats
 
 import surefoot
 from surefoot.base.errors import NonFiniteError
-from surefoot.core.descent import shuffle
+from surefoot.core.sgd import minibatch_indices
 
 from helpers import rows, same, small, train
 from tasks import Aim, Counter
@@ -111,7 +111,7 @@ def test_the_update_sees_the_policy_that_acted_while_statistics_move(backend):
             means = ppo.policy(state).predict(flat(batch.observation))[0]
             np.testing.assert_allclose(2 * flat(batch.action).clip(-1, 1), means, atol=1e-4)
             state, _ = ppo.update(state, batch)
-    assert state.learner.agent.moments.seen == 192
+    assert state.learner.agent.moments.count == 192
 
 
 def test_the_first_minibatch_has_a_ratio_of_one():
@@ -220,7 +220,7 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
 
 
 def test_each_epoch_uses_every_sample_once():
-    epochs = shuffle(np.random.default_rng(0), (16, 4), size=32, epochs=2).reshape(2, 64)
+    epochs = minibatch_indices(np.random.default_rng(0), (16, 4), size=32, epochs=2).reshape(2, 64)
     np.testing.assert_array_equal(np.sort(epochs), [range(64)] * 2)
     assert (epochs[0] != epochs[1]).any()
 

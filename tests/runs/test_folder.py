@@ -54,7 +54,7 @@ def test_a_run_has_one_writer_but_can_be_read_meanwhile():
     def intrude(metrics, _):
         with pytest.raises(ValueError, match="Another process is writing"):
             surefoot.resume("run")
-        return surefoot.load("run").agent.moments.seen == metrics["step"]
+        return surefoot.load("run").agent.moments.count == metrics["step"]
 
     train(Counter, out="run", checkpoint_seconds=0, callback=intrude)
     assert len(rows("run")) == 1

@@ -72,7 +72,7 @@ def test_a_signal_saves_and_leaves_the_handlers_as_they_were(number, raised):
     with pytest.raises(raised):
         train(Counter, 640, out="run", callback=at_update(3, lambda: os.kill(os.getpid(), number)))
     assert signal.getsignal(number) == handler
-    assert read_checkpoint(Path("run/checkpoint.safetensors")).notes["steps"] == 192
+    assert read_checkpoint(Path("run/checkpoint.safetensors")).metadata["steps"] == 192
     surefoot.resume("run")
     assert [row["step"] for row in rows("run")] == list(range(64, 641, 64))
 
@@ -93,7 +93,7 @@ def test_checkpoint_seconds_sets_how_often_it_saves(seconds, expected):
     saved = []
 
     def look(*_):
-        saved.append(read_checkpoint(Path("run/checkpoint.safetensors")).notes["steps"])
+        saved.append(read_checkpoint(Path("run/checkpoint.safetensors")).metadata["steps"])
 
     train(Counter, out="run", checkpoint_seconds=seconds, callback=look)
     assert saved == expected

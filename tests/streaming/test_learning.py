@@ -108,7 +108,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monk
     assert rows("run") == rows("whole")
     scored = [row for row in rows("run") if "eval_qoe" in row and ("step_kl" in row) == meta]
     assert scored[-1].get("step_kl", 1) > 1e-4
-    best = surefoot.runs.kinds.read_policy(Path("run")).notes["score"]
+    best = surefoot.runs.kinds.read_policy(Path("run")).metadata["score"]
     assert best == pytest.approx(max(row["eval_qoe"] for row in scored))
 
 

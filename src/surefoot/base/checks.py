@@ -1,23 +1,78 @@
-"""Checks on settings. Every error gives the value, the rule and a way out."""
+"""Checks on arguments and settings. Every error gives the value, the rule and a way out."""
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from dataclasses import dataclass
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from surefoot.base.errors import InputError, did_you_mean
 
 
+@dataclass(frozen=True, kw_only=True)
+class Range:
+    """Bounds on a setting, or on each item of a list: `Annotated[float, Range(above=0)]`."""
+
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+    example: float = 1
+    """What an error suggests for a setting whose default is None."""
+
+    def __contains__(self, value: float) -> bool:
+        return (
+            (self.at_least is None or value >= self.at_least)
+            and (self.above is None or value > self.above)
+            and (self.at_most is None or value <= self.at_most)
+            and (self.below is None or value < self.below)
+        )
+
+    def __str__(self) -> str:
+        if self.at_least is not None and self.at_most is not None:
+            return f"from {self.at_least:,} to {self.at_most:,}"
+        bounds = {
+            "at least": self.at_least,
+            "above": self.above,
+            "at most": self.at_most,
+            "below": self.below,
+        }
+        return " and ".join(f"{word} {x:,}" for word, x in bounds.items() if x is not None)
+
+
+Positive = Annotated[float, Range(above=0)]
+NonNegative = Annotated[float, Range(at_least=0)]
+Fraction = Annotated[float, Range(at_least=0, at_most=1)]
+PositiveInt = Annotated[int, Range(at_least=1)]
+NonNegativeInt = Annotated[int, Range(at_least=0)]
+Seconds = Annotated[float, Range(above=0, example=60)]
+
+
+@dataclass(frozen=True, kw_only=True)
 class Config:
-    """The base of the frozen dataclasses that hold settings."""
+    """The base of the dataclasses that hold settings. Each field is checked by its annotation."""
 
     @classmethod
     def names(cls) -> list[str]:
-        return [field.name for field in dataclasses.fields(cast(Any, cls))]
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def __post_init__(self) -> None:
+        convert_fields(self)
+        hints = get_type_hints(type(self), include_extras=True)
+        for field in dataclasses.fields(self):
+            value, allowed = getattr(self, field.name), _find_range(hints[field.name])
+            if allowed is None or value is None:
+                continue
+            fix = allowed.example if field.default is None else field.default
+            if isinstance(value, tuple):
+                holds = all(item in allowed for item in value) and bool(value or not field.default)
+                require(holds, field.name, value, f"hold one or more numbers {allowed}", fix)
+            else:
+                require(value in allowed, field.name, value, f"be {allowed}", fix)
 
 
 def require(holds: bool, name: str, value: object, rule: str, fix: object) -> None:
@@ -27,21 +82,27 @@ def require(holds: bool, name: str, value: object, rule: str, fix: object) -> No
 
 
 def read_number(text: str) -> float:
-    """A number written as 1000000, 1_000_000, 1e6, 1000k or 1M; or a share as 50%."""
+    """A number written as 1000000, 1_000_000, 1e6, 1000k or 1M; or a fraction as 50%."""
     scale = {"k": 1e3, "m": 1e6, "g": 1e9, "%": 0.01}.get(text[-1:].lower())
     return round(float(text[:-1]) * scale, 6) if scale else float(text)
 
 
-def whole_number(name: str, value: Any, *, least: int) -> int:
+def whole_number(name: str, value: object, *, least: int) -> int:
     """`value` as an int, accepting 1e6."""
     number = _convert(value, int)
-    require(number is not _WRONG, name, value, "be a whole number", least)
+    require(number is not _INVALID, name, value, "be a whole number", least)
     require(number >= least, name, value, f"be at least {least}", least)
     return int(number)
 
 
-def check_total(name: str, total: int, done: int) -> None:
-    """Of a run that is resumed."""
+def finite_number(name: str, value: object) -> float:
+    number = _convert(value, float)
+    require(number is not _INVALID, name, value, "be a finite number", 1.0)
+    return float(number)
+
+
+def check_total(name: str, total: float, done: float) -> None:
+    """Refuse a new length for a resumed run that has already passed it."""
     if total < done:
         raise InputError(
             f"{name}={total} is the new total, and must be at least the {done} already taken. "
@@ -57,58 +118,41 @@ def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> No
             raise InputError(f"{where} has no setting {name!r}.{hint}")
 
 
-Range = tuple[str, Callable[[float], bool], str, float]
-"""Names, their rule as a test and in words, and a fix for those whose default is None."""
-
-
-def check_ranges(config: Any, ranges: Iterable[Range]) -> None:
-    for names, holds, rule, fallback in ranges:
-        for name in names.split():
-            value, default = getattr(config, name), getattr(type(config), name)
-            fix = fallback if default is None else default
-            require(value is None or holds(value), name, value, rule, fix)
-
-
-def check_widths(config: Any, name: str, most: int) -> None:
-    """Of a network's hidden layers."""
-    widths, rule = getattr(config, name), f"hold one or more widths from 1 to {most:,}"
-    holds = bool(widths) and 1 <= min(widths) <= max(widths) <= most
-    require(holds, name, widths, rule, getattr(type(config), name) or (64, 64))
-
-
-def finite_number(name: str, value: Any) -> float:
-    number = _convert(value, float)
-    require(number is not _WRONG, name, value, "be a finite number", 1.0)
-    return float(number)
-
-
-def convert_fields(config: Any) -> None:
-    """Give each field of a frozen dataclass its declared type; 1e5 will do for an int."""
+def convert_fields(config: Config) -> None:
+    """Give each field its declared type; 1e5 will do for an int."""
     hints = get_type_hints(type(config))
     for field in dataclasses.fields(config):
         value, hint = getattr(config, field.name), hints[field.name]
         converted = _convert(value, hint)
-        require(converted is not _WRONG, field.name, value, f"be {_describe(hint)}", field.default)
+        rule = f"be {_describe(hint)}"
+        require(converted is not _INVALID, field.name, value, rule, field.default)
         object.__setattr__(config, field.name, converted)
 
 
-_WRONG: Any = object()
+_INVALID = object()
 
 
-def _convert(value: Any, hint: Any) -> Any:
+def _find_range(hint: object) -> Range | None:
+    if isinstance(hint, Range):
+        return hint
+    return next(filter(None, map(_find_range, get_args(hint))), None)
+
+
+def _convert(value: object, hint: Any) -> Any:
+    """`value` as the type `hint`, or `_INVALID`."""
     origin, arguments = get_origin(hint), get_args(hint)
     if origin in (Union, UnionType):
         # TOML has no null, so "none" stands for it.
         absent = value is None or (isinstance(value, str) and value.lower() == "none")
         return None if absent else _convert(value, arguments[0])
     if origin is Literal:
-        return value.lower() if isinstance(value, str) and value.lower() in arguments else _WRONG
+        return value.lower() if isinstance(value, str) and value.lower() in arguments else _INVALID
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
         converted = tuple(_convert(item, arguments[0]) for item in items)
-        return _WRONG if any(item is _WRONG for item in converted) else converted
+        return _INVALID if any(item is _INVALID for item in converted) else converted
     if isinstance(value, bool | np.bool_):
-        return bool(value) if hint is bool else _WRONG
+        return bool(value) if hint is bool else _INVALID
     if hint in (int, float):
         if isinstance(value, str):  # Quoted in a file, or 3e-4 as YAML reads it.
             with contextlib.suppress(ValueError):
@@ -118,8 +162,8 @@ def _convert(value: Any, hint: Any) -> Any:
             and abs(cast(float, value)) < 1e300
             and (hint is float or value % 1 == 0)
         )
-        return hint(value) if fits else _WRONG
-    return value if isinstance(value, hint) else _WRONG
+        return hint(value) if fits else _INVALID
+    return value if isinstance(value, hint) else _INVALID
 
 
 def _describe(hint: Any) -> str:

@@ -10,14 +10,19 @@ from typing import Any
 
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
+from surefoot.base.paths import user_path, wrap_read_error
 from surefoot.base.text import decode
 
 MAX_BYTES = 1 << 20
+# Settings pasted from a web page have no-break spaces, which TOML takes only in text and comments.
+_SPACING = re.compile(
+    r'''#[^\n]*|"""(?:\\.|[^\\])*?"""|'{3}.*?'{3}|"(?:\\.|[^"\\\n])*"|'[^'\n]*'|(\xa0)''', re.DOTALL
+)
 
 
 def read_config_file(path: Path, known: Iterable[str]) -> dict[str, Any]:
     """Read a TOML file whose keys are among `known`, in any letter case, with `-` or `_`."""
-    text = _read_text(path)
+    text = _SPACING.sub(_plain_spacing, re.sub(r"\r+\n?", "\n", _read_text(path)))
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -59,14 +64,17 @@ def parse_value(text: str) -> Any:
 
 
 def _read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    with wrap_read_error(path), user_path(path).open("rb") as file:
+        data = file.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"{path} is over 1 MiB, the limit for a config file. Is it the right one?")
-    return decode(data)
+    if (text := decode(data)) is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return text
+
+
+def _plain_spacing(found: re.Match[str]) -> str:
+    return " " if found[1] else found[0]
 
 
 def _quote_line(text: str, message: str) -> str:

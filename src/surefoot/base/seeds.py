@@ -9,11 +9,11 @@ import zlib
 import numpy as np
 
 
-def stream(seed: int, purpose: str, *counters: int) -> np.random.Generator:
+def rng_for(seed: int, purpose: str, *counters: int) -> np.random.Generator:
     key = (zlib.crc32(purpose.encode()), *counters)
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=key))
 
 
 def derive_seed(seed: int, purpose: str, *counters: int) -> int:
     """A seed for other people's code; 31 bits, as many simulators take a C int."""
-    return int(stream(seed, purpose, *counters).integers(2**31))
+    return int(rng_for(seed, purpose, *counters).integers(2**31))

@@ -1,26 +1,29 @@
-"""Text as people save it, and numbers for them to read."""
+"""Text from users' files, and numbers and tables for them to read."""
 
-import codecs
-import re
 from collections.abc import Sequence
 
+from charset_normalizer import from_bytes
 
-def decode(data: bytes) -> str:
-    """From UTF-8, UTF-16 or what older Windows editors save, with plain line ends and spaces."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("utf-16" if wide else "cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 
 
-def number(value: float) -> str:
+def decode(data: bytes) -> str | None:
+    """The text in UTF-8, UTF-16 or Windows-1252; None if the bytes are in none of those."""
+    match = from_bytes(data, cp_isolation=ENCODINGS, threshold=1.0).best()
+    return None if match is None else str(match)
+
+
+def format_number(value: float) -> str:
     """Four significant digits, or every digit before the point."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
-def table(rows: Sequence[Sequence[str]]) -> str:
+def format_count(count: int, noun: str) -> str:
+    """Such as "1 task" or "2,000 tasks"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def format_table(rows: Sequence[Sequence[str]]) -> str:
     """Columns lined up: the first to the left, the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join(

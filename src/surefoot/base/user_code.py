@@ -4,13 +4,17 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from surefoot.base.errors import InputError, did_you_mean
+from surefoot.base.paths import user_path, wrap_read_error
 
 UNNAMED = "(no importable name)"
+_IMPORT_LOCK = threading.RLock()
+"""Or another thread would find a module half imported."""
 
 
 def is_code_name(text: str) -> bool:
@@ -42,7 +46,7 @@ def importable_name(thing: Any) -> str | None:
     if isinstance(thing, str):
         source, _, attribute = thing.rpartition(":")
         is_file = source.endswith(".py")
-        return f"{Path(source).expanduser().resolve()}:{attribute}" if is_file else thing
+        return f"{user_path(source).resolve()}:{attribute}" if is_file else thing
     module, attribute = getattr(thing, "__module__", None), getattr(thing, "__qualname__", "")
     # Importing a script again would run it again.
     if module in (None, "__main__") or not is_code_name(f"{module}:{attribute}"):
@@ -71,7 +75,8 @@ def recorded(name: str | None, given: Any, argument: str) -> Any:
 def import_source(source: str) -> ModuleType:
     """Import a module by its dotted name or by the path of its file."""
     if source.endswith(".py"):
-        return _import_file(Path(source).expanduser().resolve())
+        with _IMPORT_LOCK:
+            return _import_file(user_path(source).resolve())
     if not all(part.isidentifier() for part in source.split(".")):
         raise InputError(f"{source!r} is neither a module's name nor a file that ends in .py.")
     try:
@@ -85,20 +90,24 @@ def import_source(source: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    if not path.is_file():
-        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*.py")))
-        raise InputError(f"There is no file {path}.{near}")
     # The digest keeps two files of one name apart, and the file from shadowing a real module.
     name = f"surefoot_user_{hashlib.sha256(bytes(path)).hexdigest()[:12]}"
     if name in sys.modules:
         return sys.modules[name]
+    with wrap_read_error(path):
+        if not path.is_file():
+            near = did_you_mean(path.name, (other.name for other in path.parent.glob("*.py")))
+            raise InputError(f"There is no file {path}.{near}")
+        path.open("rb").close()
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # The file's neighbours come first while it loads, and stay within reach of its functions.
     folder = str(path.parent)
-    sys.path[:] = [folder, *sys.path, *[folder] * (folder not in sys.path)]
+    if folder not in sys.path:
+        sys.path.append(folder)
+    sys.path.insert(0, folder)
     try:
         spec.loader.exec_module(module)
     except BaseException:

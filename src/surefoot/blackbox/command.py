@@ -20,7 +20,7 @@ import numpy as np
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.blackbox.outcomes import Noted
 from surefoot.blackbox.printed import compile_pattern, read_printed
-from surefoot.runs.files import writing
+from surefoot.runs.files import wrap_os_error
 
 FOLDERS = "evaluations"
 MAX_BYTES = 1 << 20
@@ -107,7 +107,7 @@ class Runner:
             return re.sub(_PLACEHOLDER, lambda found: values.get(found[1], found[0]), text)
 
         folder = self._root / f"{next(self._numbers):06d}"
-        with writing(folder):
+        with wrap_os_error(folder):
             folder.mkdir(parents=True)
             for name, (text, encoding) in self._templates.items():
                 (folder / name).write_bytes(filled(text).encode(encoding))
@@ -140,7 +140,7 @@ class Runner:
 
     def _run(self, line: list[str], folder: Path) -> None:
         with (
-            writing(folder),
+            wrap_os_error(folder),
             (folder / "stdout.txt").open("wb") as out,
             (folder / "stderr.txt").open("wb") as errors,
         ):

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.blackbox.merit import Merit
 from surefoot.blackbox.search import Answer, Context, Point, Request, Rest, Search, Shared
 from surefoot.blackbox.space import Space
@@ -64,7 +64,7 @@ class Dispatcher:
         origin = np.zeros(space.dim)
         self.shared = Shared(space, noisy, Point(origin, math.inf), origin)
         self._lanes = [
-            _Lane(search, Context(self.shared, stream(seed[0], "search", seed[1], index)))
+            _Lane(search, Context(self.shared, rng_for(seed[0], "search", seed[1], index)))
             for index, search in enumerate(method)
         ]
         self.asked, self.exhausted = 0, False

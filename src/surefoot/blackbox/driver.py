@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.errors import RunError
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.blackbox import evaluators
 from surefoot.blackbox.command import Command
 from surefoot.blackbox.dispatch import Outcome, Trial
@@ -18,7 +18,6 @@ from surefoot.blackbox.job import Job
 from surefoot.blackbox.ledger import Ledger
 from surefoot.blackbox.outcomes import Objective
 from surefoot.blackbox.results import brief_result
-from surefoot.envs.workers import source_files
 from surefoot.runs.progress import Progress
 
 FIRST_FAILURES = 10
@@ -35,8 +34,8 @@ def open_evaluator(job: Job, objective: Objective, stack: contextlib.ExitStack) 
     width = min(job.width, job.budget)
     evaluate: Any = objective
     if job.executor is None and not isinstance(job.fun, Command):
-        sources = source_files(job.fun, *job.constraints)
-        evaluate = stack.enter_context(evaluators.processes(objective, width, sources))
+        names = [job.fun, *job.constraints]
+        evaluate = stack.enter_context(evaluators.processes(objective, width, names))
     executor = job.executor or stack.enter_context(evaluators.threads(width))
     return lambda *both: evaluators.side_by_side(evaluate, executor, width, *both)
 
@@ -148,4 +147,6 @@ class Driver:
     def _show(self) -> None:
         if self._bar is not None:
             self._show_at = time.monotonic() + 0.1
-            self._bar.advance(self._ledger.nfev, f"best {number(self._ledger.answer()['fun'])}")
+            self._bar.advance(
+                self._ledger.nfev, f"best {format_number(self._ledger.answer()['fun'])}"
+            )

@@ -2,19 +2,18 @@
 
 import contextlib
 import math
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from functools import partial
 from queue import SimpleQueue
-from typing import Any
 
 import numpy as np
 
 from surefoot.base.errors import WorkerError, WorkerLostError
 from surefoot.blackbox.dispatch import Outcome, Trial
 from surefoot.blackbox.outcomes import Objective
-from surefoot.envs.workers import CLOSE_SECONDS, Worker, pickled
+from surefoot.workers.pool import Worker, WorkerPool
+from surefoot.workers.processes import ProcessWorker
+from surefoot.workers.remote import WorkerJob
 
 Supply = Callable[[bool], Trial | None]
 """The next trial, or None if there is none for now. True asks only for the rest of a batch."""
@@ -85,52 +84,36 @@ def threads(count: int) -> Iterator[futures.Executor]:
 
 @contextlib.contextmanager
 def processes(
-    objective: Objective, count: int, sources: list[str]
+    objective: Objective, count: int, names: Iterable[object]
 ) -> Iterator[Callable[[np.ndarray], Outcome]]:
     """A function that `count` threads can call at once, each served by a process."""
-    job = pickled(
-        partial(_Served, objective), "The objective", instead="a ThreadPoolExecutor as workers"
+    job = WorkerJob.of(
+        lambda: objective, names, label="The objective", instead="a ThreadPoolExecutor as workers"
     )
-    workers: list[Worker] = []
     idle: SimpleQueue[Worker] = SimpleQueue()
     closing = False
 
     def evaluate(x: np.ndarray) -> Outcome:
         worker = idle.get()
         try:
-            worker.send(("evaluate", x))
-            return worker.receive()
+            worker.submit("__call__", x)
+            return worker.result()
         except WorkerLostError as error:
             if closing or not objective.forgiving:
                 raise
-            worker.start()
-            worker.receive()
+            pool.restart(worker, error)
             return Outcome(math.inf, note=str(error))
         finally:
             idle.put(worker)
 
-    try:
-        workers += (Worker("A worker", sources, job, math.inf) for _ in range(count))
-        for worker in workers:
-            worker.receive()
-            idle.put(worker)
-        yield evaluate
-    except (KeyboardInterrupt, SystemExit, WorkerError):
-        closing = True
-        raise
-    finally:
-        deadline = time.monotonic() + CLOSE_SECONDS * (not closing)
-        for worker in workers:
-            worker.hang_up()
-        for worker in workers:
-            worker.stop(deadline)
-
-
-class _Served:
-    greeting: Any = None
-
-    def __init__(self, objective: Objective) -> None:
-        self.evaluate = objective
-
-    def close(self) -> None:
-        """There is nothing to release."""
+    with WorkerPool(ProcessWorker("A worker", job) for _ in range(count)) as pool:
+        try:
+            for worker in pool.workers:
+                while not worker.ready(1):
+                    pass
+                idle.put(worker)
+            yield evaluate
+        except (KeyboardInterrupt, SystemExit, WorkerError):
+            closing = True
+            pool.close(seconds=0)
+            raise

@@ -9,13 +9,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from surefoot.base.console import log_message
 from surefoot.blackbox.dispatch import Outcome
 from surefoot.blackbox.journal import Entry
 from surefoot.blackbox.ledger import Ledger
-from surefoot.runs.files import damaged
+from surefoot.runs.files import CorruptFileError
 from surefoot.runs.folder import METRICS
-from surefoot.runs.metrics import MetricsLog, Row, read_rows, whole_lines
-from surefoot.runs.progress import say
+from surefoot.runs.metrics import Metrics, MetricsLog, read_rows, whole_lines
 
 EVALUATIONS = "evaluations.jsonl"
 SYNC_SECONDS = 1.0
@@ -27,7 +27,7 @@ class Logbook:
     def __init__(self, run: Path, ledger: Ledger) -> None:
         self._ledger, rows = ledger, list(read_rows(run / METRICS))
         if (lost := max((row["step"] for row in rows), default=0) - ledger.nfev) > 0:
-            say(
+            log_message(
                 f"warning: {run / EVALUATIONS} has lost {lost:,} rows or more. They are made again."
             )
         self._evaluations = MetricsLog(
@@ -55,7 +55,7 @@ class Logbook:
 
     def _write(self, entry: Entry) -> None:
         ledger, (value, residuals, excess, note) = self._ledger, entry.outcome
-        row: Row = {"step": ledger.nfev, "x": entry.x.tolist()}  # type: ignore[union-attr]
+        row: Metrics = {"step": ledger.nfev, "x": entry.x.tolist()}  # type: ignore[union-attr]
         row["value"] = value if value < math.inf else None
         row |= {} if residuals is None else {"residuals": residuals.tolist()}
         row |= {} if excess is None else {"constraints": (-excess).tolist()}
@@ -71,7 +71,11 @@ class Logbook:
         ledger, dispatcher = self._ledger, self._ledger.dispatcher
         self._noted, self._restarts = ledger.nfev, dispatcher.shared.restarts
         self._due = ledger.nfev + ledger.nfev // 100
-        row: Row = {"step": ledger.nfev, "best": ledger.answer()["fun"], "restarts": self._restarts}
+        row: Metrics = {
+            "step": ledger.nfev,
+            "best": ledger.answer()["fun"],
+            "restarts": self._restarts,
+        }
         row |= {
             "phase": dispatcher.latest.phase,
             "seconds": round(time.monotonic() - self._began, 3),
@@ -95,7 +99,9 @@ def read_log(run: Path, width: int) -> Iterator[Entry]:
             outcome = Outcome(value, residuals, None if slack is None else -slack, row.get("note"))
             x = np.array(row["x"], float).reshape(width)
         except (KeyError, TypeError, ValueError):
-            raise damaged(run / EVALUATIONS, f"row {number} is {json.dumps(row):.200}") from None
+            raise CorruptFileError(
+                run / EVALUATIONS, f"row {number} is {json.dumps(row):.200}"
+            ) from None
         yield Entry(epoch, asked, trial, x, outcome)
 
 

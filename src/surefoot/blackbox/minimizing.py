@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from surefoot.base.checks import check_names, check_total
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.blackbox.command import Command, Runner
 from surefoot.blackbox.driver import Driver, open_evaluator
@@ -23,9 +24,8 @@ from surefoot.blackbox.results import result_of
 from surefoot.blackbox.scenery import read_scenery, save_scenery
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.warm_start import read_warm_start
-from surefoot.runs.folder import RunFolder, check_vacant
+from surefoot.runs.folder import RunFolder, require_empty_dir
 from surefoot.runs.interrupts import Interrupts
-from surefoot.runs.progress import say
 from surefoot.runs.recorder import reporting
 
 if TYPE_CHECKING:
@@ -123,7 +123,7 @@ def start(
     job: Job, out: Path | None, warm_start: Any, callback: Callback | None, shown: bool
 ) -> Finished:
     if out is not None:
-        check_vacant(out)
+        require_empty_dir(out)
     elif job.plot_evaluations:
         raise InputError("plot_evaluations is for the report, which needs out.")
     ledger = Ledger(job.problem, replayable=False)
@@ -167,7 +167,7 @@ def proceed(
         read_scenery(path)  # If it is damaged, say so before the work.
         objective = _open_objective(job, path, stack)
         if progress and not exact:
-            say(
+            log_message(
                 f"The search cannot be retraced here, so it starts from its {ledger.nfev:,} points."
             )
         named = {"objective": job.to_record()["objective"]} if isinstance(fun, str) else {}

@@ -9,15 +9,15 @@ import tyro
 
 from surefoot import api
 from surefoot.base.config_file import parse_value
-from surefoot.base.text import number, table
+from surefoot.base.console import log_message
+from surefoot.base.text import format_number, format_table
 from surefoot.base.user_code import code_name
 from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 from surefoot.cli.origin import Origin
-from surefoot.envs.families import Family
 from surefoot.envs.registry import FAMILIES
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.job import recorded_task
 from surefoot.runs.folder import REPORT, new_folder
-from surefoot.runs.progress import say
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ class Adapt(Command):
     def run(self) -> Output:
         origin, vary = Origin.of(self.path), keywords(self.vary)
         family = origin.family(self.env, keywords(self.env_kwargs))
-        family = Family.of(family.recipe, vary=vary) if vary else family
+        family = TaskDistribution.of(family.env_factory, vary=vary) if vary else family
         network = origin.network(self.network)
         from surefoot.meta.adaptation import Plan, run
 
@@ -71,18 +71,18 @@ class Adapt(Command):
         with new_folder(self.out, f"{family.label}-adapted") as out:
             result = run(policy, family, plan, out, origin=names)
         if caveat := result.caveat():
-            say(f"warning: {caveat}")
+            log_message(f"warning: {caveat}")
 
         means, intervals = result.mean_returns, result.intervals
         data = {"mean_returns": means, "intervals": intervals, "improved": result.improved}
         rows = [
-            [str(k), number(mean), " to ".join(map(number, intervals[k]))]
+            [str(k), format_number(mean), " to ".join(map(format_number, intervals[k]))]
             for k, mean in enumerate(means)
         ]
         count = len(result.tasks)
         lines = [
             f"{family.label}, {count} task{'s' * (count > 1)}, {plan.episodes} episodes an update",
-            table([["updates", "return", "95% interval"], *rows]),
+            format_table([["updates", "return", "95% interval"], *rows]),
             f"Adapted policy{' for the first task' * (count > 1)}: {out}",
             f"Report: {out / REPORT}",
         ]

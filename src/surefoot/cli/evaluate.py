@@ -10,15 +10,15 @@ import tyro
 
 from surefoot import api
 from surefoot.base.checks import whole_number
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.base.text import number, table
+from surefoot.base.text import format_number, format_table
 from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 from surefoot.cli.origin import Origin
-from surefoot.envs.recipe import Recipe
+from surefoot.envs.factory import EnvFactory
 from surefoot.meta.job import recorded_task
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import KIND
-from surefoot.runs.progress import say
 
 if TYPE_CHECKING:
     from surefoot.ppo.evaluation import Evaluation
@@ -57,7 +57,7 @@ class Evaluate(Command):
         origin = Origin.of(self.path)
         record = origin.record or {"kind": None}
         config = PPOConfig(**record["config"]) if record["kind"] == KIND else PPOConfig()
-        recipe, video = self._recipe(origin), self._video_path()
+        env_factory, video = self._recipe(origin), self._video_path()
         whole_number("episodes", self.episodes, least=1)
         network = origin.network(self.network)
         limit = record.get("config", record).get("horizon") or config.eval_max_steps
@@ -67,10 +67,10 @@ class Evaluate(Command):
         from surefoot.ppo.video import save_video
 
         if video:
-            save_video(policy, recipe, video, seed=whole_number("seed", self.seed, least=0))
+            save_video(policy, env_factory, video, seed=whole_number("seed", self.seed, least=0))
         result = evaluate(
             policy,
-            recipe,
+            env_factory,
             self.episodes,
             seed=self.seed,
             deterministic=self.deterministic,
@@ -79,18 +79,18 @@ class Evaluate(Command):
         )
         keys = self.info_keys or config.info_keys
         for warning in caveats(result, keys, "--max-steps"):
-            say(warning)
-        data = _data(result, keys) | {"env": recipe.label, "video": video and str(video)}
+            log_message(warning)
+        data = _data(result, keys) | {"env": env_factory.label, "video": video and str(video)}
         data["random"] = result.random and _data(result.random, keys)
-        lines = [f"{recipe.label}, {self.episodes} episodes", _table(data, keys)]
+        lines = [f"{env_factory.label}, {self.episodes} episodes", _table(data, keys)]
         return Output(data, "\n".join(lines + [f"Video: {video}"] * bool(video)))
 
-    def _recipe(self, origin: Origin) -> Recipe:
+    def _recipe(self, origin: Origin) -> EnvFactory:
         family = origin.family(self.env, keywords(self.env_kwargs))
         if self.env is not None or origin.record is None:
-            return family.recipe
+            return family.env_factory
         if origin.record["kind"] == "meta":
-            say("This is the policy before it adapts. To see it after: surefoot adapt")
+            log_message("This is the policy before it adapts. To see it after: surefoot adapt")
         return family.on_task(None if self.env_kwargs else recorded_task(origin.record))
 
     def _video_path(self) -> Path | None:
@@ -121,15 +121,15 @@ def _table(data: dict[str, Any], keys: Sequence[str]) -> str:
             key: scores["info"].get(key) for key in keys
         }
         return {
-            "return": number(scores["mean_return"]),
-            "95% interval": " to ".join(map(number, scores["interval"])),
-            "length": number(scores["mean_length"]),
-        } | {name: number(value) for name, value in extras.items() if value is not None}
+            "return": format_number(scores["mean_return"]),
+            "95% interval": " to ".join(map(format_number, scores["interval"])),
+            "length": format_number(scores["mean_length"]),
+        } | {name: format_number(value) for name, value in extras.items() if value is not None}
 
     players = {name: cells(s) for name, s in (("policy", data), ("random", data["random"])) if s}
     header = list(players["policy"])
     rows = [[name, *(row.get(column, "") for column in header)] for name, row in players.items()]
-    return table([["", *header], *rows])
+    return format_table([["", *header], *rows])
 
 
 def parse(arguments: Sequence[str]) -> Evaluate:

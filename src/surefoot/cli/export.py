@@ -39,7 +39,7 @@ class Export(Command):
         return running.export_run(self.path, self.file)
 
     def _export_policy(self) -> float:
-        notes = read_policy(self.path, best=self.best).notes
+        notes = read_policy(self.path, best=self.best).metadata
         from surefoot.ppo.exchange.export import CUSTOM_NETWORK, export
 
         if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NoReturn
 
 import surefoot
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, SurefootError, did_you_mean
-from surefoot.runs.progress import say
 
 COMMANDS = {
     "train": "Train a policy with PPO.",
@@ -48,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
         with _stdout_to_stderr() if command.json else contextlib.nullcontext():
             output = command.run()
     except SurefootError as error:
-        say(f"error: {error}")
+        log_message(f"error: {error}")
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
         return 130

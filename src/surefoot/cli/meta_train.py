@@ -11,7 +11,7 @@ import tyro
 from surefoot.base.checks import convert_fields
 from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
 from surefoot.cli.seeds import Training
-from surefoot.envs.families import Family
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.job import MetaJob
 from surefoot.meta.presets import preset_or_defaults
@@ -50,7 +50,7 @@ class MetaTrain(Training):
     def run(self) -> Output:
         kwargs, vary = (self.tables[k] | keywords(getattr(self, k)) for k in ("env_kwargs", "vary"))
         job = MetaJob.of(
-            Family.of(self.family, kwargs, vary),
+            TaskDistribution.of(self.family, kwargs, vary),
             MetaConfig(**dataclasses.asdict(self.meta)),
             self.seed,
             self.iterations,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import recorded
-from surefoot.envs.families import Family
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.job import recorded_family
 from surefoot.ppo.job import KIND, read_job_record
 from surefoot.runs.folder import Record, read_record
@@ -30,10 +30,10 @@ class Origin(NamedTuple):
     def network(self, given: str | None) -> Any:
         return recorded(self.record and self.record["network"], given, "network")  # type: ignore[arg-type]
 
-    def family(self, env: str | None, kwargs: dict[str, Any]) -> Family:
+    def family(self, env: str | None, kwargs: dict[str, Any]) -> TaskDistribution:
         """`env`; or else the run's own environment, with `kwargs` added to its arguments."""
         if env is not None:
-            return Family.of(env, kwargs)
+            return TaskDistribution.of(env, kwargs)
         if self.record is None:
             raise InputError(
                 f"{self.path} is a policy alone, which names no environment. Add --env."

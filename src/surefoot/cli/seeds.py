@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.base.checks import whole_number
+from surefoot.base.console import log_message
 from surefoot.cli.common import Command, Output, Pairs
 from surefoot.cli.summary import one_run, several_runs
 from surefoot.runs.folder import new_folder
 from surefoot.runs.kinds import module
-from surefoot.runs.progress import say
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -46,5 +46,5 @@ class Training(Command):
         try:
             return several_runs(out, [training.proceed(path, **options).summary for path in paths])
         except (KeyboardInterrupt, SystemExit):
-            say(f"For all the seeds: surefoot resume {shlex.quote(str(out))}")
+            log_message(f"For all the seeds: surefoot resume {shlex.quote(str(out))}")
             raise

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot import api
-from surefoot.base.text import number, table
+from surefoot.base.text import format_number, format_table
 from surefoot.cli.common import Output
 from surefoot.pruning.figures import Report
 from surefoot.runs.folder import PRUNED, REPORT
@@ -20,12 +20,12 @@ def one_run(summary: dict[str, Any]) -> Output:
         f"{summary['compile_seconds']:.1f} s compiling{backend}."
     ]
     if returns := summary.get("eval_returns"):
-        each = ", ".join(map(number, returns))
+        each = ", ".join(map(format_number, returns))
         lines.append(f"Return on held-out tasks, before adapting and after each update: {each}")
     elif summary.get("validation_qoe") is not None:
-        lines.append(f"Best validation QoE: {number(summary['validation_qoe'])}")
+        lines.append(f"Best validation QoE: {format_number(summary['validation_qoe'])}")
     elif summary.get("eval_return") is not None:
-        lines.append(f"Evaluation return: {number(summary['eval_return'])}")
+        lines.append(f"Evaluation return: {format_number(summary['eval_return'])}")
     if summary.get("stopped_by") == "max_seconds":
         lines.append(f"Time ran out. To go on: surefoot resume {shlex.quote(path)}")
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
@@ -45,8 +45,10 @@ def several_runs(folder: Path, summaries: list[dict[str, Any]]) -> Output:
         for run in summaries
     ):
         mean, margin = mean_and_margin(scores)
-        each = ", ".join(map(number, scores))
-        lines.append(f"Evaluation return: {number(mean)} ± {number(margin)} (95% interval; {each})")
+        each = ", ".join(map(format_number, scores))
+        lines.append(
+            f"Evaluation return: {format_number(mean)} ± {format_number(margin)} (95% interval; {each})"
+        )
     return Output(data, "\n".join([*lines, f"Runs: {folder}", f"Report: {api.report(folder)}"]))
 
 
@@ -59,7 +61,7 @@ def minimized(summary: dict[str, Any]) -> Output:
     lines = [
         f"{summary['message']} {summary['nfev']:,} evaluations{failed}.",
         "Value: none" if value is None else f"Value: {value:.10g}{error}",
-        table(rows[:20])
+        format_table(rows[:20])
         + f"\nand {len(rows) - 20:,} more; --json lists them all" * (len(rows) > 20),
     ]
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))

@@ -11,7 +11,7 @@ import tyro
 from surefoot.base.checks import convert_fields, whole_number
 from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
 from surefoot.cli.seeds import Training
-from surefoot.envs.recipe import Recipe
+from surefoot.envs.factory import EnvFactory
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.job import Job, evaluation_recipe
 from surefoot.ppo.presets import preset_or_defaults
@@ -52,7 +52,7 @@ class Train(Training):
     def run(self) -> Output:
         kwargs = (self.file_kwargs or {}) | keywords(self.env_kwargs)
         job = Job(
-            env=Recipe.of(self.env, kwargs),
+            env=EnvFactory.of(self.env, kwargs),
             eval_env=evaluation_recipe(
                 self.env, kwargs, self.eval_env, keywords(self.eval_env_kwargs)
             ),

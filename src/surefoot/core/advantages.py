@@ -33,7 +33,7 @@ def generalized_advantage(
 def running_sum(
     carry: Float[Array, "*envs"],
     values: Float[Array, "time *envs"],
-    ended: Bool[Array, "time *envs"],
+    ended: Bool[Array, "time *#envs"],
     *,
     discount: float | Array = 1.0,
 ) -> tuple[Float[Array, "*envs"], Float[Array, "time *envs"]]:

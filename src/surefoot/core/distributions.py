@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
-EXCLUDED = -1e30
+from surefoot.core.arrays import Array
+
+MASKED_LOGIT = -1e30
 """The logit of a choice that cannot be made. It is finite, so that 0 · log 0 stays 0."""
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)

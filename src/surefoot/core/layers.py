@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
+
+from surefoot.core.arrays import Array
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -43,7 +45,7 @@ class Dense(NamedTuple):
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return x @ self.weight.T + self.bias
 
-    def on_columns(self, x: Float[Array, "inputs batch"]) -> Any:
+    def apply_transposed(self, x: Float[Array, "inputs batch"]) -> Any:
         """The faster layout on a CPU, whose vectors then run along the batch."""
         if x.shape[1] <= 16:  # Too short to fill them, as when a few environments act.
             return self(x.T).T
@@ -96,7 +98,7 @@ class LSTM(NamedTuple):
 
         def step(state: tuple[Array, ...], now: tuple[Array, Array]) -> tuple[Any, Array]:
             state = self._cell(state, now[0])
-            return tuple(forget(part, now[1]) for part in state), state[0]
+            return tuple(reset_carry(part, now[1]) for part in state), state[0]
 
         state, outputs = jax.lax.scan(step, state, (drive, ended))
         return outputs, jnp.concatenate(state, axis=-1)
@@ -108,7 +110,7 @@ class LSTM(NamedTuple):
         return jax.nn.sigmoid(o) * jnp.tanh(cell), cell
 
 
-def forget(
+def reset_carry(
     memory: Float[Array, "*envs memory"], ended: Bool[Array, "*envs"]
 ) -> Float[Array, "*envs memory"]:
     return jnp.where(ended[..., None], 0.0, memory)

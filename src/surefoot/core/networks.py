@@ -7,9 +7,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Bool, Float
 
-from surefoot.core.layers import ACTIVATIONS, LSTM, ConvNet, Dense, dense_stack, forget
+from surefoot.core.arrays import Array
+from surefoot.core.layers import ACTIVATIONS, LSTM, ConvNet, Dense, dense_stack, reset_carry
 from surefoot.core.trees import ArraysOnly
 
 Memory = Float[Array, "*envs memory"] | None
@@ -29,7 +30,7 @@ class Inputs(NamedTuple):
 class Trunk:
     """Convolutions for images, then an LSTM if there is memory, then dense layers."""
 
-    eyes: tuple[ConvNet, ...]
+    encoders: tuple[ConvNet, ...]
     lstm: LSTM | None
     layers: tuple[Dense, ...]
     activation: str = field(metadata={"static": True})
@@ -45,22 +46,24 @@ class Trunk:
         activation: str,
         lstm_size: int = 0,
     ) -> Self:
-        eyes = tuple(ConvNet.create(rng, shape) for shape in images)
-        features += sum(eye.output.bias.size for eye in eyes)
+        encoders = tuple(ConvNet.create(rng, shape) for shape in images)
+        features += sum(encoder.output.bias.size for encoder in encoders)
         lstm = LSTM.create(rng, features, lstm_size) if lstm_size else None
-        return cls(eyes, lstm, dense_stack(rng, [lstm_size or features, *hidden_sizes]), activation)
+        return cls(
+            encoders, lstm, dense_stack(rng, [lstm_size or features, *hidden_sizes]), activation
+        )
 
     def __call__(
         self, inputs: Inputs, memory: Memory = None, ended: Ended = None
     ) -> tuple[Float[Array, "width samples"], Memory]:
         """One column of features for each sample, with the batch axes flattened."""
-        seen = [eye(image) for eye, image in zip(self.eyes, inputs.images, strict=True)]
+        seen = [encoder(image) for encoder, image in zip(self.encoders, inputs.images, strict=True)]
         x = jnp.concatenate([inputs.vector, *seen], axis=-1)
         if self.lstm is not None and memory is not None:
             x, memory = self.lstm(x, memory, ended)
         x = x.reshape(-1, x.shape[-1]).T
         for layer in self.layers:
-            x = ACTIVATIONS[self.activation](layer.on_columns(x))
+            x = ACTIVATIONS[self.activation](layer.apply_transposed(x))
         return x, memory
 
 
@@ -95,17 +98,17 @@ class ActorCritic(NamedTuple):
     def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
         assert self.actor.trunk is not None
         if self.critic.trunk is None:
-            acting, memory = self.actor.trunk(inputs, memory, ended)
-            judging = acting
+            actor_features, memory = self.actor.trunk(inputs, memory, ended)
+            critic_features = actor_features
         else:
             first, second = (None, None) if memory is None else jnp.split(memory, 2, axis=-1)
-            acting, first = self.actor.trunk(inputs, first, ended)
-            judging, second = self.critic.trunk(inputs, second, ended)
+            actor_features, first = self.actor.trunk(inputs, first, ended)
+            critic_features, second = self.critic.trunk(inputs, second, ended)
             if first is not None and second is not None:
                 memory = jnp.concatenate([first, second], axis=-1)
         batch = inputs.vector.shape[:-1]
-        outputs = self.actor.output.on_columns(acting).T.reshape(*batch, -1)
-        return outputs, self.critic.output.on_columns(judging).reshape(batch), memory
+        outputs = self.actor.output.apply_transposed(actor_features).T.reshape(*batch, -1)
+        return outputs, self.critic.output.apply_transposed(critic_features).reshape(batch), memory
 
 
 class UserNetwork(ArraysOnly):
@@ -125,7 +128,7 @@ class UserNetwork(ArraysOnly):
 
         def step(memory: Any, now: Any) -> tuple[Any, tuple[Array, Array]]:
             outputs, value, memory = self._batched(now[0], memory)
-            return forget(memory, now[1]), (outputs, value)
+            return reset_carry(memory, now[1]), (outputs, value)
 
         scanned: Any = jax.lax.scan(step, memory, (inputs, ended))
         memory, (outputs, value) = scanned

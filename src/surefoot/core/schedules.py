@@ -3,7 +3,7 @@
 import math
 
 
-def fade(schedule: str, progress: float) -> float:
+def schedule_fraction(schedule: str, progress: float) -> float:
     """The share of a setting that is left when `progress`, from 0 to 1, of the run is done."""
     progress = min(max(progress, 0.0), 1.0)
     shares = {

@@ -11,7 +11,7 @@ Valid = Bool[Array, "*batch"] | None
 """False where a sample is padding; None if there is no padding."""
 
 EPSILON = 1e-8
-LIMIT = 10.0
+NORM_CLIP = 10.0
 """Normalised observations and rewards are clipped to plus or minus this."""
 
 
@@ -44,20 +44,20 @@ def explained_variance(
     return xp.where(total > 0, 1 - left / xp.maximum(total, 1e-20), 0)
 
 
-class Moments(NamedTuple):
+class RunningMeanStd(NamedTuple):
     """The mean and variance of everything seen so far."""
 
-    seen: Float[Array, ""]
+    count: Float[Array, ""]  # type: ignore[assignment]
     mean: Float[Array, "*feature"]
     variance: Float[Array, "*feature"]
 
     @classmethod
     def empty(cls, *shape: int) -> Self:
-        """Moments that change nothing until the first samples replace them."""
+        """Statistics that change nothing until the first samples replace them."""
         zeros = np.zeros(shape, np.float32)
         return cls(np.zeros((), np.float32), zeros, np.ones_like(zeros))
 
-    def merge(self, samples: Float[Array, "..."], valid: Bool[Array, "*batch"]) -> Self:
+    def update(self, samples: Float[Array, "..."], valid: Bool[Array, "*batch"]) -> Self:
         """Take in a batch."""
         xp = namespace(samples, valid, self.mean)
         weights = valid.reshape(-1).astype(samples.dtype)
@@ -67,7 +67,7 @@ class Moments(NamedTuple):
         shift = weights @ offsets
         return self._pooled(count, shift, weights @ (offsets - shift) ** 2)
 
-    def join(self, other: "Moments") -> Self:
+    def merge(self, other: "RunningMeanStd") -> Self:
         """Take in all that `other` has seen."""
         count, mean, variance = (x.astype(self.mean.dtype) for x in other)
         return self._pooled(count, mean - self.mean, variance)
@@ -75,10 +75,10 @@ class Moments(NamedTuple):
     def _pooled(self, count: Array, shift: Array, variance: Array) -> Self:
         """The pairwise formula of Chan, Golub and LeVeque (1979)."""
         xp = namespace(count, shift, self.mean)
-        share = count / xp.maximum(self.seen + count, 1)
+        share = count / xp.maximum(self.count + count, 1)
         variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
         return type(self)(
-            *map(xp.asarray, (self.seen + count, self.mean + share * shift, variance))
+            *map(xp.asarray, (self.count + count, self.mean + share * shift, variance))
         )
 
     @property
@@ -89,5 +89,5 @@ class Moments(NamedTuple):
         return self.scale(values - self.mean)
 
     def scale(self, values: Array) -> Any:
-        """Divide by the spread without centring, which would change what a reward asks for."""
-        return (values / self.std).clip(-LIMIT, LIMIT)
+        """Divide by the standard deviation. Centring would change what a reward asks for."""
+        return (values / self.std).clip(-NORM_CLIP, NORM_CLIP)

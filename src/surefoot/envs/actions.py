@@ -15,7 +15,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
 from surefoot.base.errors import InputError
-from surefoot.envs.spaces import Part, Path, assemble, dotted, options, parts, pick
+from surefoot.envs.spaces import Part, Path, dotted, get_leaf, leaves, options, unflatten
 
 MAX_OUTPUTS = 1_000_000
 _NO_BOUND = 1e9
@@ -51,7 +51,7 @@ class ActionLayout:
 
     def __init__(self, space: Space[Any], *, rescale: bool) -> None:
         self.space = space
-        found = list(parts(space, "action"))
+        found = list(leaves(space, "action"))
         boxes = [(path, part) for path, part in found if isinstance(part, Box)]
         choices = [(path, part) for path, part in found if not isinstance(part, Box)]
         self.continuous = sum(math.prod(part.shape) for _, part in boxes)
@@ -72,21 +72,21 @@ class ActionLayout:
 
     def decode(self, rows: Any, xp: ModuleType = np) -> Any:
         """Valid actions from rows, nested as the space is. `xp` is NumPy or `jax.numpy`."""
-        return assemble(self.space, lambda path: self.slots[path].decode(rows, xp))
+        return unflatten(self.space, lambda path: self.slots[path].decode(rows, xp))
 
     def decode_each(self, rows: np.ndarray) -> list[Any]:
         """One valid action a row, each as `env.step` takes it."""
         if () in self.slots:
             return _split(self.slots[()], rows)
         split = {path: _split(slot, rows) for path, slot in self.slots.items()}
-        return [assemble(self.space, lambda path, i=i: split[path][i]) for i in range(len(rows))]  # type: ignore[misc]
+        return [unflatten(self.space, lambda path, i=i: split[path][i]) for i in range(len(rows))]  # type: ignore[misc]
 
     def encode(self, action: Any, batch: tuple[int, ...]) -> np.ndarray:
         """The rows that give `action`."""
         rows = np.empty((*batch, self.size), np.float32)
         for path, slot in self.slots.items():
             try:
-                values = np.reshape(pick(action, path), (*batch, len(slot.offset)))
+                values = np.reshape(get_leaf(action, path), (*batch, len(slot.offset)))
                 inside = np.all((slot.low <= values) & (values <= slot.high) & (values % 1 == 0))
             except (KeyError, IndexError, TypeError, ValueError):
                 values = None

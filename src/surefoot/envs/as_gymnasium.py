@@ -11,7 +11,7 @@ import numpy as np
 from surefoot.base.user_code import load_object
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.masks import INFO_KEY
-from surefoot.envs.spaces import assemble, parts, pick
+from surefoot.envs.spaces import get_leaf, leaves, unflatten
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
@@ -22,7 +22,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.observation_space = compiled.observation_space
         self.action_space = compiled.action_space
         self.state: Any = None
-        self._parts = dict(parts(self.observation_space, "observation"))
+        self._parts = dict(leaves(self.observation_space, "observation"))
         self._params = jax.device_put(compiled.params)
         if hasattr(compiled, "sample_tasks"):
             self.sample_tasks, self.set_task = self._sample_tasks, self._set_task
@@ -57,10 +57,10 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     def _observation(self, observation: Any) -> Any:
         def convert(path: Any) -> Any:
             part = self._parts[path]
-            array = np.array(pick(observation, path), part.dtype)
+            array = np.array(get_leaf(observation, path), part.dtype)
             return array[()] if isinstance(part, gymnasium.spaces.Discrete) else array
 
-        return assemble(self.observation_space, convert)
+        return unflatten(self.observation_space, convert)
 
 
 def make(compiled: str, **kwargs: Any) -> AsGymnasium:

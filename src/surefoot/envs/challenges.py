@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Discrete
-from jaxtyping import Array
 
+from surefoot.core.arrays import Array
 from surefoot.envs.classic import CartPole, Pendulum, box
 from surefoot.envs.compiled import CompiledEnv, Outcome
 

@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from jaxtyping import Array
 
 from surefoot.base.checks import finite_number
+from surefoot.core.arrays import Array
 from surefoot.envs.compiled import CompiledEnv, Outcome
 
 

@@ -9,7 +9,7 @@ from gymnasium import Env
 
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.spaces import pick
+from surefoot.envs.spaces import get_leaf
 
 INFO_KEY = "action_mask"
 METHOD = "action_masks"
@@ -51,7 +51,9 @@ def pack_mask(
     try:
         if isinstance(mask, Mapping | tuple) and () not in actions.slots:
             slots = actions.slots.items()
-            mask = [pick(mask, path) for path, s in slots if s.columns.start >= actions.continuous]
+            mask = [
+                get_leaf(mask, path) for path, s in slots if s.columns.start >= actions.continuous
+            ]
             flags = xp.concatenate([_flatten(part, batch, xp) for part in mask], axis=-1)
         else:
             flags = _flatten(mask, batch, xp)

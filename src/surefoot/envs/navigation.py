@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from surefoot.base.checks import require
+from surefoot.core.arrays import Array
 from surefoot.envs.classic import box
 from surefoot.envs.compiled import CompiledEnv, Outcome
 

@@ -15,7 +15,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from surefoot.base.errors import InputError
-from surefoot.envs.spaces import Part, Path, dotted, options, parts, pick
+from surefoot.envs.spaces import Part, Path, dotted, get_leaf, leaves, options
 
 MIN_IMAGE_SIDE = 16
 MAX_FEATURES = 1_000_000
@@ -26,7 +26,7 @@ class ObservationLayout:
 
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
-        self.parts = list(parts(space, "observation"))
+        self.parts = list(leaves(space, "observation"))
         self.image_parts = [(path, part) for path, part in self.parts if image_shape(part)]
         self.vector_parts = [(path, part) for path, part in self.parts if not image_shape(part)]
         self.image_shapes = [image_shape(part) for _, part in self.image_parts]
@@ -151,7 +151,7 @@ def image_shape(part: Part) -> tuple[int, ...]:
 
 def _part_of(observation: Any, path: Path) -> Any:
     try:
-        return pick(observation, path)
+        return get_leaf(observation, path)
     except (KeyError, IndexError, TypeError):
         raise InputError(
             f"{dotted('observation', path)} is in the observation space, but not in the "

@@ -50,23 +50,23 @@ _TWINS = {
 }
 
 
+def register_compiled(name: str, compiled: str, limit: int | None = None) -> None:
+    """Register the `CompiledEnv` named `compiled` as surefoot/<name>-v0."""
+    env_id, kwargs = f"surefoot/{name}-v0", {"compiled": compiled}
+    if env_id not in gymnasium.registry:
+        gymnasium.register(env_id, _ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
+
+
 def register_environments() -> None:
     for name, (module, limit) in _OURS.items():
-        if f"surefoot/{name}-v0" not in gymnasium.registry:
-            kwargs = {"compiled": f"surefoot.envs.{module}:{name}"}
-            gymnasium.register(
-                f"surefoot/{name}-v0", _ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs
-            )
-    if "surefoot/Streaming-v0" not in gymnasium.registry:
-        kwargs = {"compiled": "surefoot.streaming.env:Streaming"}
-        gymnasium.register("surefoot/Streaming-v0", _ENTRY_POINT, kwargs=kwargs)
+        register_compiled(name, f"surefoot.envs.{module}:{name}", limit)
     for name in _MUJOCO:
         if f"surefoot/{name}-v0" not in gymnasium.registry:
             entry_point = f"surefoot.envs.locomotion:{name}"
             gymnasium.register(f"surefoot/{name}-v0", entry_point, max_episode_steps=100)
 
 
-def find_twin(spec: EnvSpec, kwargs: dict[str, Any]) -> CompiledEnv | None:
+def find_jax_port(spec: EnvSpec, kwargs: dict[str, Any]) -> CompiledEnv | None:
     """The compiled equal of `gymnasium.make(spec, **kwargs)`, if there is one."""
     kwargs = spec.kwargs | kwargs
     limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps

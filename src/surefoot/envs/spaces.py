@@ -13,12 +13,12 @@ Path = tuple[str | int, ...]
 Part = Box | Discrete | MultiDiscrete | MultiBinary
 
 
-def parts(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path, Part]]:
+def leaves(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path, Part]]:
     """The arrays that make up `space`, in order, each with the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         for key, child in children:
-            yield from parts(child, role, (*path, key))
+            yield from leaves(child, role, (*path, key))
     elif isinstance(space, Part):
         yield path, space
     else:
@@ -33,18 +33,18 @@ def dotted(root: str, path: Path) -> str:
     return ".".join(map(str, (root, *path)))
 
 
-def pick(value: Any, path: Path) -> Any:
+def get_leaf(value: Any, path: Path) -> Any:
     for key in path:
         value = value[key]
     return value
 
 
-def assemble(space: Space[Any], make: Callable[[Path], Any], path: Path = ()) -> Any:
+def unflatten(space: Space[Any], make: Callable[[Path], Any], path: Path = ()) -> Any:
     """A value nested as `space` is, with `make(path)` for each part."""
     if isinstance(space, Dict):
-        return {key: assemble(child, make, (*path, key)) for key, child in space.spaces.items()}
+        return {key: unflatten(child, make, (*path, key)) for key, child in space.spaces.items()}
     if isinstance(space, Tuple):
-        return tuple(assemble(child, make, (*path, key)) for key, child in enumerate(space.spaces))
+        return tuple(unflatten(child, make, (*path, key)) for key, child in enumerate(space.spaces))
     return make(path)
 
 

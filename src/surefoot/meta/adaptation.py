@@ -16,13 +16,13 @@ import numpy as np
 from surefoot.base.arguments import arguments_to_json
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
-from surefoot.base.text import number
+from surefoot.base.seeds import rng_for
+from surefoot.base.text import format_number
 from surefoot.base.user_code import UNNAMED
 from surefoot.core.compiler import Compiler
-from surefoot.envs.families import Family, Task
-from surefoot.envs.recipe import EnvLike
+from surefoot.envs.factory import EnvLike
 from surefoot.envs.registry import FAMILIES
+from surefoot.envs.task_distribution import Task, TaskDistribution
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.episodes import Stage
@@ -30,7 +30,7 @@ from surefoot.meta.paths import Paths
 from surefoot.meta.rule import Rule
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, check_vacant
+from surefoot.runs.folder import Record, RunFolder, require_empty_dir
 from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import recording
@@ -77,7 +77,7 @@ class Adaptation:
     def caveat(self) -> str | None:
         if self.improved or len(self.returns) == 1:
             return None
-        before, after = map(number, np.take(self.mean_returns, [0, -1]))
+        before, after = map(format_number, np.take(self.mean_returns, [0, -1]))
         return (
             f"Adapting brought no clear gain: the return went from {before} to {after}. Try more "
             "episodes or updates, or meta-train on tasks more like this one."
@@ -128,7 +128,7 @@ def adapt(
         out: A new or empty folder for the adapted policy, its metrics and a report.
         progress: Whether to show progress on stderr.
     """
-    family = Family.of(env, env_kwargs, vary)
+    family = TaskDistribution.of(env, env_kwargs, vary)
     built_in = isinstance(env, str) and env in FAMILIES and not env_kwargs
     drawn = 1 if tasks is None and task is None and (built_in or vary) else tasks
     plan = Plan(updates, episodes, seed, task, drawn, horizon, learning_rate, max_kl)
@@ -163,7 +163,7 @@ class Plan:
 
 def run(
     policy: Policy,
-    family: Family,
+    family: TaskDistribution,
     plan: Plan,
     out: Path | None,
     *,
@@ -173,14 +173,14 @@ def run(
     """`origin` has the names of the policy's `source` and `network`, for the record."""
     adapter = Adapter(policy, learning_rate=plan.learning_rate, max_kl=plan.max_kl)
     if out is not None:
-        check_vacant(out)
-    family = family.taking(plan.task)
-    config, blueprint = Rule.of(policy).config, policy.agent.blueprint
+        require_empty_dir(out)
+    family = family.with_task(plan.task)
+    config, spec = Rule.of(policy).config, policy.agent.spec
     config = dataclasses.replace(config, horizon=plan.horizon or config.horizon)
     with contextlib.ExitStack() as stack:
-        stage = Stage.for_policy(family, config, blueprint, Compiler())
+        stage = Stage.for_policy(family, config, spec, Compiler())
         stack.callback(stage.close)
-        rng = stream(plan.seed, "tasks to adapt to")
+        rng = rng_for(plan.seed, "tasks to adapt to")
         tasks = [plan.task] if plan.tasks is None else stage.tasks.sample(plan.tasks, rng)
         stage.has_masks(tasks[0])  # A task that cannot be set is refused before a folder is made.
         paths, recorder = Paths(stage, tasks), None
@@ -190,7 +190,7 @@ def run(
             return Checkpoint(arrays | paths.arrays, notes | {"steps": steps})
 
         if out is not None:
-            record = {"source": None, "network": UNNAMED if blueprint.custom_network else None}
+            record = {"source": None, "network": UNNAMED if spec.custom_network else None}
             record |= (origin or {}) | _record(family, plan, tasks[0], config)
             folder = stack.enter_context(RunFolder.create(out, record, checkpoint(policy, 0)))
             recorder = stack.enter_context(recording(folder, checkpoint(policy, 0)))
@@ -214,7 +214,7 @@ def _rounds(
     for update in range(plan.updates + 1):
         earned = []
         for index, (task, adapter) in enumerate(zip(tasks, adapters, strict=True)):
-            rng = stream(plan.seed, "adapting", update, index)
+            rng = rng_for(plan.seed, "adapting", update, index)
             batch = stage.play(adapter.policy.agent, task, plan.episodes, rng)
             earned.append(batch.reward.sum(axis=0, dtype=float))
             steps += int(np.count_nonzero(batch.valid))
@@ -222,16 +222,16 @@ def _rounds(
             if update < plan.updates:
                 adapter._learn(batch)
             if index == len(tasks) - 1:
-                status = f"return {number(np.mean(earned))} after {update} updates"
+                status = f"return {format_number(np.mean(earned))} after {update} updates"
             bar.advance(update * len(tasks) + index + 1, status)
         returns = np.concatenate([returns, [earned]])
         yield Adaptation([adapter.policy for adapter in adapters], tasks, returns, steps)
 
 
-def _record(family: Family, plan: Plan, task: Task, config: MetaConfig) -> Record:
+def _record(family: TaskDistribution, plan: Plan, task: Task, config: MetaConfig) -> Record:
     return {
         "kind": KIND,
-        "env": family.recipe.to_json(),
+        "env": family.env_factory.to_json(),
         "vary": family.vary,
         **vars(plan),
         "task": arguments_to_json({"task": task}),

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.errors import InputError, NonFiniteError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.core.compiler import Compiler
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.learner import Learner
@@ -66,7 +66,7 @@ class Adapter:
         Each is a mapping with `observations`, `actions` and `rewards`, one of each a step. It may
         also hold `terminated`, `action_masks`, and a last observation after the last step.
         """
-        rng = stream(0, "clipped actions", len(self.mean_returns))
+        rng = rng_for(0, "clipped actions", len(self.mean_returns))
         return self._learn(read_episodes(episodes, self._learner, self._start, rng))
 
     def _learn(self, batch: Batch, mean: float | None = None) -> Policy:

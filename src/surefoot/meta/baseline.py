@@ -3,7 +3,7 @@
 import numpy as np
 
 from surefoot.core.advantages import generalized_advantage, running_sum
-from surefoot.core.statistics import LIMIT, Moments, standardize
+from surefoot.core.statistics import NORM_CLIP, RunningMeanStd, standardize
 from surefoot.meta.config import MetaConfig
 from surefoot.ppo.batch import Batch
 
@@ -52,12 +52,12 @@ def linear_values(
     """
     valid, lengths = batch.valid, batch.valid.sum(axis=0)
     time, episode = np.nonzero(valid)
-    moments = Moments.empty(min(seen.shape[-1], MAX_FEATURES))
+    moments = RunningMeanStd.empty(min(seen.shape[-1], MAX_FEATURES))
     seen, after = (x[..., : len(moments.mean)].astype(float) for x in (seen[valid], after))
-    moments = moments.merge(seen, np.ones(len(seen), bool))
+    moments = moments.update(seen, np.ones(len(seen), bool))
 
     def features(observed: np.ndarray, time: np.ndarray) -> np.ndarray:
-        x = np.clip((observed - moments.mean) / moments.std, -LIMIT, LIMIT).T
+        x = np.clip((observed - moments.mean) / moments.std, -NORM_CLIP, NORM_CLIP).T
         clock = time / lengths.max() * config.finite_horizon
         return np.vstack(
             [x, x * x, clock, clock * clock, clock * clock * clock, np.ones(len(time))]

@@ -10,18 +10,18 @@ import numpy as np
 from surefoot.base.errors import InputError
 from surefoot.core.compiler import Compiler
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.families import CompiledTasks, Family, GymnasiumTasks, Task
-from surefoot.envs.faults import Inspector
-from surefoot.envs.local import LocalPool
+from surefoot.envs.checks import StepChecker
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import PoolOptions
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
+from surefoot.envs.sync_vec_env import SyncVecEnv
+from surefoot.envs.task_distribution import CompiledTasks, GymnasiumTasks, Task, TaskDistribution
+from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.meta.config import MAX_HORIZON, MetaConfig
-from surefoot.ppo.actor import make_actor
 from surefoot.ppo.agent import Agent
+from surefoot.ppo.agent_spec import AgentSpec, outline
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.blueprint import Blueprint, outline
 from surefoot.ppo.collect_compiled import CompiledCollector
+from surefoot.ppo.numpy_inference import make_actor
 
 MAX_COPIES = 20
 """Copies of a Python environment that play side by side; more episodes take more rounds."""
@@ -32,7 +32,11 @@ class Stage:
     """A family, opened. Batches have one episode a column, and are padded with zeros."""
 
     def __init__(
-        self, family: Family, config: MetaConfig, options: PoolOptions, compiler: Compiler
+        self,
+        family: TaskDistribution,
+        config: MetaConfig,
+        options: VecEnvOptions,
+        compiler: Compiler,
     ) -> None:
         self.tasks, self.label = family.open(config.backend), family.label
         self._options, self._compiler, self._horizon = options, compiler, config.horizon
@@ -46,18 +50,18 @@ class Stage:
 
     @classmethod
     def for_policy(
-        cls, family: Family, config: MetaConfig, blueprint: Blueprint, compiler: Compiler
+        cls, family: TaskDistribution, config: MetaConfig, spec: AgentSpec, compiler: Compiler
     ) -> Self:
         """A stage that policies of this shape can play on."""
-        config = replace(config, previous_step=has_previous_step(blueprint.observations.space))
-        stage = cls(family, config, blueprint.pool_options, compiler)
-        if stage.backend == "compiled" and stage.actions.space != blueprint.actions.space:
+        config = replace(config, previous_step=has_previous_step(spec.observations.space))
+        stage = cls(family, config, spec.vec_env_options, compiler)
+        if stage.backend == "compiled" and stage.actions.space != spec.actions.space:
             # Only the Python loop translates actions from one set of bounds to another.
             stage = cls(
-                family, replace(config, backend="gymnasium"), blueprint.pool_options, compiler
+                family, replace(config, backend="gymnasium"), spec.vec_env_options, compiler
             )
         try:
-            blueprint.check_fits(stage.observations, stage.actions, stage.label)
+            spec.check_fits(stage.observations, stage.actions, stage.label)
         except InputError:
             stage.close()
             raise
@@ -79,7 +83,7 @@ class Stage:
     def has_masks(self, task: Task) -> bool:
         if isinstance(self.tasks, CompiledTasks):
             return self._collector(1, self.tasks.params(task))[1].action_mask is not None
-        pool = LocalPool(self._copies(self.tasks, task, 1), self._options)
+        pool = SyncVecEnv(self._copies(self.tasks, task, 1), self._options)
         return pool.reset(0).action_mask is not None
 
     def close(self) -> None:
@@ -104,7 +108,7 @@ class Stage:
 
     def _scan(self, agent: Agent, params: Any, episodes: int, rng: np.random.Generator) -> Batch:
         collector, cursor = self._collector(episodes, params)
-        cursor = cursor._replace(memory=agent.blank_memory(episodes))
+        cursor = cursor._replace(memory=agent.initial_carry(episodes))
         length = self._limit if self._limit <= 256 else 128
         parts: list[Batch] = []
         playing = np.ones(episodes, bool)
@@ -116,17 +120,17 @@ class Stage:
         return jax.tree.map(lambda *x: np.concatenate(x)[: self._limit], *parts)
 
     def _step(self, agent: Agent, envs: Sequence[Any], rng: np.random.Generator) -> Batch:
-        pool, actions = LocalPool(envs, self._options), agent.blueprint.actions
-        inspector = Inspector(self.label, self.observations, self.actions)
+        pool, actions = SyncVecEnv(envs, self._options), agent.spec.actions
+        checker = StepChecker(self.label, self.observations, self.actions)
         actor, translate = make_actor(agent), self.actions.translator(actions)
-        view, memory = pool.reset(int(rng.integers(2**31))), agent.blank_memory(pool.size)
-        inspector.check_view(view, 0)
+        view, memory = pool.reset(int(rng.integers(2**31))), agent.initial_carry(pool.size)
+        checker.check_view(view, 0)
         rows: list[tuple[Any, ...]] = []
         playing = np.ones(pool.size, bool)
         while np.count_nonzero(playing) and len(rows) < self._limit:
             action, memory = actor(*view, memory, actions.draw_noise(rng, (pool.size,)))
             step = pool.step(translate(action), playing)
-            inspector.check_step(step, len(rows) * pool.size)
+            checker.check_step(step, len(rows) * pool.size)
             rows.append((*view, None, action, *step[1:-1]))
             view, playing = step.view, playing & ~(step.terminated | step.truncated)
         return Batch._make(None if c[0] is None else np.array(c) for c in zip(*rows, strict=True))

@@ -9,8 +9,8 @@ from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_names, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import UNNAMED, code_name, recorded
-from surefoot.envs.families import Family, Task
-from surefoot.envs.recipe import EnvLike
+from surefoot.envs.factory import EnvLike
+from surefoot.envs.task_distribution import Task, TaskDistribution
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.presets import preset_or_defaults
 from surefoot.ppo.job import recorded_env, stand_ins
@@ -22,7 +22,7 @@ _KEYS = "env vary seed iterations steps config backend network optimizer init ve
 
 @dataclass(frozen=True, kw_only=True)
 class MetaJob:
-    family: Family
+    family: TaskDistribution
     config: MetaConfig
     seed: int
     iterations: int | None
@@ -35,10 +35,16 @@ class MetaJob:
 
     @classmethod
     def of(
-        cls, family: Family, config: Any, seed: Any, iterations: Any, steps: Any, **own: Any
+        cls,
+        family: TaskDistribution,
+        config: Any,
+        seed: Any,
+        iterations: Any,
+        steps: Any,
+        **own: Any,
     ) -> Self:
         """The arguments checked, with the family's preset for those that are None."""
-        preset = preset_or_defaults(family.recipe.task)
+        preset = preset_or_defaults(family.env_factory.task)
         config = MetaConfig(**preset.settings) if config is None else config
         if not isinstance(config, MetaConfig):
             raise InputError(f"config={config!r:.200} must be a surefoot.MetaConfig.")
@@ -74,7 +80,7 @@ class MetaJob:
     def to_record(self, *, backend: str, custom_network: bool) -> Record:
         return {
             "kind": KIND,
-            "env": self.family.recipe.to_json(),
+            "env": self.family.env_factory.to_json(),
             "vary": self.family.vary,
             "seed": self.seed,
             "iterations": self.iterations,
@@ -90,7 +96,7 @@ class MetaJob:
         """`record` with the new length and the names of any stand-ins, such as a moved file."""
         code = {"network": self.network, "optimizer": self.optimizer}
         length = {"iterations": self.iterations, "steps": self.steps}
-        return record | length | stand_ins(record, {"env": self.family.recipe}, code)
+        return record | length | stand_ins(record, {"env": self.family.env_factory}, code)
 
     @classmethod
     def from_record(
@@ -113,10 +119,10 @@ def read_meta_record(path: Path) -> Record:
     return read_record(path, _KEYS.split())
 
 
-def recorded_family(record: Record, env: Any = None, env_kwargs: Any = None) -> Family:
+def recorded_family(record: Record, env: Any = None, env_kwargs: Any = None) -> TaskDistribution:
     """The environment of a run of any kind, with the ranges that it varied."""
-    recipe = recorded_env(record["env"], Family.spelled_out(env), env_kwargs, "env")
-    return Family.of(recipe, vary=record.get("vary"))
+    env_factory = recorded_env(record["env"], TaskDistribution.resolve_id(env), env_kwargs, "env")
+    return TaskDistribution.of(env_factory, vary=record.get("vary"))
 
 
 def recorded_task(record: Record) -> Task:

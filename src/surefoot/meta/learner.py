@@ -22,7 +22,7 @@ class Learner:
 
     def __init__(self, agent: Agent, config: MetaConfig, compiler: Compiler) -> None:
         self.objective = objective = Objective(agent, config)
-        self.config, self._layout = config, agent.blueprint.observations
+        self.config, self._layout = config, agent.spec.observations
         self._scores = compiler.for_any_shape(jax.jit(objective.scores))
         self._step = compiler.for_any_shape(jax.jit(lambda *a: objective.step(*a)[0]))
         self._divergence = compiler.for_any_shape(jax.jit(objective.divergence))

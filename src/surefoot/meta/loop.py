@@ -4,11 +4,11 @@ import math
 import time
 from typing import NamedTuple
 
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.meta.job import MetaJob
 from surefoot.meta.trainer import MetaTrainer, State
 from surefoot.ppo.loop import Callback
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
 
@@ -17,7 +17,7 @@ class Ending(NamedTuple):
     state: State
     reason: str
     """One of "iterations", "steps", "max_seconds" or "callback"."""
-    validation: Row
+    validation: Metrics
 
 
 def run_loop(
@@ -65,7 +65,7 @@ def run_loop(
                     recorder.offer_best(policy.to_checkpoint(), row["eval_return"], new.steps)
                 if recorder.checkpoint_due:
                     recorder.save(trainer.to_checkpoint(state))
-            before, after = number(row["return_0"]), number(row["return"])
+            before, after = format_number(row["return_0"]), format_number(row["return"])
             bar.advance(done(state), f"return {before}, adapted {after}")
 
             with interrupts.allowed():

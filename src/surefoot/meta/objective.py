@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from surefoot.core import losses
+from surefoot.core.arrays import Array
 from surefoot.core.statistics import masked_mean
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.weights import Flattener, Scales, Start, Vector
 from surefoot.ppo.agent import Agent, Output
-from surefoot.ppo.loss import Dials, LossSpec, Scores, Targets, ppo_loss
+from surefoot.ppo.loss import Dials, LossSpec, PolicyOutputs, Targets, ppo_loss
 
 
 class Decisions(NamedTuple):
@@ -63,20 +64,20 @@ class Objective:
 
     def output(self, weights: Vector, scales: Scales, observation: Any, mask: Any) -> Output:
         agent = self.flattener.agent(weights, scales)
-        memory = agent.blank_memory(observation.shape[1])
+        memory = agent.initial_carry(observation.shape[1])
         ended: Any = None if memory is None else np.zeros(observation.shape[:2], bool)
         return agent(observation, mask, memory, ended)
 
-    def scores(self, weights: Vector, scales: Scales, decisions: Decisions) -> Scores:
-        scores = Scores.of(self.output(weights, scales, *decisions[:2]), decisions.action)
+    def scores(self, weights: Vector, scales: Scales, decisions: Decisions) -> PolicyOutputs:
+        scores = PolicyOutputs.of(self.output(weights, scales, *decisions[:2]), decisions.action)
         return (
             scores if self._has_critic else scores._replace(value=jnp.zeros_like(scores.log_prob))
         )
 
-    def step(self, start: Start, lesson: Lesson) -> tuple[Vector, Scores]:
+    def step(self, start: Start, lesson: Lesson) -> tuple[Vector, PolicyOutputs]:
         """The weights after one inner step, and the lesson's scores before it."""
 
-        def loss(weights: Vector) -> tuple[Array, Scores]:
+        def loss(weights: Vector) -> tuple[Array, PolicyOutputs]:
             scores = self.scores(weights, start.scales, lesson.decisions)
             return self._inner_loss(scores, lesson.targets), scores
 
@@ -130,7 +131,7 @@ class Objective:
         gradients, figures = jax.grad(loss, has_aux=True)(start[: 1 + self.config.meta_sgd])
         return jnp.concatenate([*gradients, jnp.stack(figures)])
 
-    def _inner_loss(self, scores: Scores, targets: Targets) -> Array:
+    def _inner_loss(self, scores: PolicyOutputs, targets: Targets) -> Array:
         config, valid = self.config, targets.valid
         if config.inner_loss == "ratio":
             log_ratio = scores.log_prob - targets.log_prob

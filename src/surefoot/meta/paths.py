@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from surefoot.envs.families import CompiledTasks, Task
+from surefoot.envs.task_distribution import CompiledTasks, Task
 from surefoot.meta.episodes import Stage
 from surefoot.ppo.batch import Batch
 

@@ -13,8 +13,8 @@ from surefoot.meta.config import MAX_HORIZON
 from surefoot.meta.episodes import join_episodes
 from surefoot.meta.learner import Learner
 from surefoot.meta.weights import Start
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.blueprint import Blueprint
 
 _REQUIRED = ("observations", "actions", "rewards")
 _OPTIONAL = ("terminated", "action_masks")
@@ -23,10 +23,10 @@ _OPTIONAL = ("terminated", "action_masks")
 def read_episodes(
     episodes: Iterable[Mapping[str, Any]], learner: Learner, start: Start, rng: np.random.Generator
 ) -> Batch:
-    blueprint, batches = learner.agent(start).blueprint, []
+    spec, batches = learner.agent(start).spec, []
     for number, episode in enumerate([episodes] if isinstance(episodes, Mapping) else episodes):
         try:
-            batches.append(_read(episode, blueprint, learner.config.finite_horizon))
+            batches.append(_read(episode, spec, learner.config.finite_horizon))
         except InputError as error:
             raise InputError(f"Episode {number}: {error}") from None
     if not batches:
@@ -34,14 +34,14 @@ def read_episodes(
     if len({batch.action_mask is None for batch in batches}) > 1:
         raise InputError("Give action_masks for every episode, or for none.")
     batch = join_episodes(batches)
-    if not blueprint.actions.continuous:
+    if not spec.actions.continuous:
         return batch
     output = learner.objective.output(start.weights, start.scales, *batch[:2])
     mean, log_std = map(np.asarray, output.distribution.gaussian)
-    return batch._replace(action=_unclipped(batch, blueprint.actions, mean, np.exp(log_std), rng))
+    return batch._replace(action=_unclipped(batch, spec.actions, mean, np.exp(log_std), rng))
 
 
-def _read(episode: Any, blueprint: Blueprint, finite_horizon: bool) -> Batch:
+def _read(episode: Any, spec: AgentSpec, finite_horizon: bool) -> Batch:
     if not isinstance(episode, Mapping) or not all(key in episode for key in _REQUIRED):
         raise InputError(f"it must be a mapping with the keys {', '.join(_REQUIRED)}.")
     check_names(episode, _REQUIRED + _OPTIONAL, where="it")
@@ -59,13 +59,13 @@ def _read(episode: Any, blueprint: Blueprint, finite_horizon: bool) -> Batch:
     if seen == steps and not (finite_horizon or terminated):
         raise InputError("with finite_horizon=False it needs the observation after its last step.")
 
-    layout, actions = blueprint.observations, blueprint.actions
+    layout, actions = spec.observations, spec.actions
     rows = np.array([layout.pack(observation) for observation in episode["observations"]])
     action = np.array([actions.encode(each, ()) for each in episode["actions"]])
     for name, array in zip(_REQUIRED, (layout.vector(rows), action, reward), strict=True):
         if not np.isfinite(array).all():
             raise InputError(f"{name}[{np.argwhere(~np.isfinite(array))[0, 0]}] is not finite.")
-    masks = _read_masks(episode.get("action_masks"), action, blueprint)
+    masks = _read_masks(episode.get("action_masks"), action, spec)
     last = np.arange(steps) == steps - 1
     successor = np.concatenate([rows[1:], rows[-1:]])[:steps]
     ends = last & terminated, last & (not terminated)
@@ -73,12 +73,12 @@ def _read(episode: Any, blueprint: Blueprint, finite_horizon: bool) -> Batch:
     return Batch._make(None if column is None else column[:, None] for column in columns)
 
 
-def _read_masks(given: Any, action: np.ndarray, blueprint: Blueprint) -> np.ndarray | None:
-    if given is None and not blueprint.masked:
+def _read_masks(given: Any, action: np.ndarray, spec: AgentSpec) -> np.ndarray | None:
+    if given is None and not spec.masked:
         return None
     if given is None or len(given) < len(action):
         raise InputError("it needs action_masks, one for each step, as the policy acted on them.")
-    actions = blueprint.actions
+    actions = spec.actions
     masks = np.array([pack_mask(mask, actions) for mask in given[: len(action)]])
     chosen = actions.as_applied(action)[:, actions.continuous :] > 0
     if (forbidden := (chosen & ~masks).any(axis=1)).any():

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.core.compiler import Compiler, find_device
-from surefoot.core.statistics import Moments
-from surefoot.envs.families import Family, Task
+from surefoot.core.statistics import RunningMeanStd
+from surefoot.envs.task_distribution import Task, TaskDistribution
 from surefoot.meta.baseline import discounted_returns
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.episodes import Stage, lengthen
@@ -51,11 +51,11 @@ class Runner:
 
     @classmethod
     def build(
-        cls, family: Family, policy: Checkpoint, network: Any, config: MetaConfig
+        cls, family: TaskDistribution, policy: Checkpoint, network: Any, config: MetaConfig
     ) -> "Runner":
         """A runner in another process."""
         agent, compiler = Policy.from_checkpoint(policy, network).agent, Compiler()
-        stage = Stage.for_policy(family, config, agent.blueprint, compiler)
+        stage = Stage.for_policy(family, config, agent.spec, compiler)
         return cls(stage, agent, config, compiler)
 
     def play(self, start: Start, assignments: Sequence[Assignment], keep: bool) -> list[Outcome]:
@@ -63,7 +63,7 @@ class Runner:
         outcomes = []
         for task, key in assignments:
             with self._working():
-                lessons, outcome = self._adapt(start, task, stream(*key))
+                lessons, outcome = self._adapt(start, task, rng_for(*key))
             outcomes.append(outcome)
             if keep:
                 length = max(len(lesson.decisions.action) for lesson in lessons)
@@ -104,11 +104,14 @@ class Runner:
 
     def _measure(self, like: Scales, batches: list[Batch]) -> Scales:
         config, layout = self.learner.config, self.stage.observations
-        seen, returns = like.observation and Moments.empty(layout.features), Moments.empty()
+        seen, returns = (
+            like.observation and RunningMeanStd.empty(layout.features),
+            RunningMeanStd.empty(),
+        )
         for batch in batches:
-            seen = seen and seen.merge(layout.vector(batch.observation), batch.valid)
+            seen = seen and seen.update(layout.vector(batch.observation), batch.valid)
             if config.baseline == "critic":
-                returns = returns.merge(discounted_returns(batch, config.gamma), batch.valid)
+                returns = returns.update(discounted_returns(batch, config.gamma), batch.valid)
         return Scales(seen, returns)
 
     @contextlib.contextmanager

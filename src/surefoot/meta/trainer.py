@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
@@ -11,32 +11,35 @@ import numpy as np
 import optax
 
 from surefoot.base.errors import InputError, NonFiniteError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.base.user_code import importable_name, resolve
 from surefoot.core.compiler import Compiler
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.core.schedules import fade
+from surefoot.core.schedules import schedule_fraction
 from surefoot.core.trees import from_arrays, to_arrays
-from surefoot.envs.families import Family
-from surefoot.envs.pool import PoolOptions
-from surefoot.envs.workers import pickled, source_files
+from surefoot.envs.task_distribution import TaskDistribution
+from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.meta.config import MetaConfig
-from surefoot.meta.crew import Crew, Hand
 from surefoot.meta.episodes import Stage
-from surefoot.meta.local_hands import OwnHand, ProcessHand, Remote, ThreadHand, local_workers
 from surefoot.meta.objective import Figures, Weighting
-from surefoot.meta.ray_hands import RayHand, connected
 from surefoot.meta.rule import Rule
 from surefoot.meta.runner import Assignment, Outcome, Runner
+from surefoot.meta.scheduler import TaskScheduler
 from surefoot.meta.weights import Scales, Start
 from surefoot.ppo.agent import Agent, create_agent
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
+from surefoot.workers.pool import Worker, WorkerPool
+from surefoot.workers.processes import ProcessWorker
+from surefoot.workers.ray import RayWorker, connect_to_ray
+from surefoot.workers.remote import WorkerJob
+from surefoot.workers.threads import InlineWorker, ThreadWorker, available_cores
 
 KL_WEIGHT_RANGE = (1e-8, 1e3)
+MAX_LOCAL_WORKERS = 8
 
 
 class State(NamedTuple):
@@ -53,7 +56,7 @@ class State(NamedTuple):
 class MetaTrainer:
     """Holds what does not change over a run: the family, the workers and the compiled code.
 
-    In place of a `Family` it takes anything that plays tasks as a compiled `Stage` does.
+    In place of a `TaskDistribution` it takes anything that plays tasks as a compiled `Stage` does.
     """
 
     def __init__(
@@ -74,19 +77,19 @@ class MetaTrainer:
         )
         self._update = self._compiler.compiled(jax.jit(self._optimizer.build().update))
         with contextlib.ExitStack() as stack:
-            if not isinstance(family, Family):
+            if not isinstance(family, TaskDistribution):
                 self.stage: Stage = family
             elif init is None:
-                self.stage = Stage(family, config, PoolOptions(True, True), self._compiler)
+                self.stage = Stage(family, config, VecEnvOptions(True, True), self._compiler)
             else:
-                self.stage = Stage.for_policy(family, config, init.agent.blueprint, self._compiler)
+                self.stage = Stage.for_policy(family, config, init.agent.spec, self._compiler)
             stack.callback(self.stage.close)
             self._first = self._first_agent(init, resolve(network))
             self._runner = Runner(self.stage, self._first, config, self._compiler)
             self._objective = self._runner.learner.objective
-            cpus = None if ray is None else stack.enter_context(connected(ray))
-            self.crew = self._hire(family, network, cpus, notify)
-            stack.callback(self.crew.close)
+            cpus = None if ray is None else stack.enter_context(connect_to_ray(ray))
+            pool = WorkerPool(self._start_workers(family, network, cpus), notify=notify)
+            self.scheduler = TaskScheduler(stack.enter_context(pool))
             self._stack = stack.pop_all()
 
     @property
@@ -102,21 +105,21 @@ class MetaTrainer:
         optimizer = self._optimizer.init(self._learned(start))
         return State(start, optimizer, config.kl_weight, [], 0, 0)
 
-    def iterate(self, state: State, progress: float) -> tuple[State, Row]:
+    def iterate(self, state: State, progress: float) -> tuple[State, Metrics]:
         """One iteration. `progress` is the share of the run that came before it."""
         config = self.config
         if not state.steps:
             state = self._prime(state)
         start, optimizer = state.start, state.optimizer
         tasks = self._assign("training", state.iteration, config.tasks)
-        outcomes = self.crew.play(start, tasks, keep=True)
+        outcomes = self.scheduler.play(start, tasks, keep=True)
 
         entropy_weight = config.entropy_weight * config.entropy_decay**state.iteration
         weighting = Weighting(np.float32(entropy_weight), np.float32(state.kl_weight))
-        share, epochs = np.float32(fade(config.learning_rate_schedule, progress)), []
+        share, epochs = np.float32(schedule_fraction(config.learning_rate_schedule, progress)), []
         for _ in range(config.epochs):
             gradient, figures = np.split(
-                self.crew.gradient(start, weighting), [-len(Figures._fields)]
+                self.scheduler.gradient(start, weighting), [-len(Figures._fields)]
             )
             epochs.append([*figures, np.linalg.norm(gradient)])
             learned = self._learned(start)
@@ -147,10 +150,10 @@ class MetaTrainer:
             "kl_weight": state.kl_weight,
         }
 
-    def validate(self, state: State) -> Row:
+    def validate(self, state: State) -> Metrics:
         """The inner steps on tasks of their own stream, the same ones each time."""
         tasks = self._assign("validation", 0, self.config.eval_tasks)
-        return _returns("eval_", self.crew.play(state.start, tasks, keep=False))
+        return _returns("eval_", self.scheduler.play(state.start, tasks, keep=False))
 
     def policy(self, state: State) -> Policy:
         rates = state.start.rates if self.config.meta_sgd else None
@@ -169,10 +172,10 @@ class MetaTrainer:
         return State(
             fresh.start if rule.rates is None else fresh.start._replace(rates=rule.rates),
             from_arrays(fresh.optimizer, saved.arrays, "optimizer"),
-            saved.notes["kl_weight"],
+            saved.metadata["kl_weight"],
             rule.step_kl,
-            saved.notes["iteration"],
-            saved.notes["steps"],
+            saved.metadata["iteration"],
+            saved.metadata["steps"],
         )
 
     def __enter__(self) -> Self:
@@ -183,7 +186,7 @@ class MetaTrainer:
 
     def _first_agent(self, init: Policy | None, network: Any) -> Agent:
         config, stage = self.config, self.stage
-        (task,) = stage.tasks.sample(1, stream(self.seed, "first task"))
+        (task,) = stage.tasks.sample(1, rng_for(self.seed, "first task"))
         if init is not None:
             return init.agent
         shape = PPOConfig(
@@ -193,43 +196,48 @@ class MetaTrainer:
             shared_trunk=config.baseline == "linear",  # Which leaves the critic one unused row.
         )
         spaces = stage.observations.space, stage.actions.space
-        blueprint = Blueprint.of(
+        spec = AgentSpec.of(
             *spaces, shape, masked=stage.has_masks(task), custom_network=network is not None
         )
-        rng = stream(self.seed, "weights")
-        return create_agent(blueprint, rng, log_std=config.initial_log_std, network=network)
+        rng = rng_for(self.seed, "weights")
+        return create_agent(spec, rng, log_std=config.initial_log_std, network=network)
 
-    def _hire(self, family: Family, network: Any, cpus: int | None, notify: Any) -> Crew:
-        config, hire = self.config, None
-        count = min(config.workers or cpus or local_workers(), config.tasks)
-        if cpus is None and self.stage.backend == "compiled":
-            hire = partial(ThreadHand, self._runner)
-        elif cpus is not None or count > 1:
+    def _start_workers(
+        self, family: TaskDistribution, network: Any, ray_cpus: int | None
+    ) -> Iterator[Worker]:
+        config, name = self.config, f"A worker of {self.stage.label}"
+        count = config.workers or ray_cpus or min(available_cores(), MAX_LOCAL_WORKERS)
+        count = min(count, config.tasks)
+        if ray_cpus is not None:
+            job = self._worker_job(family, network)
+            yield from (RayWorker(name, job) for _ in range(count))
+            return
+        yield InlineWorker(self._runner)
+        if self.stage.backend == "compiled":  # It holds no state, so threads can share it.
+            yield from (ThreadWorker(self._runner) for _ in range(count - 1))
+        elif count > 1:
             try:
-                hire = partial(
-                    ProcessHand if cpus is None else RayHand, *self._job(family, network)
-                )  # type: ignore[assignment]
+                job = self._worker_job(family, network)
             except InputError:
-                if cpus is not None or config.workers:
+                if config.workers:
                     raise
-                count = 1
-        hands: list[Hand] = [] if cpus is not None else [OwnHand(self._runner)]
-        return Crew(hands + [hire() for _ in range(count - len(hands))], hire, notify)  # type: ignore[misc,arg-type]
+                return
+            yield from (ProcessWorker(name, job) for _ in range(count - 1))
 
-    def _job(self, family: Family, network: Any) -> tuple[str, list[str], bytes]:
-        """What a worker in another process needs in order to start."""
+    def _worker_job(self, family: TaskDistribution, network: Any) -> WorkerJob:
         if not getattr(self.stage.tasks, "copyable", True):
             raise InputError(
                 f"{family.label} is a live environment, which cannot move to a worker. Give its "
                 "id or a factory, or try workers=1."
             )
         network = importable_name(network) if isinstance(network, str) else network
-        build = partial(Remote, family, Policy(self._first).to_checkpoint(), network, self.config)
-        sources = source_files(family.recipe.name, network)
-        return family.label, sources, pickled(build, family.label, instead="workers=1")
+        policy = Policy(self._first).to_checkpoint()
+        build = partial(Runner.build, family, policy, network, self.config)
+        names = family.env_factory.name, network
+        return WorkerJob.of(build, names, label=family.label, instead="workers=1")
 
     def _assign(self, purpose: str, number: int, count: int) -> list[Assignment]:
-        tasks = self.stage.tasks.sample(count, stream(self.seed, f"{purpose} tasks", number))
+        tasks = self.stage.tasks.sample(count, rng_for(self.seed, f"{purpose} tasks", number))
         return [Assignment(task, (self.seed, purpose, number, i)) for i, task in enumerate(tasks)]
 
     def _prime(self, state: State) -> State:
@@ -239,10 +247,10 @@ class MetaTrainer:
             start.scales.observation,
             self.config.baseline == "critic" and start.scales.returns,
         ]
-        if not any(moments and not moments.seen for moments in needed):
+        if not any(moments and not moments.count for moments in needed):
             return state
         still = start._replace(rates=np.zeros_like(start.rates))
-        outcomes = self.crew.play(still, self._assign("priming", 0, 2), keep=False)
+        outcomes = self.scheduler.play(still, self._assign("priming", 0, 2), keep=False)
         start = start._replace(scales=_pooled(start.scales, outcomes))
         return state._replace(start=start, steps=sum(outcome.steps for outcome in outcomes))
 
@@ -260,7 +268,7 @@ class MetaTrainer:
             return weight
         return float(np.clip(weight * (2 if kl > target else 0.5), *KL_WEIGHT_RANGE))
 
-    def _check_finite(self, row: Row, start: Start) -> None:
+    def _check_finite(self, row: Metrics, start: Start) -> None:
         largest = np.max([np.abs(x).max() for x in jax.tree.leaves(start)])
         for name, value in (row | {"a weight or a normaliser": largest}).items():
             if not math.isfinite(value):
@@ -273,12 +281,12 @@ class MetaTrainer:
 def _pooled(scales: Scales, outcomes: list[Outcome]) -> Scales:
     seen, returns = scales
     for outcome in outcomes:
-        seen = seen and seen.join(outcome.scales.observation)  # type: ignore[arg-type]
-        returns = returns.join(outcome.scales.returns)
+        seen = seen and seen.merge(outcome.scales.observation)  # type: ignore[arg-type]
+        returns = returns.merge(outcome.scales.returns)
     return Scales(seen, returns)
 
 
-def _returns(prefix: str, outcomes: list[Outcome]) -> Row:
+def _returns(prefix: str, outcomes: list[Outcome]) -> Metrics:
     """The mean return after each number of inner steps; the last also as plain `return`."""
     means = np.mean([outcome.returns for outcome in outcomes], axis=0).tolist()
     return {f"{prefix}return_{k}": mean for k, mean in enumerate(means)} | {

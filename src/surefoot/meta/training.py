@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.base.checks import check_names, check_total
+from surefoot.base.console import log_message
 from surefoot.base.user_code import resolve
 from surefoot.core.optimizers import UserOptimizer
-from surefoot.envs.families import Family
-from surefoot.envs.recipe import EnvLike
+from surefoot.envs.factory import EnvLike
+from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.job import MetaJob, read_meta_record
 from surefoot.meta.loop import run_loop
@@ -21,8 +22,7 @@ from surefoot.ppo.loop import Callback
 from surefoot.ppo.policy import Policy, initial_policy
 from surefoot.ppo.training import Result
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, check_vacant
-from surefoot.runs.progress import say
+from surefoot.runs.folder import Record, RunFolder, require_empty_dir
 from surefoot.runs.recorder import recording
 from surefoot.runs.tensorboard import import_tensorboard
 
@@ -64,7 +64,9 @@ def meta_train(
         progress: Whether to show progress and notices on stderr.
     """
     own = {"network": network, "optimizer": optimizer, "init": init}
-    job = MetaJob.of(Family.of(family, env_kwargs, vary), config, seed, iterations, steps, **own)
+    job = MetaJob.of(
+        TaskDistribution.of(family, env_kwargs, vary), config, seed, iterations, steps, **own
+    )
     path = None if out is None else Path(out)
     return start(job, path, ray=ray, callback=callback, progress=progress).policy
 
@@ -78,7 +80,7 @@ def start(
     progress: bool = True,
 ) -> Result:
     if out is not None:
-        check_vacant(out)
+        require_empty_dir(out)
     session = _Session(job, ray, callback, progress)
     with session.trainer as trainer:
         state = trainer.init()
@@ -118,7 +120,7 @@ def proceed(
         saved = folder.read_checkpoint()
         old = MetaJob.from_record(record, env, env_kwargs, network, optimizer)
         job = old.lasting(iterations, steps)
-        done = job.done(saved.notes["iteration"], saved.notes["steps"])
+        done = job.done(saved.metadata["iteration"], saved.metadata["steps"])
         if (job.unit, job.total) != (old.unit, old.total):
             check_total(job.unit, job.total, done)
         policy = Policy.from_checkpoint(saved, job.network)
@@ -146,12 +148,12 @@ class _Session:
             network=job.network,
             optimizer=job.optimizer,
             ray=ray,
-            notify=say if progress else lambda _: None,
+            notify=log_message if progress else lambda _: None,
         )
 
     def create(self, out: Path) -> RunFolder:
         trainer, state = self.trainer, self.trainer.init()
-        custom = trainer.policy(state).agent.blueprint.custom_network
+        custom = trainer.policy(state).agent.spec.custom_network
         record = self.job.to_record(backend=trainer.stage.backend, custom_network=custom)
         return RunFolder.create(out, record, trainer.to_checkpoint(state))
 
@@ -174,7 +176,7 @@ class _Session:
             "seconds": time.monotonic() - self._began,
             "compile_seconds": trainer.compile_seconds,
             "backend": trainer.stage.backend,
-            "workers": len(trainer.crew.hands),
+            "workers": len(trainer.scheduler.pool.workers),
             "seed": job.seed,
             "stopped_by": reason,
             "eval_return": scores.get("eval_return"),

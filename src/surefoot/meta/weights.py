@@ -11,7 +11,7 @@ from jaxtyping import Float
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, namespace
 from surefoot.core.networks import ActorCritic
-from surefoot.core.statistics import Moments
+from surefoot.core.statistics import RunningMeanStd
 from surefoot.ppo.agent import Agent
 
 Vector = Float[Array, " weights"]
@@ -20,8 +20,8 @@ Vector = Float[Array, " weights"]
 class Scales(NamedTuple):
     """The agent's normalisers. They stand still for a whole iteration, and while adapting."""
 
-    observation: Moments | None
-    returns: Moments
+    observation: RunningMeanStd | None
+    returns: RunningMeanStd
 
 
 class Start(NamedTuple):

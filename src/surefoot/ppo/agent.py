@@ -9,14 +9,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Shaped
+from jaxtyping import Bool, Float, Shaped
 
 from surefoot.base.errors import InputError
-from surefoot.core.distributions import EXCLUDED, Categorical, Gaussian, Joint
+from surefoot.core.arrays import Array
+from surefoot.core.distributions import MASKED_LOGIT, Categorical, Gaussian, Joint
 from surefoot.core.networks import ActorCritic, Ended, Inputs, Memory, Trunk, UserNetwork
-from surefoot.core.statistics import Moments
+from surefoot.core.statistics import RunningMeanStd
 from surefoot.core.trees import build_module
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 
 NetworkLike = eqx.Module | Callable[[int, int, Any], eqx.Module] | str
 """A module, a function `(inputs, outputs, key)` that builds one, or the name of either."""
@@ -36,11 +37,11 @@ class Output(NamedTuple):
 class Agent:
     network: ActorCritic | UserNetwork
     log_std: Float[Array, " continuous"]
-    moments: Moments | None
+    moments: RunningMeanStd | None
     """Of the observations' features. They stand still from a rollout to the end of its update."""
-    return_moments: Moments
+    return_moments: RunningMeanStd
     """Of the discounted return. The critic's values are in units of its spread."""
-    blueprint: Blueprint = field(metadata={"static": True})
+    spec: AgentSpec = field(metadata={"static": True})
 
     def __call__(
         self,
@@ -53,44 +54,44 @@ class Agent:
         return Output(self._distribution(outputs, action_mask), value, memory)
 
     def inputs(self, observation: Shaped[Array, "*batch packed"]) -> Inputs:
-        layout = self.blueprint.observations
+        layout = self.spec.observations
         vector = layout.vector(observation)
         if self.moments is not None:
             vector = jnp.where(layout.is_continuous, self.moments.normalize(vector), vector)
         images = zip(layout.images(observation), layout.image_maxima, strict=True)
         return Inputs(vector, tuple(image.astype(jnp.float32) / top for image, top in images))
 
-    def blank_memory(self, *batch: int) -> Any:
+    def initial_carry(self, *batch: int) -> Any:
         """The memory at the start of an episode; None for an agent that has none."""
         size = self.network.memory_size
         return np.zeros((*batch, size), np.float32) if size else None
 
     def _distribution(self, outputs: Array, mask: Array | None) -> Joint:
-        actions = self.blueprint.actions
+        actions = self.spec.actions
         first, last = actions.continuous, actions.continuous + actions.options
         logits, log_std = outputs[..., first:last], self.log_std
-        if self.blueprint.state_dependent_std:
+        if self.spec.state_dependent_std:
             log_std = log_std + jnp.clip(outputs[..., last:], *STD_RANGE)
         if mask is not None:
-            logits = jnp.where(mask, logits, EXCLUDED)
+            logits = jnp.where(mask, logits, MASKED_LOGIT)
         table = actions.option_table
         if (table < 0).any():
-            logits = jnp.where(table < 0, EXCLUDED, logits[..., table])
+            logits = jnp.where(table < 0, MASKED_LOGIT, logits[..., table])
         logits = logits.reshape(*outputs.shape[:-1], *table.shape)
         return Joint(Gaussian(outputs[..., :first], log_std), Categorical(logits))
 
 
 def create_agent(
-    blueprint: Blueprint, rng: np.random.Generator, *, log_std: float = 0.0, network: Any = None
+    spec: AgentSpec, rng: np.random.Generator, *, log_std: float = 0.0, network: Any = None
 ) -> Agent:
-    layout = blueprint.observations
-    normalized = blueprint.normalize_observations and layout.is_continuous.any()
+    layout = spec.observations
+    normalized = spec.normalize_observations and layout.is_continuous.any()
     return Agent(
-        _built_in(blueprint, rng) if network is None else _adopt(network, blueprint, rng),
-        np.full(blueprint.actions.continuous, log_std, np.float32),  # type: ignore[arg-type]
-        Moments.empty(layout.features) if normalized else None,
-        Moments.empty(),
-        blueprint,
+        _built_in(spec, rng) if network is None else _adopt(network, spec, rng),
+        np.full(spec.actions.continuous, log_std, np.float32),  # type: ignore[arg-type]
+        RunningMeanStd.empty(layout.features) if normalized else None,
+        RunningMeanStd.empty(),
+        spec,
     )
 
 
@@ -114,31 +115,29 @@ def _on_leaves(function: Callable[..., Any], structure: Any) -> Any:
     return jax.jit(lambda leaves, *rest: function(jax.tree.unflatten(structure, leaves), *rest))
 
 
-def _built_in(blueprint: Blueprint, rng: np.random.Generator) -> ActorCritic:
+def _built_in(spec: AgentSpec, rng: np.random.Generator) -> ActorCritic:
     def trunk(sizes: tuple[int, ...]) -> Trunk:
         return Trunk.create(
             rng,
-            blueprint.observations.features,
-            blueprint.observations.image_shapes,
+            spec.observations.features,
+            spec.observations.image_shapes,
             hidden_sizes=sizes,
-            activation=blueprint.activation,
-            lstm_size=blueprint.lstm_size if blueprint.recurrent else 0,
+            activation=spec.activation,
+            lstm_size=spec.lstm_size if spec.recurrent else 0,
         )
 
-    actor = trunk(blueprint.hidden_sizes)
-    critic = (
-        None if blueprint.shared_trunk else trunk(blueprint.critic_sizes or blueprint.hidden_sizes)
-    )
-    return ActorCritic.create(rng, actor, critic, blueprint.outputs)
+    actor = trunk(spec.hidden_sizes)
+    critic = None if spec.shared_trunk else trunk(spec.critic_sizes or spec.hidden_sizes)
+    return ActorCritic.create(rng, actor, critic, spec.outputs)
 
 
-def _adopt(network: Any, blueprint: Blueprint, rng: np.random.Generator) -> UserNetwork:
+def _adopt(network: Any, spec: AgentSpec, rng: np.random.Generator) -> UserNetwork:
     """Build the user's network if need be, and check what it returns without running it."""
-    layout, outputs = blueprint.observations, blueprint.outputs
+    layout, outputs = spec.observations, spec.outputs
     module = build_module(network, "network", {"inputs": layout.features, "outputs": outputs}, rng)
     adopted = UserNetwork(module)  # type: ignore[call-arg]
     size = adopted.memory_size
-    if blueprint.recurrent and not size:
+    if spec.recurrent and not size:
         raise InputError(
             "recurrent=True needs a network with a `memory_size`. Add one, or unset it."
         )

@@ -29,7 +29,7 @@ class Batch(NamedTuple):
         return self.terminated | self.truncated
 
 
-class Cursor(NamedTuple):
+class RunnerState(NamedTuple):
     """Where the environments stand between two rollouts."""
 
     observation: Any

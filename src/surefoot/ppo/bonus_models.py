@@ -40,8 +40,8 @@ class Regressor(NamedTuple):
     def predict(self, x: Float[Array, "samples inputs"]) -> Float[Array, "outputs samples"]:
         x = x.T
         for layer in self.layers[:-1]:
-            x = jax.nn.relu(layer.on_columns(x))
-        return self.layers[-1].on_columns(x)
+            x = jax.nn.relu(layer.apply_transposed(x))
+        return self.layers[-1].apply_transposed(x)
 
     def __call__(self, x: Array, y: Array) -> tuple[Array, Array]:
         error = 0.5 * jnp.mean((self.predict(x) - y.T) ** 2, axis=0)

@@ -5,26 +5,26 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from surefoot.base.errors import InputError
+from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.as_gymnasium import as_key, draw_keys
+from surefoot.envs.checks import StepChecker
 from surefoot.envs.compiled import CompiledEnv, Outcome
-from surefoot.envs.faults import Inspector
 from surefoot.envs.masks import pack_mask
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import PoolOptions
+from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.ppo.agent import Agent, act
-from surefoot.ppo.batch import Batch, Cursor
+from surefoot.ppo.batch import Batch, RunnerState
 
 
 class CompiledCollector:
     backend = "compiled"
 
     def __init__(
-        self, env: CompiledEnv, size: int, options: PoolOptions, label: str, compiler: Compiler
+        self, env: CompiledEnv, size: int, options: VecEnvOptions, label: str, compiler: Compiler
     ) -> None:
         for name in ("observation_space", "action_space"):
             if not hasattr(env, name):
@@ -34,33 +34,33 @@ class CompiledCollector:
         self.actions = ActionLayout(env.action_space, rescale=options.rescale_actions)
         self._wants_masks = options.action_masks
         self._params = jax.device_put(env.params)
-        self._inspector = Inspector(label, self.observations, self.actions)
+        self._checker = StepChecker(label, self.observations, self.actions)
         self._rollout = compiler.compiled(jax.jit(self._scan))
 
-    def start(self, seed: int, steps: int, params: Any = None) -> Cursor:
+    def start(self, seed: int, steps: int, params: Any = None) -> RunnerState:
         """Blanks that the first step resets, which saves compiling the reset on its own."""
         params = self._params if params is None else params
         keys = np.zeros((self.size, 2), np.uint32)
         shapes = jax.eval_shape(jax.vmap(self._reset, (0, None)), keys, params)
-        blank: Cursor = jax.tree.map(_zeros, shapes)
+        blank: RunnerState = jax.tree.map(_zeros, shapes)
         return blank._replace(ended=np.ones(self.size, bool))
 
     def collect(
         self,
         agent: Agent,
-        cursor: Cursor,
+        cursor: RunnerState,
         rng: np.random.Generator,
         length: int,
         steps: int,
         params: Any = None,
-    ) -> tuple[Cursor, Batch]:
+    ) -> tuple[RunnerState, Batch]:
         """`params`, if given, stand in for the environment's own."""
         params = self._params if params is None else params
         noise = self.actions.draw_noise(rng, (length, self.size))
         keys = draw_keys(rng, (2, length, self.size))
         cursor, batch = self._rollout(agent, cursor, params, noise, keys)
         batch = jax.tree.map(np.asarray, batch)._replace(valid=np.ones(noise.shape[:2], bool))
-        self._inspector.check_rollout(
+        self._checker.check_rollout(
             batch.observation, batch.action_mask, batch.successor, batch.reward, steps
         )
         return cursor, batch
@@ -69,11 +69,13 @@ class CompiledCollector:
         """There is nothing to release."""
 
     def _scan(
-        self, agent: Agent, cursor: Cursor, params: Any, noise: Array, keys: Array
-    ) -> tuple[Cursor, Batch]:
-        def step(cursor: Cursor, now: tuple[Array, Array, Cursor]) -> tuple[Cursor, Batch]:
+        self, agent: Agent, cursor: RunnerState, params: Any, noise: Array, keys: Array
+    ) -> tuple[RunnerState, Batch]:
+        def step(
+            cursor: RunnerState, now: tuple[Array, Array, RunnerState]
+        ) -> tuple[RunnerState, Batch]:
             noise, keys, fresh = now
-            fresh = fresh._replace(memory=agent.blank_memory(self.size), ended=cursor.ended)
+            fresh = fresh._replace(memory=agent.initial_carry(self.size), ended=cursor.ended)
             observation, mask, memory, env_state, _ = jax.tree.map(
                 lambda new, old: jax.vmap(jnp.where)(cursor.ended, new, old), fresh, cursor
             )
@@ -89,13 +91,13 @@ class CompiledCollector:
         starts = jax.vmap(jax.vmap(self._reset, (0, None)), (0, None))(keys[0], params)
         return jax.lax.scan(step, cursor, (noise, keys[1], starts))
 
-    def _reset(self, key: Array, params: Any) -> Cursor:
+    def _reset(self, key: Array, params: Any) -> RunnerState:
         state, observation = self.env.reset(as_key(self.env, key), params)
         return self._cursor(state, observation, jnp.int32(0), params)
 
     def _step(
         self, key: Array, env_state: Any, row: Array, params: Any
-    ) -> tuple[Cursor, Any, Any, Any]:
+    ) -> tuple[RunnerState, Any, Any, Any]:
         state, length = env_state
         action = self.actions.decode(row, jnp)
         outcome = Outcome(*self.env.step(as_key(self.env, key), state, action, params))
@@ -111,10 +113,10 @@ class CompiledCollector:
         reward = jnp.asarray(outcome.reward, jnp.float32).reshape(())
         return cursor, reward, jnp.asarray(outcome.terminated, bool).reshape(()), truncated
 
-    def _cursor(self, state: Any, observation: Any, length: Array, params: Any) -> Cursor:
+    def _cursor(self, state: Any, observation: Any, length: Array, params: Any) -> RunnerState:
         mask = self.env.action_masks(state, params) if self._wants_masks else None
         packed_mask = None if mask is None else pack_mask(mask, self.actions, xp=jnp)
-        return Cursor(
+        return RunnerState(
             self.observations.pack(observation, xp=jnp), packed_mask, None, (state, length)
         )
 

@@ -11,9 +11,9 @@ from jaxtyping import Float
 from surefoot.core.advantages import running_sum
 from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler
-from surefoot.core.descent import Descent, descend, shuffle
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.core.statistics import Moments, masked_mean
+from surefoot.core.sgd import SGDState, minibatch_indices, minibatch_sgd
+from surefoot.core.statistics import RunningMeanStd, masked_mean
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout
 from surefoot.ppo.batch import Batch
@@ -27,7 +27,7 @@ from surefoot.ppo.bonus_models import (
     model_loss,
 )
 from surefoot.ppo.config import PPOConfig
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 
 RND_OUTPUTS = 32
 THUMBNAIL_SIDE = 12
@@ -40,11 +40,11 @@ class CuriosityState(NamedTuple):
     """None where the policy's optimiser trains the model."""
     frozen: Regressor | None
     """RND's random network, which the model imitates."""
-    feature_moments: Moments
-    change_moments: Moments
+    feature_moments: RunningMeanStd
+    change_moments: RunningMeanStd
     sums: Float[Array, " envs"]
     """The discounted sum of each environment's bonuses, which episode ends do not cut."""
-    sum_moments: Moments
+    sum_moments: RunningMeanStd
 
 
 class Curiosity:
@@ -87,36 +87,38 @@ class Curiosity:
         optimizer = self._optimizer and self._optimizer.init(
             eqx.filter(model, eqx.is_inexact_array)
         )
-        moments, sums = Moments.empty(size), np.zeros(config.num_envs, np.float32)
-        return CuriosityState(model, optimizer, frozen, moments, moments, sums, Moments.empty())
+        moments, sums = RunningMeanStd.empty(size), np.zeros(config.num_envs, np.float32)
+        return CuriosityState(
+            model, optimizer, frozen, moments, moments, sums, RunningMeanStd.empty()
+        )
 
     def score(
         self, state: CuriosityState, batch: Batch
-    ) -> tuple[CuriosityState, Lesson, Array, Row]:
+    ) -> tuple[CuriosityState, Lesson, Array, Metrics]:
         """Each step's scaled bonus, from a model that has not yet learned from this rollout."""
         state, lesson = self._lesson(state, batch)
         bonus = np.where(batch.valid, np.asarray(self._score(state.model, lesson)), 0)
         never = np.zeros_like(batch.valid)
         sums, totals = running_sum(state.sums, bonus, never, discount=self._config.gamma)
-        state = state._replace(sums=sums, sum_moments=state.sum_moments.merge(totals, batch.valid))
+        state = state._replace(sums=sums, sum_moments=state.sum_moments.update(totals, batch.valid))
         metrics = {"curiosity_bonus": float(masked_mean(bonus, batch.valid))}
         return state, lesson, state.sum_moments.scale(bonus), metrics
 
     def learn(
-        self, state: CuriosityState, lesson: Lesson, rng: np.random.Generator, rate_share: Any
-    ) -> tuple[CuriosityState, Row]:
+        self, state: CuriosityState, lesson: Lesson, rng: np.random.Generator, lr_scale: Any
+    ) -> tuple[CuriosityState, Metrics]:
         """Train the model with its own optimiser."""
         size, epochs = self._config.minibatch_size, self._config.curiosity_epochs
-        order = shuffle(rng, lesson.valid.shape, size=size, epochs=epochs)
-        end = self._fit(state.model, state.optimizer, lesson, order, rate_share)
+        order = minibatch_indices(rng, lesson.valid.shape, size=size, epochs=epochs)
+        end = self._fit(state.model, state.optimizer, lesson, order, lr_scale)
         state = state._replace(model=eqx.combine(end.weights, state.model), optimizer=end.optimizer)
         return state, {"curiosity_loss": float(end.means()[1])}
 
     def _lesson(self, state: CuriosityState, batch: Batch) -> tuple[CuriosityState, Lesson]:
         before, after = self._features(batch.observation), self._features(batch.successor)
         change = after - before
-        moments = state.feature_moments.merge(after, batch.valid)
-        changes = state.change_moments.merge(change, batch.valid)
+        moments = state.feature_moments.update(after, batch.valid)
+        changes = state.change_moments.update(change, batch.valid)
         before, after = (np.where(self._scaled, moments.normalize(x), x) for x in (before, after))
         action = self._actions.as_applied(batch.action)
         arrays: tuple[Array, ...]
@@ -163,14 +165,14 @@ def _fit(
     state: optax.OptState,
     lesson: Lesson,
     order: Array,
-    rate_share: Array,
+    lr_scale: Array,
     *,
     weight: float,
     optimizer: OptimizerSpec,
-) -> Descent:
+) -> SGDState:
     def loss(weights: BonusModel, minibatch: Lesson) -> tuple[tuple[Array, Array], None]:
         error = model_loss(eqx.combine(weights, model), minibatch)
         return (weight * error, error), None
 
     start = eqx.filter(model, eqx.is_inexact_array), optimizer.build(), state
-    return descend(loss, *start, lesson, order, figures=2, rate_share=rate_share)
+    return minibatch_sgd(loss, *start, lesson, order, figures=2, lr_scale=lr_scale)

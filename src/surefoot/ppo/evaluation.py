@@ -10,15 +10,15 @@ import numpy as np
 
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import derive_seed, stream
-from surefoot.envs.faults import Inspector
-from surefoot.envs.opening import open_pool
-from surefoot.envs.pool import Pool
+from surefoot.base.seeds import derive_seed, rng_for
+from surefoot.envs.checks import StepChecker
+from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.make import make_vec_env
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
-from surefoot.envs.recipe import EnvLike, Recipe
-from surefoot.envs.workers import Supervision
-from surefoot.ppo.actor import make_actor
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.envs.vec_env import VecEnv
+from surefoot.ppo.agent_spec import AgentSpec
+from surefoot.ppo.numpy_inference import make_actor
 from surefoot.ppo.policy import Policy
 from surefoot.runs.intervals import mean_and_margin
 
@@ -75,7 +75,7 @@ class Evaluation:
 
 def evaluate(
     policy: Policy,
-    env: EnvLike | Recipe,
+    env: EnvLike | EnvFactory,
     episodes: int = 20,
     *,
     seed: int = 0,
@@ -95,11 +95,11 @@ def evaluate(
         whole_number("seed", seed, least=0),
         whole_number("max_steps", max_steps, least=1),
     )
-    recipe = Recipe.of(env, env_kwargs)
-    with contextlib.closing(open_for(policy.agent.blueprint, recipe, range(1))) as pool:
-        rng = stream(seed, "evaluation actions")
+    env_factory = EnvFactory.of(env, env_kwargs)
+    with contextlib.closing(make_eval_env(policy.agent.spec, env_factory, range(1))) as pool:
+        rng = rng_for(seed, "evaluation actions")
         player = policy_player(policy, pool, None if deterministic else rng)
-        result = play(player, pool, recipe.label, episodes, seed, max_steps)
+        result = play(player, pool, env_factory.label, episodes, seed, max_steps)
         if not baseline:
             return result
 
@@ -107,38 +107,41 @@ def evaluate(
             return pool.actions.draw_uniform(rng, len(observation), mask), None
 
         return dataclasses.replace(
-            result, random=play(flail, pool, recipe.label, episodes, seed, max_steps)
+            result, random=play(flail, pool, env_factory.label, episodes, seed, max_steps)
         )
 
 
-def open_for(
-    blueprint: Blueprint, recipe: Recipe, indices: range, supervision: Supervision | None = None
-) -> Pool:
+def make_eval_env(
+    spec: AgentSpec,
+    env_factory: EnvFactory,
+    indices: range,
+    supervision: WorkerConfig | None = None,
+) -> VecEnv:
     """A pool that policies of this shape can play in."""
-    pool = open_pool(recipe_for(blueprint, recipe), indices, blueprint.pool_options, supervision)
+    pool = make_vec_env(factory_for(spec, env_factory), indices, spec.vec_env_options, supervision)
     try:
-        blueprint.check_fits(pool.observations, pool.actions, recipe.label)
+        spec.check_fits(pool.observations, pool.actions, env_factory.label)
     except InputError:
         pool.close()
         raise
     return pool
 
 
-def recipe_for(blueprint: Blueprint, recipe: Recipe) -> Recipe:
-    """`recipe`, showing the previous action and reward if the policy sees those."""
-    sees = has_previous_step(blueprint.observations.space)
-    return dataclasses.replace(recipe, wrapper=add_previous_step) if sees else recipe
+def factory_for(spec: AgentSpec, env_factory: EnvFactory) -> EnvFactory:
+    """`env_factory`, showing the previous action and reward if the policy sees those."""
+    sees = has_previous_step(spec.observations.space)
+    return dataclasses.replace(env_factory, wrapper=add_previous_step) if sees else env_factory
 
 
-def policy_player(policy: Policy, pool: Pool, rng: np.random.Generator | None = None) -> Player:
+def policy_player(policy: Policy, pool: VecEnv, rng: np.random.Generator | None = None) -> Player:
     """Plays the likeliest actions; or, given `rng`, sampled ones."""
-    actor, actions = make_actor(policy.agent), policy.agent.blueprint.actions
+    actor, actions = make_actor(policy.agent), policy.agent.spec.actions
     translate = pool.actions.translator(actions)
 
     def player(observation: np.ndarray, mask: Any, memory: Any) -> tuple[np.ndarray, Any]:
         batch = (len(observation),)
         noise = actions.no_noise(batch) if rng is None else actions.draw_noise(rng, batch)
-        memory = policy.agent.blank_memory(*batch) if memory is None else memory
+        memory = policy.agent.initial_carry(*batch) if memory is None else memory
         rows, memory = actor(observation, mask, memory, noise)
         # The environment must get what `predict` would give, clipped to its own bounds.
         return translate(rows), memory
@@ -147,22 +150,22 @@ def policy_player(policy: Policy, pool: Pool, rng: np.random.Generator | None = 
 
 
 def play(
-    player: Player, pool: Pool, label: str, episodes: int, seed: int, max_steps: int
+    player: Player, pool: VecEnv, label: str, episodes: int, seed: int, max_steps: int
 ) -> Evaluation:
     """Rounds of one episode an environment. Taking those that end first would favour short ones."""
-    inspector = Inspector(f"{label} in evaluation", pool.observations, pool.actions)
+    checker = StepChecker(f"{label} in evaluation", pool.observations, pool.actions)
     played: list[tuple[float, int, dict[str, float] | None]] = []
     steps = 0
     while len(played) < episodes:
         view, memory = pool.reset(derive_seed(seed, "evaluation", len(played))), None
-        inspector.check_view(view, steps)
+        checker.check_view(view, steps)
         count = min(pool.size, episodes - len(played))
         playing = np.arange(pool.size) < count
         returns, lengths, infos = np.zeros(pool.size), np.zeros(pool.size, int), {}
         while np.count_nonzero(playing):
             rows, memory = player(*view, memory)
             step = pool.step(rows)
-            inspector.check_step(step, steps)
+            checker.check_step(step, steps)
             view, steps = step.view, steps + pool.size
             returns += playing * step.reward
             lengths += playing

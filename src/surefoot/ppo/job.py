@@ -10,7 +10,7 @@ from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import UNNAMED, code_name, recorded
-from surefoot.envs.recipe import EnvLike, Recipe, is_instance
+from surefoot.envs.factory import EnvFactory, EnvLike, is_instance
 from surefoot.ppo.config import PPOConfig
 from surefoot.runs.folder import RECORD, Record, read_record
 
@@ -32,8 +32,8 @@ _KEYS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    env: Recipe
-    eval_env: Recipe | None = None
+    env: EnvFactory
+    eval_env: EnvFactory | None = None
     seed: int = 0
     steps: int | None = None
     config: PPOConfig | None = None
@@ -101,17 +101,21 @@ def read_job_record(path: Path) -> Record:
     return read_record(path, _KEYS)
 
 
-def stand_ins(record: Record, recipes: dict[str, Recipe | None], code: dict[str, Any]) -> Record:
+def stand_ins(
+    record: Record, recipes: dict[str, EnvFactory | None], code: dict[str, Any]
+) -> Record:
     """The entries of `record` that change for those of them that have a name."""
     found: Record = {k: name for k, each in code.items() if (name := code_name(each)) != UNNAMED}
-    for key, recipe in recipes.items():
-        if recipe and recipe.name:
-            same = recipe.name == (record[key] or {}).get("name")
-            found[key] = recipe.to_json() | ({"label": record[key]["label"]} if same else {})
+    for key, env_factory in recipes.items():
+        if env_factory and env_factory.name:
+            same = env_factory.name == (record[key] or {}).get("name")
+            found[key] = env_factory.to_json() | ({"label": record[key]["label"]} if same else {})
     return found
 
 
-def recorded_env(saved: Record | None, given: EnvLike | None, kwargs: Any, argument: str) -> Recipe:
+def recorded_env(
+    saved: Record | None, given: EnvLike | None, kwargs: Any, argument: str
+) -> EnvFactory:
     """`given` and `kwargs`, or else what the run recorded for them."""
     saved = saved or {"name": None, "kwargs": {}}
     env = recorded(saved["name"] or UNNAMED, given, argument)
@@ -124,13 +128,13 @@ def recorded_env(saved: Record | None, given: EnvLike | None, kwargs: Any, argum
                 f"This run's {argument}_kwargs held objects that cannot be saved. Pass them again."
             )
         kwargs = arguments_from_json(saved["kwargs"])
-    return Recipe.of(env, kwargs)
+    return EnvFactory.of(env, kwargs)
 
 
 def evaluation_recipe(
     env: EnvLike, env_kwargs: Any, eval_env: EnvLike | None, eval_kwargs: Any
-) -> Recipe | None:
+) -> EnvFactory | None:
     """Where evaluation plays; None for copies of the training environment."""
     if eval_env is not None and (eval_env is not env or eval_kwargs or env_kwargs):
-        return Recipe.of(eval_env, eval_kwargs)
-    return Recipe.of(env, {**(env_kwargs or {}), **eval_kwargs}) if eval_kwargs else None
+        return EnvFactory.of(eval_env, eval_kwargs)
+    return EnvFactory.of(env, {**(env_kwargs or {}), **eval_kwargs}) if eval_kwargs else None

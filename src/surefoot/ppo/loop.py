@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.state import State, to_checkpoint
 from surefoot.ppo.trainer import PPO
 from surefoot.ppo.validation import Validator
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
 
-Callback = Callable[[Row, Policy], bool | None]
+Callback = Callable[[Metrics, Policy], bool | None]
 """Called after each update with its metrics and the policy. Returning True stops the run."""
 
 _SHOWN = {"episode_return": "return", "eval_return": "evaluation"}
@@ -39,21 +39,21 @@ def run_loop(
     deadline = time.monotonic() + (ppo.config.max_seconds or math.inf)
     reason = "steps" if state.steps >= ppo.steps else None
     earlier = recorder.earlier if recorder else {}
-    latest: Row = {key: earlier[key] for key in _SHOWN if earlier.get(key) is not None}
+    latest: Metrics = {key: earlier[key] for key in _SHOWN if earlier.get(key) is not None}
 
-    def evaluate(policy: Policy, step: int) -> Row:
+    def evaluate(policy: Policy, step: int) -> Metrics:
         with interrupts.allowed():
             scores = validator.measure(policy)
         if recorder is not None:
             recorder.offer_best(policy.to_checkpoint(), scores["eval_return"], step)
         return scores
 
-    def keep(new: State, row: Row) -> State:
+    def keep(new: State, row: Metrics) -> State:
         if recorder is not None:
             recorder.log(row)
         latest.update((key, row[key]) for key in _SHOWN if row.get(key) is not None)
         progress.advance(
-            new.steps, "  ".join(f"{_SHOWN[k]} {number(v)}" for k, v in latest.items())
+            new.steps, "  ".join(f"{_SHOWN[k]} {format_number(v)}" for k, v in latest.items())
         )
         return new
 

@@ -21,7 +21,7 @@ class Targets(NamedTuple):
     valid: Valid
 
 
-class Scores(NamedTuple):
+class PolicyOutputs(NamedTuple):
     """What an agent makes of each sample now."""
 
     log_prob: Float[Array, "*batch"]
@@ -29,7 +29,7 @@ class Scores(NamedTuple):
     entropy: Float[Array, "*batch"]
 
     @classmethod
-    def of(cls, output: Output, action: Array) -> "Scores":
+    def of(cls, output: Output, action: Array) -> "PolicyOutputs":
         distribution = output.distribution
         return cls(distribution.log_prob(action), output.value, distribution.entropy())
 
@@ -37,7 +37,7 @@ class Scores(NamedTuple):
 class Dials(NamedTuple):
     """The settings that schedules move. As arguments, they change without a new compilation."""
 
-    rate_share: Any
+    lr_scale: Any
     clip: Any
     entropy_weight: Any
     curiosity_weight: Any
@@ -68,7 +68,7 @@ class Losses(NamedTuple):
     clip_fraction: Float[Array, ""]
 
 
-def ppo_loss(scores: Scores, targets: Targets, dials: Dials, spec: LossSpec) -> Losses:
+def ppo_loss(scores: PolicyOutputs, targets: Targets, dials: Dials, spec: LossSpec) -> Losses:
     targets = _standardized(targets, spec)
     valid, log_ratio = targets.valid, scores.log_prob - targets.log_prob
     policy, value = _policy_and_value(scores, targets, dials, spec)
@@ -81,7 +81,7 @@ def ppo_loss(scores: Scores, targets: Targets, dials: Dials, spec: LossSpec) -> 
 
 
 def review(
-    before: Scores, after: Scores, targets: Targets, dials: Dials, spec: LossSpec
+    before: PolicyOutputs, after: PolicyOutputs, targets: Targets, dials: Dials, spec: LossSpec
 ) -> dict[str, Array]:
     """What an update did, measured on its whole rollout."""
     if targets.valid is not None and targets.valid.all():
@@ -102,7 +102,7 @@ def _standardized(targets: Targets, spec: LossSpec) -> Targets:
 
 
 def _policy_and_value(
-    scores: Scores, targets: Targets, dials: Dials, spec: LossSpec
+    scores: PolicyOutputs, targets: Targets, dials: Dials, spec: LossSpec
 ) -> tuple[Array, Array]:
     valid, log_ratio = targets.valid, scores.log_prob - targets.log_prob
     policy = losses.policy_loss(

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import optax
-from jaxtyping import Array
 
-from surefoot.core.descent import Descent, descend
+from surefoot.core.arrays import Array
 from surefoot.core.networks import ActorCritic
 from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.sgd import SGDState, minibatch_sgd
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.bonus_models import BonusModel, Lesson, model_loss
-from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, ppo_loss
+from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, ppo_loss
 
 
 class Models(NamedTuple):
@@ -42,17 +42,17 @@ class Models(NamedTuple):
 
 
 @jax.jit
-def score(agent: Agent, *steps: Any) -> tuple[Scores, Any]:
+def score(agent: Agent, *steps: Any) -> tuple[PolicyOutputs, Any]:
     """The agent's view of each (observation, mask, memory, action), and its memory after it."""
 
-    def score_chunk(steps: tuple[Any, ...]) -> tuple[Scores, Any]:
+    def score_chunk(steps: tuple[Any, ...]) -> tuple[PolicyOutputs, Any]:
         observation, mask, memory, action = steps
         output = agent(observation, mask, memory)
-        return Scores.of(output, action), output.memory
+        return PolicyOutputs.of(output, action), output.memory
 
     # A few rows at a time: hidden layers then stay in the cache, and images as floats fit at all.
     length, envs = steps[0].shape[:2]
-    most = (64 if agent.blueprint.observations.image_parts else 512) // envs
+    most = (64 if agent.spec.observations.image_parts else 512) // envs
     rows = max(n for n in range(1, max(most, 1) + 1) if length % n == 0)
     chunks = jax.tree.map(lambda x: x.reshape(-1, rows * envs, *x.shape[2:]), steps)
     scored = jax.lax.map(score_chunk, chunks)
@@ -69,7 +69,7 @@ def optimize(
     *,
     spec: LossSpec,
     optimizer: OptimizerSpec,
-) -> Descent:
+) -> SGDState:
     """The figures are `Losses`, and then the loss of a curiosity model if there is one."""
 
     def loss(weights: Models, minibatch: Any) -> tuple[tuple[Any, ...], Any]:
@@ -78,7 +78,7 @@ def optimize(
             output = agent(batch.observation, batch.action_mask)
         else:
             output = agent(batch.observation, batch.action_mask, batch.memory[0], batch.ended)
-        losses = ppo_loss(Scores.of(output, batch.action), targets, dials, spec)
+        losses = ppo_loss(PolicyOutputs.of(output, batch.action), targets, dials, spec)
         stop = None if spec.target_kl is None else losses.kl > 1.5 * spec.target_kl
         if curiosity is None:
             return losses, stop
@@ -87,4 +87,4 @@ def optimize(
 
     figures = len(Losses._fields) + (models.curiosity is not None)
     start = models.weights(), optimizer.build(), state
-    return descend(loss, *start, rollout, order, figures=figures, rate_share=dials.rate_share)
+    return minibatch_sgd(loss, *start, rollout, order, figures=figures, lr_scale=dials.lr_scale)

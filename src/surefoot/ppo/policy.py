@@ -10,13 +10,13 @@ from gymnasium import Space
 
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import resolve
-from surefoot.core.distributions import EXCLUDED
+from surefoot.core.distributions import MASKED_LOGIT
 from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.envs.masks import blocked, pack_mask
-from surefoot.ppo.actor import Actor, make_actor, values
 from surefoot.ppo.agent import Agent, NetworkLike, bind, create_agent
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.job import KIND
+from surefoot.ppo.numpy_inference import Actor, make_actor, values
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 from surefoot.runs.kinds import read_policy
 
@@ -36,11 +36,11 @@ class Policy:
 
     @property
     def observation_space(self) -> Space[Any]:
-        return self.agent.blueprint.observations.space
+        return self.agent.spec.observations.space
 
     @property
     def action_space(self) -> Space[Any]:
-        return self.agent.blueprint.actions.space
+        return self.agent.spec.actions.space
 
     def predict(
         self,
@@ -52,7 +52,7 @@ class Policy:
         action_mask: Any = None,
     ) -> tuple[Any, Any]:
         """The likeliest action, or a sampled one, and the next state."""
-        actions = self.agent.blueprint.actions
+        actions = self.agent.spec.actions
         batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         count = (len(inputs[0]),)
         if not deterministic and self._rng is None:
@@ -78,11 +78,11 @@ class Policy:
         action_mask: Any = None,
     ) -> Any:
         """The log-probability of `action`; for a Box, its log-density before any clipping."""
-        actions = self.agent.blueprint.actions
+        actions = self.agent.spec.actions
         batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         rows = actions.encode(action, batch).reshape(-1, actions.size)
         log_prob = np.asarray(bind(_log_prob, self.agent)(*inputs, rows)) - actions.log_volume
-        return np.where(log_prob < EXCLUDED / 2, -np.inf, log_prob).reshape(batch)[()]
+        return np.where(log_prob < MASKED_LOGIT / 2, -np.inf, log_prob).reshape(batch)[()]
 
     def seed(self, seed: int | None) -> None:
         """Seed the private generator that `predict(deterministic=False)` samples with."""
@@ -93,32 +93,32 @@ class Policy:
         write_checkpoint(Path(path), self.to_checkpoint())
 
     def to_checkpoint(self) -> Checkpoint:
-        notes = {"kind": KIND, "policy": self.agent.blueprint.to_json()}
-        notes |= {"attached": self.attached.notes} if self.attached.notes else {}
+        notes = {"kind": KIND, "policy": self.agent.spec.to_json()}
+        notes |= {"attached": self.attached.metadata} if self.attached.metadata else {}
         arrays = to_arrays(self.agent, "policy") | to_arrays(self.attached.arrays, "attached")
         return Checkpoint(arrays, notes)
 
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint, network: NetworkLike | None = None) -> Self:
-        if "policy" not in saved.notes:
+        if "policy" not in saved.metadata:
             raise InputError(
                 "This file holds no PPO policy. A bitrate controller is for surefoot stream."
             )
-        blueprint = Blueprint.from_json(saved.notes["policy"])
-        if blueprint.custom_network != (network is not None):
+        spec = AgentSpec.from_json(saved.metadata["policy"])
+        if spec.custom_network != (network is not None):
             raise InputError(
                 "This policy has a network of your own, and loading runs no code. Pass it again: "
                 "network=... in Python, or --network file.py:name."
                 if network is None
                 else "This policy has the built-in network. Leave out network."
             )
-        like = create_agent(blueprint, np.random.default_rng(0), network=resolve(network))
+        like = create_agent(spec, np.random.default_rng(0), network=resolve(network))
         arrays = {
             name.removeprefix("attached."): array
             for name, array in saved.arrays.items()
             if name.startswith("attached.")
         }
-        attached = Checkpoint(arrays, saved.notes.get("attached", {}))
+        attached = Checkpoint(arrays, saved.metadata.get("attached", {}))
         return cls(from_arrays(like, saved.arrays, "policy"), attached)
 
     def __repr__(self) -> str:
@@ -132,7 +132,7 @@ class Policy:
         self, obs: Any, state: Any, episode_start: Any, mask: Any
     ) -> tuple[tuple[int, ...], tuple[Any, Any, Any]]:
         """The batch shape, and the packed observations, masks and memory with one batch axis."""
-        observations, actions = self.agent.blueprint.observations, self.agent.blueprint.actions
+        observations, actions = self.agent.spec.observations, self.agent.spec.actions
         batch = observations.batch_shape(obs)
         rows = np.asarray(observations.pack(obs, batch)).reshape(-1, observations.size)
         finite = np.isfinite(observations.vector(rows))
@@ -146,7 +146,7 @@ class Policy:
         return batch, (rows, mask, self._memory(len(rows), state, episode_start))
 
     def _memory(self, count: int, state: Any, episode_start: Any) -> Any:
-        blank = self.agent.blank_memory(count)
+        blank = self.agent.initial_carry(count)
         if blank is None or state is None:
             return blank
         starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)
@@ -163,7 +163,7 @@ def initial_policy(init: object, network: Any) -> Policy:
         return Policy.from_checkpoint(read_policy(Path(init)), network)
     if not isinstance(init, Policy):
         raise InputError(f"init={init!r} must be a Policy, or the path of a run or a policy file.")
-    if network is not None and not init.agent.blueprint.custom_network:
+    if network is not None and not init.agent.spec.custom_network:
         raise InputError("The initial policy has the built-in network. Leave out network, or init.")
     return init
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from surefoot.core.trees import from_arrays, to_arrays
-from surefoot.ppo.batch import Cursor
+from surefoot.ppo.batch import RunnerState
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.update import Learner
 from surefoot.runs.checkpoint import Checkpoint
@@ -13,7 +13,7 @@ class State(NamedTuple):
     """A run between two steps. Every random number derives from `seed` and the two counters."""
 
     learner: Learner
-    cursor: Cursor
+    cursor: RunnerState
     seed: int
     steps: int
     updates: int
@@ -34,7 +34,7 @@ def restore(fresh: State, saved: Checkpoint) -> State:
     }
     cursor = parts.pop("cursor", fresh.cursor)
     learner = fresh.learner._replace(**parts)
-    return fresh._replace(learner=learner, cursor=cursor, updates=saved.notes["updates"])
+    return fresh._replace(learner=learner, cursor=cursor, updates=saved.metadata["updates"])
 
 
 def _saved_parts(state: State) -> dict[str, Any]:

@@ -7,10 +7,10 @@ from jaxtyping import Float
 
 from surefoot.core.arrays import Array
 from surefoot.ppo.batch import Batch
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 
 
-class Tally(NamedTuple):
+class EpisodeStats(NamedTuple):
     """For each environment, sums over its episode so far."""
 
     returns: Float[Array, " envs"]
@@ -22,7 +22,7 @@ class Tally(NamedTuple):
     def empty(cls, envs: int) -> Self:
         return cls(np.zeros(envs), np.zeros(envs), np.zeros(envs, np.float32))
 
-    def add(self, batch: Batch) -> tuple[Self, Row]:
+    def add(self, batch: Batch) -> tuple[Self, Metrics]:
         """The new tally, and means over the episodes that finished."""
         totals = np.cumsum(batch.reward, axis=0, dtype=float) + self.returns
         # What `totals` and the clock read when each environment's current episode began.

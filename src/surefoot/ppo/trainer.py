@@ -10,21 +10,22 @@ import jax
 import numpy as np
 
 from surefoot.base.checks import require, whole_number
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, NonFiniteError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.base.user_code import resolve
 from surefoot.core.compiler import Compiler, find_device
 from surefoot.core.optimizers import OptimizerSpec, UserOptimizer
-from surefoot.core.schedules import fade
-from surefoot.core.statistics import Moments
+from surefoot.core.schedules import schedule_fraction
+from surefoot.core.statistics import RunningMeanStd
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.opening import open_for_training
-from surefoot.envs.pool import Pool, PoolOptions
-from surefoot.envs.recipe import EnvLike, Recipe
-from surefoot.envs.workers import Supervision
+from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.make import make_training_env
+from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.envs.vec_env import VecEnv, VecEnvOptions
 from surefoot.ppo.agent import NetworkLike, create_agent
+from surefoot.ppo.agent_spec import SHAPE_SETTINGS, AgentSpec
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.blueprint import SHAPE_SETTINGS, Blueprint
 from surefoot.ppo.bonus_models import ModelLike
 from surefoot.ppo.collect_compiled import CompiledCollector
 from surefoot.ppo.collect_gymnasium import GymnasiumCollector
@@ -35,8 +36,7 @@ from surefoot.ppo.policy import Policy, initial_policy
 from surefoot.ppo.presets import preset_or_defaults
 from surefoot.ppo.state import State
 from surefoot.ppo.update import Learner, Updater
-from surefoot.runs.metrics import Row
-from surefoot.runs.progress import say
+from surefoot.runs.metrics import Metrics
 
 
 class PPO:
@@ -48,7 +48,7 @@ class PPO:
 
     def __init__(
         self,
-        env: EnvLike | Recipe,
+        env: EnvLike | EnvFactory,
         config: PPOConfig | None = None,
         *,
         steps: int | None = None,
@@ -57,18 +57,18 @@ class PPO:
         network: NetworkLike | None = None,
         optimizer: UserOptimizer | str | None = None,
         curiosity_model: ModelLike | None = None,
-        notify: Callable[[str], None] = say,
+        notify: Callable[[str], None] = log_message,
     ) -> None:
-        recipe = Recipe.of(env, env_kwargs)
-        preset = preset_or_defaults(recipe.task)
+        env_factory = EnvFactory.of(env, env_kwargs)
+        preset = preset_or_defaults(env_factory.task)
         self.steps = preset.steps if steps is None else whole_number("steps", steps, least=1)
         if not isinstance(config, PPOConfig | None):
             raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
         self.config = config or PPOConfig(**preset.settings)
-        self._label, self._notify, self._network = recipe.label, notify, resolve(network)
+        self._label, self._notify, self._network = env_factory.label, notify, resolve(network)
         self._init = None if init is None else initial_policy(init, self._network)
         if self._init is not None:
-            self._adopt_shape(self._init.agent.blueprint)
+            self._adopt_shape(self._init.agent.spec)
         curiosity_model = resolve(curiosity_model)
         self._adopt_curiosity(custom=curiosity_model is not None)
         optimizer_spec = OptimizerSpec(
@@ -78,7 +78,7 @@ class PPO:
             resolve(optimizer),
         )
         self._compiler = Compiler()
-        self._collector = self._open(recipe)
+        self._collector = self._open(env_factory)
         try:
             self._adopt_count(keep_rollout_size=config is None)
             on_python = self.backend == "gymnasium" and not self._collector.observations.image_parts
@@ -100,7 +100,7 @@ class PPO:
         return self._collector.backend
 
     @property
-    def pool(self) -> Pool | None:
+    def pool(self) -> VecEnv | None:
         """The environments, unless they are compiled."""
         return getattr(self._collector, "pool", None)
 
@@ -120,12 +120,12 @@ class PPO:
             if agent.network.memory_size:
                 self.config.check_sequences()
             learner = self._updater.start(agent, seed)
-        cursor = cursor._replace(memory=agent.blank_memory(collector.size))
+        cursor = cursor._replace(memory=agent.initial_carry(collector.size))
         return State(learner, cursor, seed, steps, updates=0)
 
     def collect(self, state: State) -> tuple[State, Batch]:
         """Play one rollout with the current policy."""
-        rng = stream(state.seed, "actions", state.steps)
+        rng = rng_for(state.seed, "actions", state.steps)
         with jax.default_device(self._device):
             cursor, batch = self._collector.collect(
                 state.learner.agent, state.cursor, rng, self.config.rollout_steps, state.steps
@@ -133,7 +133,7 @@ class PPO:
         steps = state.steps + int(np.count_nonzero(batch.valid))
         return state._replace(cursor=cursor, steps=steps), batch
 
-    def update(self, state: State, batch: Batch) -> tuple[State, Row]:
+    def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
         """Learn from the rollout that `state` has just collected."""
         config, dials = self.config, self._dials(state)
         with jax.default_device(self._device):
@@ -143,7 +143,7 @@ class PPO:
         metrics = {"step": state.steps, "update": state.updates + 1} | measured
         self._check_finite(metrics, learner)
         metrics |= {
-            "learning_rate": config.learning_rate * dials.rate_share,
+            "learning_rate": config.learning_rate * dials.lr_scale,
             "entropy_weight": dials.entropy_weight,
         }
         return state._replace(learner=learner, updates=state.updates + 1), metrics
@@ -160,25 +160,29 @@ class PPO:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open(self, recipe: Recipe) -> CompiledCollector | GymnasiumCollector:
+    def _open(self, env_factory: EnvFactory) -> CompiledCollector | GymnasiumCollector:
         config = self.config
-        options = PoolOptions(config.rescale_actions, config.action_masks)
-        supervision = Supervision(
+        options = VecEnvOptions(config.rescale_actions, config.action_masks)
+        supervision = WorkerConfig(
             config.workers, config.step_timeout, config.worker_restarts, self._notify
         )
-        opened = open_for_training(recipe, config.num_envs, options, supervision, config.backend)
+        opened = make_training_env(
+            env_factory, config.num_envs, options, supervision, config.backend
+        )
         if not isinstance(opened, CompiledEnv):
-            return GymnasiumCollector(opened, recipe.label)
-        if recipe.spec is not None and recipe.spec.namespace != "surefoot":
+            return GymnasiumCollector(opened, env_factory.label)
+        if env_factory.spec is not None and env_factory.spec.namespace != "surefoot":
             unused = ", which needs no workers" if config.workers else ""
             self._notify(
-                f"Training on the compiled twin of {recipe.label}{unused} "
+                f"Training on the compiled twin of {env_factory.label}{unused} "
                 "(--backend gymnasium declines it)."
             )
-        return CompiledCollector(opened, config.num_envs, options, recipe.label, self._compiler)
+        return CompiledCollector(
+            opened, config.num_envs, options, env_factory.label, self._compiler
+        )
 
-    def _adopt_shape(self, blueprint: Blueprint) -> None:
-        saved = {name: getattr(blueprint, name) for name in SHAPE_SETTINGS}
+    def _adopt_shape(self, spec: AgentSpec) -> None:
+        saved = {name: getattr(spec, name) for name in SHAPE_SETTINGS}
         changes = {name: v for name, v in saved.items() if v != getattr(self.config, name)}
         if changes:
             listed = ", ".join(f"{name}={value!r}" for name, value in changes.items())
@@ -210,33 +214,37 @@ class PPO:
     def _first_agent(self, seed: int, *, masked: bool) -> Any:
         observations, actions = self._collector.observations, self._collector.actions
         source = self._init.agent if self._init else None
-        custom = source.blueprint.custom_network if source else self._network is not None
-        blueprint = Blueprint.of(
+        custom = source.spec.custom_network if source else self._network is not None
+        spec = AgentSpec.of(
             observations.space, actions.space, self.config, masked=masked, custom_network=custom
         )
         if source is not None:
-            source.blueprint.check_fits(observations, actions, self._label)
-            if self.config.rescale_actions and actions.space != source.blueprint.actions.space:
+            source.spec.check_fits(observations, actions, self._label)
+            if self.config.rescale_actions and actions.space != source.spec.actions.space:
                 self._notify(f"The initial policy's actions are stretched to fit {actions.space}.")
-            scale = source.return_moments if self.config.normalize_rewards else Moments.empty()
-            return dataclasses.replace(source, return_moments=scale, blueprint=blueprint)
-        rng, log_std = stream(seed, "weights"), self.config.initial_log_std
-        return create_agent(blueprint, rng, log_std=log_std, network=self._network)
+            scale = (
+                source.return_moments if self.config.normalize_rewards else RunningMeanStd.empty()
+            )
+            return dataclasses.replace(source, return_moments=scale, spec=spec)
+        rng, log_std = rng_for(seed, "weights"), self.config.initial_log_std
+        return create_agent(spec, rng, log_std=log_std, network=self._network)
 
     def _dials(self, state: State) -> Dials:
         config = self.config
         progress = (state.steps - config.rollout_size) / self.steps  # When the rollout began.
         entropy_share = (
-            fade(config.entropy_schedule, progress) * config.entropy_decay**state.updates
+            schedule_fraction(config.entropy_schedule, progress)
+            * config.entropy_decay**state.updates
         )
         return Dials(
-            rate_share=fade(config.learning_rate_schedule, progress),
-            clip=config.clip * fade(config.clip_schedule, progress),
+            lr_scale=schedule_fraction(config.learning_rate_schedule, progress),
+            clip=config.clip * schedule_fraction(config.clip_schedule, progress),
             entropy_weight=config.entropy_weight * entropy_share,
-            curiosity_weight=config.curiosity_weight * fade(config.curiosity_schedule, progress),
+            curiosity_weight=config.curiosity_weight
+            * schedule_fraction(config.curiosity_schedule, progress),
         )
 
-    def _check_finite(self, metrics: Row, learner: Learner) -> None:
+    def _check_finite(self, metrics: Metrics, learner: Learner) -> None:
         """Bad weights show in the losses, which are measured again after the update."""
         moments = {"observation": learner.agent.moments, "return": learner.agent.return_moments}
         checked = {f"the {name} variance": m.variance.max() for name, m in moments.items() if m}

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.base.checks import check_total, whole_number
+from surefoot.base.console import log_message
 from surefoot.core.optimizers import UserOptimizer
-from surefoot.envs.recipe import EnvLike, Recipe
+from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.ppo.agent import NetworkLike
 from surefoot.ppo.bonus_models import ModelLike
 from surefoot.ppo.config import PPOConfig
@@ -21,8 +22,8 @@ from surefoot.ppo.state import State, restore, to_checkpoint
 from surefoot.ppo.trainer import PPO
 from surefoot.ppo.validation import Validator
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, check_vacant
-from surefoot.runs.progress import Progress, say
+from surefoot.runs.folder import Record, RunFolder, require_empty_dir
+from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, recording
 from surefoot.runs.tensorboard import import_tensorboard
 
@@ -64,7 +65,7 @@ def train(
         progress: Whether to show progress and notices on stderr.
     """
     job = Job(
-        env=Recipe.of(env, env_kwargs),
+        env=EnvFactory.of(env, env_kwargs),
         eval_env=evaluation_recipe(env, env_kwargs, eval_env, eval_env_kwargs),
         seed=seed,
         steps=steps,
@@ -88,7 +89,7 @@ def start(
     job: Job, out: Path | None, *, callback: Callback | None = None, progress: bool = True
 ) -> Result:
     if out is not None:
-        check_vacant(out)
+        require_empty_dir(out)
     with _Session.open(job, progress) as session:
         if out is None:
             return session.run(None, callback)
@@ -134,7 +135,7 @@ def proceed(
         assert job.config is not None
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
         if total and total != job.steps:
-            check_total("steps", total, saved.notes["steps"])
+            check_total("steps", total, saved.metadata["steps"])
         config = dataclasses.replace(job.config, **(changes or {}))
         init = Policy.from_checkpoint(saved, job.network)
         job = dataclasses.replace(job, steps=total, config=config, init=init)
@@ -159,18 +160,18 @@ class _Session:
     def open(
         cls, job: Job, progress: bool, saved: Checkpoint | None = None
     ) -> Iterator["_Session"]:
-        began, notify = time.monotonic(), say if progress else lambda _: None
+        began, notify = time.monotonic(), log_message if progress else lambda _: None
         if isinstance(job.config, PPOConfig) and job.config.tensorboard:
             import_tensorboard()
         own = {
             name: getattr(job, name) for name in ("init", "network", "optimizer", "curiosity_model")
         }
         with PPO(job.env, job.config, steps=job.steps, notify=notify, **own) as ppo:
-            state = ppo.init(job.seed, steps=saved.notes["steps"] if saved else 0)
+            state = ppo.init(job.seed, steps=saved.metadata["steps"] if saved else 0)
             state = restore(state, saved) if saved else state
             with Validator(
                 job.eval_env or job.env,
-                state.learner.agent.blueprint,
+                state.learner.agent.spec,
                 ppo.config,
                 training=ppo.pool,
                 steps=ppo.steps,
@@ -180,7 +181,7 @@ class _Session:
                 yield cls(job, ppo, state, validator, progress, began)
 
     def create(self, out: Path) -> RunFolder:
-        ppo, custom = self.ppo, self.state.learner.agent.blueprint.custom_network
+        ppo, custom = self.ppo, self.state.learner.agent.spec.custom_network
         record = self.job.to_record(
             steps=ppo.steps, config=ppo.config, backend=ppo.backend, custom_network=custom
         )

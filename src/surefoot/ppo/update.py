@@ -7,23 +7,23 @@ import jax
 import numpy as np
 import optax
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.core.advantages import generalized_advantage, running_sum
 from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler
-from surefoot.core.descent import shuffle
 from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.sgd import minibatch_indices
 from surefoot.core.statistics import masked_mean, standardize
-from surefoot.ppo.actor import values
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.bonus_models import Lesson
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.curiosity import Curiosity, CuriosityState
-from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, review
+from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, review
+from surefoot.ppo.numpy_inference import values
 from surefoot.ppo.optimize import Models, optimize, score
-from surefoot.ppo.tally import Tally
-from surefoot.runs.metrics import Row
+from surefoot.ppo.tally import EpisodeStats
+from surefoot.runs.metrics import Metrics
 
 
 class Learner(NamedTuple):
@@ -31,7 +31,7 @@ class Learner(NamedTuple):
 
     agent: Agent
     optimizer: optax.OptState
-    tally: Tally
+    tally: EpisodeStats
     curiosity: CuriosityState | None
 
 
@@ -52,15 +52,15 @@ class Updater:
 
     def start(self, agent: Agent, seed: int) -> Learner:
         curious = (
-            self._curiosity.start(stream(seed, "curiosity weights")) if self._curiosity else None
+            self._curiosity.start(rng_for(seed, "curiosity weights")) if self._curiosity else None
         )
         state = self._optimizer.init(_models(agent, curious).weights())
-        return Learner(agent, state, Tally.empty(self._config.num_envs), curious)
+        return Learner(agent, state, EpisodeStats.empty(self._config.num_envs), curious)
 
     @np.errstate(all="ignore")  # The caller checks the results, and says what went wrong.
     def __call__(
         self, learner: Learner, batch: Batch, dials: Dials, seed: int, number: int
-    ) -> tuple[Learner, Row]:
+    ) -> tuple[Learner, Metrics]:
         config, (agent, state, tally, curious) = self._config, learner
         tally, metrics = tally.add(batch)
         reward, lesson = batch.reward, None
@@ -70,7 +70,7 @@ class Updater:
             )
             tally = tally._replace(discounted=carry)
             agent = replace(
-                agent, return_moments=agent.return_moments.merge(discounted, batch.valid)
+                agent, return_moments=agent.return_moments.update(discounted, batch.valid)
             )
             reward = agent.return_moments.scale(reward)
         reward = config.extrinsic_weight * reward
@@ -81,11 +81,11 @@ class Updater:
             metrics |= scored | {"curiosity_reward": float(masked_mean(bonus, batch.valid))}
             reward = reward + bonus
             if curious.optimizer is not None:
-                rng = stream(seed, "curiosity minibatches", number)
-                curious, learned = self._curiosity.learn(curious, lesson, rng, dials.rate_share)
+                rng = rng_for(seed, "curiosity minibatches", number)
+                curious, learned = self._curiosity.learn(curious, lesson, rng, dials.lr_scale)
                 metrics, lesson = metrics | learned, None
 
-        rng = stream(seed, "minibatches", number)
+        rng = rng_for(seed, "minibatches", number)
         (agent, model), state, learned = self._learn(
             _models(agent, curious), state, batch, reward, lesson, dials, rng
         )
@@ -94,8 +94,8 @@ class Updater:
 
         # Only now: the update had to see each observation exactly as the collecting policy did.
         if agent.moments is not None:
-            features = agent.blueprint.observations.vector(batch.observation)
-            agent = replace(agent, moments=agent.moments.merge(features, batch.valid))
+            features = agent.spec.observations.vector(batch.observation)
+            agent = replace(agent, moments=agent.moments.update(features, batch.valid))
         return Learner(agent, state, tally, curious), metrics | learned
 
     def _learn(
@@ -107,14 +107,14 @@ class Updater:
         lesson: Lesson | None,
         dials: Dials,
         rng: np.random.Generator,
-    ) -> tuple[Models, optax.OptState, Row]:
+    ) -> tuple[Models, optax.OptState, Metrics]:
         config, decisions = self._config, batch[:4]
         before, memory = _on_host(self._score(models.agent, *decisions))
         next_value = _next_value(models.agent, batch, before.value, memory)
         targets = compute_targets(batch, reward, before, next_value, config)
 
         length = 0 if batch.memory is None else config.sequence_length
-        order = shuffle(
+        order = minibatch_indices(
             rng, reward.shape, size=config.minibatch_size, epochs=config.epochs, length=length
         )
         end = self._optimize(models, state, (batch, targets, lesson), order, dials)
@@ -123,7 +123,7 @@ class Updater:
         after = _on_host(self._score(models.agent, *decisions)[0])
         measured = dict(zip((*Losses._fields, "curiosity_loss"), end.means(), strict=False))
         measured |= review(before, after, targets, dials, self._spec)
-        metrics: Row = {name: float(value) for name, value in measured.items()}
+        metrics: Metrics = {name: float(value) for name, value in measured.items()}
         return (
             models,
             end.optimizer,
@@ -148,7 +148,7 @@ def _next_value(agent: Agent, batch: Batch, value: Array, memory: Any) -> Array:
 
 
 def compute_targets(
-    batch: Batch, reward: Array, scores: Scores, next_value: Array, config: PPOConfig
+    batch: Batch, reward: Array, scores: PolicyOutputs, next_value: Array, config: PPOConfig
 ) -> Targets:
     def estimate(lam: float) -> Array:
         ends = batch.terminated, batch.truncated

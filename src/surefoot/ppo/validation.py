@@ -7,14 +7,14 @@ from typing import Self
 from surefoot.base.errors import did_you_mean
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.pool import Pool
-from surefoot.envs.recipe import Recipe
-from surefoot.envs.workers import Supervision
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.envs.factory import EnvFactory
+from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.envs.vec_env import VecEnv
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.evaluation import Evaluation, open_for, play, policy_player
+from surefoot.ppo.evaluation import Evaluation, make_eval_env, play, policy_player
 from surefoot.ppo.policy import Policy
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 
 MIN_INTERVAL = 20_000
 
@@ -28,33 +28,33 @@ class Validator:
 
     def __init__(
         self,
-        recipe: Recipe,
-        blueprint: Blueprint,
+        env_factory: EnvFactory,
+        spec: AgentSpec,
         config: PPOConfig,
         *,
-        training: Pool | None,
+        training: VecEnv | None,
         steps: int,
         seed: int,
         notify: Callable[[str], None],
     ) -> None:
-        self._config, self._label, self._notify = config, recipe.label, notify
+        self._config, self._label, self._notify = config, env_factory.label, notify
         self._seed = derive_seed(seed, "validation")  # Not the episodes that `evaluate` plays.
         self._interval = config.eval_every or max(steps // 10, MIN_INTERVAL)
         self._warned: set[str] = set()
-        self._pool: Pool | None = None
-        single = not isinstance(recipe.live, CompiledEnv | None)
+        self._pool: VecEnv | None = None
+        single = not isinstance(env_factory.live, CompiledEnv | None)
         self._only_last = False
         if not config.eval_episodes:
             return
         rounds = math.ceil(config.eval_episodes / config.num_envs)
         indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
         workers = config.workers if training and not single else 0
-        supervision = Supervision(workers, config.step_timeout, config.worker_restarts, notify)
-        self._pool = open_for(blueprint, recipe, indices, supervision)
+        supervision = WorkerConfig(workers, config.step_timeout, config.worker_restarts, notify)
+        self._pool = make_eval_env(spec, env_factory, indices, supervision)
         self._only_last = bool(training and training.identities & self._pool.identities)
         if self._only_last:
             notify(
-                f"{recipe.label} is the environment in training, so it is evaluated only at the "
+                f"{env_factory.label} is the environment in training, so it is evaluated only at the "
                 "end. Give a separate eval_env for more."
             )
 
@@ -67,7 +67,7 @@ class Validator:
     def enabled(self) -> bool:
         return self._pool is not None
 
-    def measure(self, policy: Policy) -> Row:
+    def measure(self, policy: Policy) -> Metrics:
         assert self._pool is not None
         config, player = self._config, policy_player(policy, self._pool)
         result = play(

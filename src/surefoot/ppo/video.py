@@ -12,9 +12,9 @@ from PIL import Image
 
 from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
-from surefoot.envs.local import LocalPool
-from surefoot.envs.recipe import Recipe, as_gymnasium
-from surefoot.ppo.evaluation import play, policy_player, recipe_for
+from surefoot.envs.factory import EnvFactory, as_gymnasium
+from surefoot.envs.sync_vec_env import SyncVecEnv
+from surefoot.ppo.evaluation import factory_for, play, policy_player
 from surefoot.ppo.policy import Policy
 from surefoot.runs.files import replace_file
 
@@ -23,44 +23,44 @@ MAX_SIDE = 480
 MAX_FPS = 30
 
 
-def save_video(policy: Policy, recipe: Recipe, path: Path, *, seed: int) -> None:
+def save_video(policy: Policy, env_factory: EnvFactory, path: Path, *, seed: int) -> None:
     """Film the first episode that `evaluate` plays with this seed, up to `MAX_FRAMES` frames."""
     # Or SDL, which draws Gymnasium's classic tasks, prints errors where there is no screen.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    blueprint, frames = policy.agent.blueprint, []
-    with contextlib.closing(_filmable(recipe_for(blueprint, recipe))) as env:
-        pool = LocalPool([env], blueprint.pool_options)
-        blueprint.check_fits(pool.observations, pool.actions, recipe.label)
+    spec, frames = policy.agent.spec, []
+    with contextlib.closing(_filmable(factory_for(spec, env_factory))) as env:
+        pool = SyncVecEnv([env], spec.vec_env_options)
+        spec.check_fits(pool.observations, pool.actions, env_factory.label)
         fps = env.metadata.get("render_fps") or MAX_FPS
         stride, player, steps = int(np.ceil(fps / MAX_FPS)), policy_player(policy, pool), 0
 
         def filmed(*seen: Any) -> Any:
             nonlocal steps
             if steps % stride == 0:
-                frames.append(_frame(env, recipe.label))
+                frames.append(_frame(env, env_factory.label))
             steps += 1
             return player(*seen)
 
-        play(filmed, pool, recipe.label, 1, seed, MAX_FRAMES * stride)
+        play(filmed, pool, env_factory.label, 1, seed, MAX_FRAMES * stride)
     gif = io.BytesIO()
     duration = round(1000 * stride / fps)
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
     replace_file(path, gif.getvalue())
 
 
-def _filmable(recipe: Recipe) -> gymnasium.Env[Any, Any]:
+def _filmable(env_factory: EnvFactory) -> gymnasium.Env[Any, Any]:
     try:
-        made = recipe.make(0, render_mode="rgb_array")
+        made = env_factory.make(0, render_mode="rgb_array")
     except MissingExtraError:
         raise
     except InputError:  # It takes no render_mode, but may set its own.
-        made = recipe.make(0)
+        made = env_factory.make(0)
     env = as_gymnasium(made)
     if not isinstance(env, gymnasium.Env) or env.render_mode != "rgb_array":
         env.close()
         raise InputError(
-            f"{recipe.label} cannot be filmed: it must be a single environment that takes "
+            f"{env_factory.label} cannot be filmed: it must be a single environment that takes "
             "render_mode='rgb_array'."
         )
     return env

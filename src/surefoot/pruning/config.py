@@ -1,9 +1,16 @@
 """The settings of pruning. Each is also a flag."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
-from surefoot.base.checks import Config, Range, check_ranges, convert_fields, require
+from surefoot.base.checks import (
+    Config,
+    NonNegative,
+    Positive,
+    PositiveInt,
+    Range,
+    require,
+)
 from surefoot.base.errors import InputError
 
 
@@ -11,17 +18,17 @@ from surefoot.base.errors import InputError
 class PruneConfig(Config):
     """The budget, and how to reach it."""
 
-    params: float | None = None
+    params: Annotated[float, Range(above=0, example=0.5)] | None = None
     """The most parameters to keep: a share up to 1, or a count."""
-    macs: float | None = None
+    macs: Annotated[float, Range(above=0, example=0.5)] | None = None
     """The most multiply-accumulates for one sample: a share up to 1, or a count."""
-    cost_share: float | None = None
+    cost_share: Annotated[float, Range(above=0, at_most=1, example=0.5)] | None = None
     """The most that your own cost may be, as a share of the dense model's."""
-    cost_limit: float | None = None
+    cost_limit: Annotated[float, Range(above=0, example=0.5)] | None = None
     """The same limit, in your cost's own unit."""
-    seconds: float = 300.0
+    seconds: Positive = 300.0
     """About how long everything but fine-tuning may take."""
-    finetune_seconds: float = 0.0
+    finetune_seconds: NonNegative = 0.0
     """How long to train the result on the dense model's outputs."""
     search: Literal["agent", "uniform", "lamp", "random", "minimize"] = "agent"
     """What chooses the widths."""
@@ -29,26 +36,25 @@ class PruneConfig(Config):
     """What chooses the channels that stay."""
     repair: Literal["least-squares", "batchnorm", "none"] = "least-squares"
     """What makes up for the channels that go."""
-    round_to: int | None = None
+    round_to: Annotated[int, Range(at_least=1, example=8)] | None = None
     """Widths are multiples of this. By default 1 for params alone, and otherwise up to 16."""
-    min_ratio: float = 0.1
+    min_ratio: Annotated[float, Range(at_least=0, below=1)] = 0.1
     """The least share of its channels that any group keeps."""
-    held_out: float = 0.2
+    held_out: Annotated[float, Range(above=0, below=1)] = 0.2
     """The share of the data kept from the search, if no validation data is given."""
-    curve: int = 4
+    curve: Annotated[int, Range(at_least=0, at_most=20)] = 4
     """How many other sizes to repair and score, for the size-against-accuracy curve."""
-    candidates: int = 200
+    candidates: PositiveInt = 200
     """The most allocations to repair and rank, if time allows."""
-    agent_updates: int = 400
+    agent_updates: PositiveInt = 400
     """The most PPO updates of the agent, if time allows."""
-    learning_rate: float = 5e-3
+    learning_rate: Positive = 5e-3
     """In fine-tuning, the largest step as a share of each filter's length."""
     augment: bool = True
     """In fine-tuning, shift, mirror and blend images. Never with a loss of your own."""
 
     def __post_init__(self) -> None:
-        convert_fields(self)
-        check_ranges(self, _RANGES)
+        super().__post_init__()
         for name in ("params", "macs"):
             value = getattr(self, name)
             rule = "be a share up to 1, or a whole count"
@@ -59,14 +65,3 @@ class PruneConfig(Config):
     @property
     def limits_cost(self) -> bool:
         return bool(self.cost_share or self.cost_limit)
-
-
-_RANGES: list[Range] = [
-    ("params macs cost_limit seconds learning_rate", lambda x: x > 0, "be above 0", 0.5),
-    ("cost_share", lambda x: 0 < x <= 1, "be above 0 and at most 1", 0.5),
-    ("finetune_seconds", lambda x: x >= 0, "be at least 0", 0),
-    ("round_to candidates agent_updates", lambda x: x >= 1, "be at least 1", 8),
-    ("min_ratio", lambda x: 0 <= x < 1, "be at least 0 and below 1", 0),
-    ("held_out", lambda x: 0 < x < 1, "be above 0 and below 1", 0),
-    ("curve", lambda x: 0 <= x <= 20, "be from 0 to 20", 0),
-]

@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
-from surefoot.base.text import number, table
+from surefoot.base.text import format_number, format_table
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -80,7 +80,7 @@ class Report:
         for name, own in (models | {"Pruned": self.pruned}).items():
             params = f"{own.params:,} ({own.params / dense.params:.1%})"
             macs = f"{own.macs:,} ({own.macs / dense.macs:.1%})"
-            measured = f"{own.latency_ms:.3g}", number(own.cost or 0), f"{own.accuracy:.4f}"
+            measured = f"{own.latency_ms:.3g}", format_number(own.cost or 0), f"{own.accuracy:.4f}"
             rows.append([name, params, macs, *measured])
         return [row if costed else row[:4] + row[5:] for row in rows]
 
@@ -92,7 +92,11 @@ class Report:
         return layers
 
     def __str__(self) -> str:
-        lines = [table(self.rows()), f"Scored on {self.held_out:,} held-out samples.", *self.notes]
+        lines = [
+            format_table(self.rows()),
+            f"Scored on {self.held_out:,} held-out samples.",
+            *self.notes,
+        ]
         for why, names in self.reasons().items():
             more = f" and {len(names) - 3} more" * (len(names) > 3)
             lines.append(f"Left alone: {', '.join(names[:3])}{more}, as {why}.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.errors import RunError
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.pruning.figures import Figures, Report
 from surefoot.pruning.job import Job
 from surefoot.pruning.judging import TIMING_SECONDS, Entry, Judge
@@ -21,7 +21,7 @@ from surefoot.pruning.search.search import Search
 from surefoot.pruning.structure import twin
 from surefoot.pruning.structure.layers import copied
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
 
@@ -38,16 +38,16 @@ class Pipeline:
         self._judge = Judge(self._bench, held_out)
         self._scales = self._curve_scales()
         self._search = Search(self._bench, self._scales, job.seed)
-        if "trials" in saved.notes:
+        if "trials" in saved.metadata:
             self._search.restore(saved)
-        self._place = {name: saved.notes[name] for name in FIRST.notes}
+        self._place = {name: saved.metadata[name] for name in FIRST.metadata}
         digest = hashlib.sha1(b"".join(held_out.digests())).hexdigest()
-        self._place["held_out"] = saved.notes.get("held_out", digest)
+        self._place["held_out"] = saved.metadata.get("held_out", digest)
         if self._place["held_out"] != digest:
             self._notes.append(
                 "The samples changed since the run began, so it may have seen those held out."
             )
-        self._earlier_seconds = saved.notes.get("seconds", 0.0)
+        self._earlier_seconds = saved.metadata.get("seconds", 0.0)
         self._tuned = saved_weights(saved)
         self._tuner: Tuner | None = None
 
@@ -91,7 +91,7 @@ class Pipeline:
         ahead = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
         return max(0.98 * total - (time.monotonic() - self._began) - ahead, 0.0)
 
-    def _search_step(self, progress: float) -> Row | None:
+    def _search_step(self, progress: float) -> Metrics | None:
         return None if self._search.finished else self._search.step(progress)
 
     def _choose(self, uniform: Entry) -> Entry:
@@ -138,7 +138,7 @@ class Pipeline:
             self._place["fine-tuning"] = 0.0
         tuner = self._tuner = Tuner(model, bench.dense, bench.task, self._config)
 
-        def step(progress: float) -> Row:
+        def step(progress: float) -> Metrics:
             return {"finetune_loss": tuner.step(next(self._lessons), progress)}
 
         self._spend("fine-tuning", self._config.finetune_seconds, step)
@@ -150,7 +150,7 @@ class Pipeline:
         )
         return repaired
 
-    def _spend(self, stage: str, seconds: float, step: Callable[[float], Row | None]) -> None:
+    def _spend(self, stage: str, seconds: float, step: Callable[[float], Metrics | None]) -> None:
         """Take steps until the stage's time is up, or a step gives nothing."""
         place, recorder, last = self._place, self._recorder, 0.0
         total = max(round(seconds), 1)
@@ -171,7 +171,9 @@ class Pipeline:
                 name = next(
                     name for name in ("best_loss", "masked_loss", "finetune_loss") if name in row
                 )
-                bar.advance(int(place[stage]), f"{name.replace('_', ' ')} {number(row[name])}")
+                bar.advance(
+                    int(place[stage]), f"{name.replace('_', ' ')} {format_number(row[name])}"
+                )
             place[stage] = seconds
 
     def _checkpoint(self) -> Checkpoint:

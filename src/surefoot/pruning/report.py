@@ -33,7 +33,9 @@ def build_page(paths: Sequence[Path]) -> Page:
     for run in runs.runs:
         page.heading(run.path.name if len(paths) == 1 else str(run.path))
         if (run.path / PRUNED).exists():
-            _add_result(page, Report.from_json(read_checkpoint(run.path / PRUNED).notes["report"]))
+            _add_result(
+                page, Report.from_json(read_checkpoint(run.path / PRUNED).metadata["report"])
+            )
         else:
             page.paragraph("This run has not finished.")
     if any(run.curves for run in runs.runs):

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.base.checks import check_names, whole_number
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.extras import missing_extra
 from surefoot.base.seeds import derive_seed
@@ -17,8 +18,7 @@ from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.figures import Report
 from surefoot.pruning.job import KIND, Job, read_job_record
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
-from surefoot.runs.folder import PRUNED, RunFolder, check_vacant, read_record
-from surefoot.runs.progress import say
+from surefoot.runs.folder import PRUNED, RunFolder, read_record, require_empty_dir
 from surefoot.runs.recorder import recording
 
 try:
@@ -105,7 +105,7 @@ def load(path: str | PathLike[str], model: torch.nn.Module) -> torch.nn.Module:
 
 def start(job: Job, out: Path | None, *, shown: bool) -> Finished:
     if out is not None:
-        check_vacant(out)
+        require_empty_dir(out)
     with _isolated(job.seed):
         pipeline = _pipeline(job, FIRST, shown)
         if out is None:
@@ -149,7 +149,7 @@ def _pipeline(job: Job, saved: Checkpoint, shown: bool) -> Pipeline:
     prepared = prepare(job)
     if shown:
         bench = prepared.bench
-        say(
+        log_message(
             f"Groups of channels to prune: {len(bench.groups)}. Layers left alone: "
             f"{len(bench.left_alone)}. Repairing the uniform baseline."
         )
@@ -181,7 +181,7 @@ def _reopen(path: Path, job: Job) -> Pruned:
     saved = _read_result(path)
     cuts, example = saved_cuts(saved), read_samples(job.batches, "batches", 0, most=4)[0].first(3)
     model = rebuilt(job.model, cuts, saved_weights(saved), path)
-    report = Report.from_json(saved.notes["report"])
+    report = Report.from_json(saved.metadata["report"])
     return Pruned(model, report, cuts, Task(job.function("forward")), example.inputs)
 
 
@@ -189,7 +189,7 @@ def _read_result(path: Path) -> Checkpoint:
     if not path.is_file() and read_record(path)["kind"] == KIND and not (path / PRUNED).exists():
         raise InputError(f"{path} has not finished, so it has no model yet. Resume it.")
     saved = read_checkpoint(path if path.is_file() else path / PRUNED)
-    if saved.notes.get("kind") != KIND:
+    if saved.metadata.get("kind") != KIND:
         raise InputError(f"{path} is not a pruned network. For a policy, use surefoot.load.")
     return saved
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.base.arguments import arguments_from_json
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.runs.curves import Curve, average
 from surefoot.runs.folder import Record
 from surefoot.runs.intervals import mean_and_margin
@@ -97,6 +97,8 @@ def _summary(runs: list[Run], columns: Columns) -> list[str]:
         values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
         mean, margin = mean_and_margin(values) if values else (None, 0)
         cells.append(
-            "none" if mean is None else number(mean) + f" ± {number(margin)}" * bool(margin)
+            "none"
+            if mean is None
+            else format_number(mean) + f" ± {format_number(margin)}" * bool(margin)
         )
     return cells

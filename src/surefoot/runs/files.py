@@ -7,11 +7,11 @@ from pathlib import Path
 
 from surefoot.base.errors import InputError, StorageError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def wrap_os_error(path: Path) -> Iterator[None]:
     """Turn the system's refusal to write `path` into an error that says so."""
     try:
         yield
@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[None]:
 def replace_file(path: Path, data: bytes) -> None:
     """Write `path` atomically, making its folder if need be."""
     partial = path.parent / f".{path.name}.{os.getpid()}.partial"
-    with writing(path):
+    with wrap_os_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with partial.open("wb") as file:
@@ -36,13 +36,13 @@ def replace_file(path: Path, data: bytes) -> None:
             partial.unlink(missing_ok=True)
 
 
-def damaged(path: Path, why: object) -> InputError:
+def CorruptFileError(path: Path, why: object) -> InputError:
     return InputError(f"{path} is damaged, or is not Surefoot's: {why}. Nothing has been changed.")
 
 
 def check_format(path: Path, version: object) -> None:
     if not isinstance(version, int):
-        raise damaged(path, "it has no format version")
+        raise CorruptFileError(path, "it has no format version")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this Surefoot reads up to "

@@ -16,7 +16,13 @@ from typing import IO, Any, Self
 
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from surefoot.runs.files import FORMAT_VERSION, check_format, damaged, replace_file, writing
+from surefoot.runs.files import (
+    FORMAT_VERSION,
+    CorruptFileError,
+    check_format,
+    replace_file,
+    wrap_os_error,
+)
 from surefoot.runs.shapes import misfits
 
 RECORD = "run.json"
@@ -40,7 +46,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        with writing(path):
+        with wrap_os_error(path):
             self._lock = (path / _LOCK).open("ab")
         _LOCKS.add(self._lock)
         try:
@@ -63,15 +69,15 @@ class RunFolder:
 
         `add` writes any further files into it.
         """
-        check_vacant(path)
+        require_empty_dir(path)
         staging = path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}.partial")
-        with contextlib.ExitStack() as on_failure, writing(path):
+        with contextlib.ExitStack() as on_failure, wrap_os_error(path):
             staging.mkdir(parents=True, exist_ok=True)
             if staging != path:
                 on_failure.callback(shutil.rmtree, staging, ignore_errors=True)
             folder = cls(staging)
             on_failure.push(folder)
-            check_vacant(path)  # Again, now that nobody else can be part of the way in.
+            require_empty_dir(path)  # Again, now that nobody else can be part of the way in.
             on_failure.callback(_empty, staging)
             if first is not None:
                 write_checkpoint(staging / CHECKPOINT, first)
@@ -107,7 +113,7 @@ class RunFolder:
         self._lock.close()
 
 
-def check_vacant(path: Path) -> None:
+def require_empty_dir(path: Path) -> None:
     """Refuse a place where a new run would overwrite something, or could not be made."""
     if (path / RECORD).exists():
         raise InputError(f"{path} already holds a run. Resume it, or choose another folder.")
@@ -125,7 +131,7 @@ def new_folder(given: Path | None, label: str) -> Iterator[Path]:
     That is made at once, so that no other process picks it, and removed if it stays empty.
     """
     if given is not None:
-        check_vacant(given)
+        require_empty_dir(given)
         yield given
         return
     stem = re.sub(r"[^\w.-]+", "-", label.rpartition("/")[2]).strip("-.")
@@ -133,7 +139,7 @@ def new_folder(given: Path | None, label: str) -> Iterator[Path]:
         raise InputError("runs is not a folder, so no run can be made in it. Give --out.")
     for number in itertools.count(1):
         path = Path("runs", f"{stem}-{number}")
-        with writing(path), contextlib.suppress(FileExistsError):
+        with wrap_os_error(path), contextlib.suppress(FileExistsError):
             path.mkdir(parents=True)
             break
     try:
@@ -161,14 +167,14 @@ def read_record(path: Path, keys: Iterable[str] = ()) -> Record:
     try:
         record = json.loads(file.read_bytes())
     except (OSError, ValueError) as error:
-        raise damaged(file, error) from None
+        raise CorruptFileError(file, error) from None
     if not isinstance(record, dict) or "kind" not in record:
-        raise damaged(file, "it names no kind of run")
+        raise CorruptFileError(file, "it names no kind of run")
     check_format(file, record.get("format"))
     if missing := set(keys) - record.keys():
-        raise damaged(file, f"it lacks {', '.join(sorted(missing))}")
+        raise CorruptFileError(file, f"it lacks {', '.join(sorted(missing))}")
     if wrong := next(misfits(record), None):
-        raise damaged(file, f"{wrong} cannot be {json.dumps(record[wrong]):.200}")
+        raise CorruptFileError(file, f"{wrong} cannot be {json.dumps(record[wrong]):.200}")
     return record
 
 

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from surefoot.runs.files import damaged, writing
+from surefoot.runs.files import CorruptFileError, wrap_os_error
 
-Row = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 class MetricsLog:
@@ -21,14 +21,14 @@ class MetricsLog:
 
     def __init__(self, path: Path, size: int, *, exact: bool = False) -> None:
         self.path, self.size, self._digits = path, size, 17 if exact else 7
-        with writing(path):
+        with wrap_os_error(path):
             self._file = path.open("ab", buffering=0)
             self._file.truncate(size)
 
-    def append(self, row: Row) -> None:
+    def append(self, row: Metrics) -> None:
         tidied = {name: _tidy(value, self._digits) for name, value in row.items()}
         line = json.dumps(tidied).encode() + b"\n"
-        with writing(self.path):
+        with wrap_os_error(self.path):
             try:
                 rest = memoryview(line)
                 while rest:
@@ -39,7 +39,7 @@ class MetricsLog:
         self.size += len(line)
 
     def sync(self) -> None:
-        with writing(self.path):
+        with wrap_os_error(self.path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ def whole_lines(path: Path) -> int:
         return sum(len(line) for line in file if line.endswith(b"\n"))
 
 
-def read_rows(path: Path, size: float = math.inf) -> Iterator[Row]:
+def read_rows(path: Path, size: float = math.inf) -> Iterator[Metrics]:
     """The rows in the first `size` bytes. A last line that is not finished is passed over."""
     if not path.exists():
         return
@@ -69,7 +69,7 @@ def read_rows(path: Path, size: float = math.inf) -> Iterator[Row]:
             except ValueError:
                 row = None
             if not isinstance(row, dict) or not isinstance(row.get("step"), int):
-                raise damaged(path, f"line {number} is not a JSON object with a step")
+                raise CorruptFileError(path, f"line {number} is not a JSON object with a step")
             yield row
 
 

@@ -4,11 +4,9 @@ import sys
 import time
 from typing import Any, Self
 
+from surefoot.base.console import log_message
+
 PLAIN_SECONDS = 5.0
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
 
 
 class Progress:
@@ -51,7 +49,7 @@ class Progress:
 
     def _print(self) -> None:
         self._printed, self._told = time.monotonic(), self._done
-        say(f"{self._label}  {min(self._done / self._total, 1):.0%}  {self._tail()}")
+        log_message(f"{self._label}  {min(self._done / self._total, 1):.0%}  {self._tail()}")
 
 
 def _make_bar() -> Any:

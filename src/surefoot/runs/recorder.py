@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Self
 
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, StorageError
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
-from surefoot.runs.files import damaged
+from surefoot.runs.files import CorruptFileError
 from surefoot.runs.folder import BEST, CHECKPOINT, METRICS, REPORT, Record, RunFolder
 from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.kinds import kind_of, write_report
-from surefoot.runs.metrics import MetricsLog, Row, read_rows
-from surefoot.runs.progress import say
+from surefoot.runs.metrics import Metrics, MetricsLog, read_rows
 from surefoot.runs.tensorboard import TensorBoard
 
 _WAY_OUT = "Move that file away to go on without it."
@@ -29,17 +29,17 @@ class Recorder:
     ) -> None:
         self.path, self._interval = folder.path, checkpoint_seconds
         self._best_score = self._read_best_score()
-        metrics, size = self.path / METRICS, last.notes.get("metrics_bytes", 0)
+        metrics, size = self.path / METRICS, last.metadata.get("metrics_bytes", 0)
         removed = size and not metrics.exists()
         self.earlier = _latest_values(metrics, size)
         """The last value of each metric, before this recorder."""
         self._log = MetricsLog(metrics, 0 if removed else size)
-        self._board = TensorBoard(self.path, last.notes["steps"]) if tensorboard else None
+        self._board = TensorBoard(self.path, last.metadata["steps"]) if tensorboard else None
         self._saved_at = time.monotonic()
-        self._began = self._saved_at - last.notes.get("seconds", 0.0)
+        self._began = self._saved_at - last.metadata.get("seconds", 0.0)
         folder.sweep()
         if removed:
-            say(f"{metrics} is missing, so it starts again from here.")
+            log_message(f"{metrics} is missing, so it starts again from here.")
             self.save(last)
 
     @property
@@ -50,22 +50,22 @@ class Recorder:
     def has_best(self) -> bool:
         return self._best_score > -math.inf
 
-    def log(self, row: Row) -> None:
+    def log(self, row: Metrics) -> None:
         self._log.append(row | {"seconds": self._seconds()})
         if self._board is not None:
             self._board.write(row)
 
     def save(self, checkpoint: Checkpoint) -> None:
         self._log.sync()  # The rows must be on the disk before a checkpoint that counts on them.
-        notes = checkpoint.notes | {"metrics_bytes": self._log.size, "seconds": self._seconds()}
-        write_checkpoint(self.path / CHECKPOINT, checkpoint._replace(notes=notes))
+        notes = checkpoint.metadata | {"metrics_bytes": self._log.size, "seconds": self._seconds()}
+        write_checkpoint(self.path / CHECKPOINT, checkpoint._replace(metadata=notes))
         self._saved_at = time.monotonic()
 
     def offer_best(self, policy: Checkpoint, score: float, step: int) -> None:
         """Keep `policy` unless an earlier one scored higher."""
         if score >= self._best_score:
-            notes = policy.notes | {"score": score, "steps": step}
-            write_checkpoint(self.path / BEST, policy._replace(notes=notes))
+            notes = policy.metadata | {"score": score, "steps": step}
+            write_checkpoint(self.path / BEST, policy._replace(metadata=notes))
             self._best_score = score
 
     def __enter__(self) -> Self:
@@ -83,15 +83,17 @@ class Recorder:
         if not (self.path / BEST).exists():
             return -math.inf
         try:
-            return float(read_checkpoint(self.path / BEST).notes["score"])
+            return float(read_checkpoint(self.path / BEST).metadata["score"])
         except InputError as error:
             raise InputError(f"{error} {_WAY_OUT}") from None
 
 
-def _latest_values(metrics: Path, size: int) -> Row:
+def _latest_values(metrics: Path, size: int) -> Metrics:
     try:
         if metrics.exists() and (found := metrics.stat().st_size) < size:
-            raise damaged(metrics, f"it has {found} bytes, and had {size} at the last checkpoint")
+            raise CorruptFileError(
+                metrics, f"it has {found} bytes, and had {size} at the last checkpoint"
+            )
         return {name: value for row in read_rows(metrics, size) for name, value in row.items()}
     except InputError as error:
         raise InputError(f"{error} {_WAY_OUT}") from None
@@ -138,7 +140,7 @@ def reporting(path: Path) -> Iterator[None]:
         yield
     except (KeyboardInterrupt, SystemExit) as stop:
         way_on = f" To go on: surefoot resume {shlex.quote(str(path))}" * bool(kind_of(path).resume)
-        say(f"Stopped and saved.{way_on}")
+        log_message(f"Stopped and saved.{way_on}")
         if isinstance(stop, KeyboardInterrupt):  # Whoever sends SIGTERM may not wait.
             _report(path)
         raise
@@ -150,4 +152,4 @@ def _report(path: Path) -> None:
     try:
         write_report([path], path / REPORT)
     except StorageError as error:
-        say(f"warning: {error} To try again: surefoot report {shlex.quote(str(path))}")
+        log_message(f"warning: {error} To try again: surefoot report {shlex.quote(str(path))}")

@@ -6,8 +6,8 @@ from types import ModuleType
 from typing import Any
 
 from surefoot.base.extras import import_extra
-from surefoot.runs.files import writing
-from surefoot.runs.metrics import Row
+from surefoot.runs.files import wrap_os_error
+from surefoot.runs.metrics import Metrics
 
 
 def import_tensorboard(module: str = "compat.proto.event_pb2") -> ModuleType:
@@ -21,14 +21,14 @@ class TensorBoard:
         self._events = import_tensorboard()
         records = import_tensorboard("summary.writer.record_writer")
         self._path = run / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
-        with writing(self._path):
+        with wrap_os_error(self._path):
             self._path.parent.mkdir(exist_ok=True)
             self._writer = records.RecordWriter(self._path.open("wb", buffering=0))
         self._add(file_version="brain.Event:2")
         # This makes TensorBoard drop what a killed run wrote after its last checkpoint.
         self._add(step=step + 1, session_log={"status": self._events.SessionLog.START})
 
-    def write(self, row: Row) -> None:
+    def write(self, row: Metrics) -> None:
         values = [
             {"tag": name, "simple_value": value}
             for name, value in row.items()
@@ -41,5 +41,5 @@ class TensorBoard:
 
     def _add(self, **fields: Any) -> None:
         event = self._events.Event(wall_time=time.time(), **fields)
-        with writing(self._path):
+        with wrap_os_error(self._path):
             self._writer.write(event.SerializeToString())

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.base.checks import whole_number
-from surefoot.base.seeds import stream
-from surefoot.base.text import number
+from surefoot.base.console import log_message
+from surefoot.base.seeds import rng_for
+from surefoot.base.text import format_number
 from surefoot.core.compiler import Compiler
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.rule import Rule
-from surefoot.runs.folder import RunFolder, check_vacant
-from surefoot.runs.progress import Progress, say
+from surefoot.runs.folder import RunFolder, require_empty_dir
+from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import recording
 from surefoot.streaming import stage
 from surefoot.streaming.config import StreamConfig
@@ -75,10 +76,12 @@ def adapt(
         policy.check(each)
         simulator.check(each)
     if out is not None:
-        check_vacant(Path(out))
+        require_empty_dir(Path(out))
     own, held = hold_out(every, 0.3, seed)
     if own == held and progress:
-        say("With one trace none can be held out, so the gain is measured where it was learned.")
+        log_message(
+            "With one trace none can be held out, so the gain is measured where it was learned."
+        )
     validate, seen = Validator(held, videos, simulator), {trace.fingerprint for trace in every}
     result = Adaptation(policy, [validate(policy)])
 
@@ -91,7 +94,7 @@ def adapt(
                 result = Adaptation(
                     adapted if score > result.qoe_after else result.policy, [*result.qoe, score]
                 )
-                bar.advance(len(result.qoe) - 1, f"validation QoE {number(score)}")
+                bar.advance(len(result.qoe) - 1, f"validation QoE {format_number(score)}")
                 yield result
 
     if out is None:
@@ -119,7 +122,7 @@ def updated(
 ) -> Iterator[StreamPolicy]:
     """The policy after each update, whether or not that helped."""
     start, outlook = to_policy(policy), policy.outlook
-    if not start.attached.notes:  # It was not meta-trained.
+    if not start.attached.metadata:  # It was not meta-trained.
         start = Rule(dataclasses.replace(stage.RULE, meta_sgd=False), None, []).attach(start.agent)
     roller = Roller(
         Programme(traces, videos, outlook.levels), outlook, StreamConfig.longest_stall, Compiler()
@@ -127,6 +130,6 @@ def updated(
     adapter, networks = Adapter(start), stage.Networks(roller, [], start.agent)
     for update in range(updates):
         batch = networks.play(
-            adapter.policy.agent, (None, 1.0), PLAYBACKS, stream(seed, "adapting", update)
+            adapter.policy.agent, (None, 1.0), PLAYBACKS, rng_for(seed, "adapting", update)
         )
         yield to_stream_policy(adapter._learn(batch, mean=0.0), outlook, videos, policy.trained_on)

@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from surefoot.base.checks import (
     Config,
+    Fraction,
+    Positive,
     Range,
+    Seconds,
     check_names,
-    check_ranges,
-    check_widths,
-    convert_fields,
     require,
 )
 
@@ -21,19 +21,19 @@ class PlayerConfig(Config):
 
     qoe: Literal["linear", "log", "vmaf"] = "linear"
     """What a chunk earns: its bitrate, the log of that over the lowest, or its VMAF."""
-    stall_weight: float | None = None
+    stall_weight: Annotated[float, Range(above=0, at_most=1_000_000, example=4.3)] | None = None
     """The cost of a second's stall. By default 4.3, 2.66 or 28.8."""
-    switch_weight: float = 1.0
+    switch_weight: Annotated[float, Range(at_least=0, at_most=1_000_000)] = 1.0
     """Multiplies the cost of a change in quality."""
-    round_trip: float = 0.08
+    round_trip: Annotated[float, Range(at_least=0, at_most=1_000_000)] = 0.08
     """Seconds added to each download."""
-    buffer_cap: float = 60.0
+    buffer_cap: Annotated[float, Range(above=0, at_most=1_000_000)] = 60.0
     """With more seconds than this in its buffer, the player waits."""
-    sleep_quantum: float = 0.5
+    sleep_quantum: Annotated[float, Range(above=0, at_most=1_000_000)] = 0.5
     """It waits in multiples of this."""
-    payload: float = 0.95
+    payload: Annotated[float, Range(above=0, at_most=1)] = 0.95
     """The share of the bandwidth that carries video."""
-    first_level: int = 1
+    first_level: Annotated[int, Range(at_least=0, at_most=1_000_000)] = 1
     """Of the first chunk, which no controller chooses and no score counts."""
 
     @classmethod
@@ -48,8 +48,7 @@ class PlayerConfig(Config):
         return cls(**given or {})
 
     def __post_init__(self) -> None:
-        convert_fields(self)
-        check_ranges(self, _PLAYER_RANGES)
+        super().__post_init__()
         cap = self.buffer_cap
         require(cap >= self.sleep_quantum, "buffer_cap", cap, "be at least sleep_quantum", 60)
 
@@ -60,64 +59,48 @@ class StreamConfig(Config):
 
     network: Literal["dense", "classic"] = "dense"
     """Dense layers on logarithmic features, or Pensieve's observation and convolutions."""
-    hidden_sizes: tuple[int, ...] = (128, 64)
+    hidden_sizes: tuple[Annotated[int, Range(at_least=1, at_most=4_096)], ...] = (128, 64)
     """Widths of the dense network."""
-    playbacks: int = 256
+    playbacks: Annotated[int, Range(at_least=1, at_most=65_536)] = 256
     """In each update."""
-    group: int = 8
+    group: Annotated[int, Range(at_least=1, at_most=65_536)] = 8
     """This many playbacks share a trace, and each is judged against the others."""
-    epochs: int = 2
+    epochs: Annotated[int, Range(at_least=1, at_most=65_536)] = 2
     """Passes over each update's playbacks."""
-    minibatches: int = 8
+    minibatches: Annotated[int, Range(at_least=1, at_most=65_536)] = 8
     """In each pass."""
-    learning_rate: float = 3e-3
+    learning_rate: Positive = 3e-3
     """Adam's. It falls to 0 over the run."""
-    clip: float = 0.2
+    clip: Positive = 0.2
     """How far the probability ratio may move from 1 and still gain."""
-    dual_clip: float | None = 3.0
+    dual_clip: Annotated[float, Range(above=1)] | None = 3.0
     """Cap on the ratio where the advantage is negative."""
-    gamma: float = 0.99
+    gamma: Fraction = 0.99
     """Discount."""
-    gae_lambda: float | None = None
+    gae_lambda: Fraction | None = None
     """From 0 (trust the critic) to 1 (trust the rewards). If unset, 1 for one video, or else
     0.9."""
-    longest_stall: float = 6.0
+    longest_stall: Positive = 6.0
     """In training, a chunk's stall counts up to this many seconds; more if stalls are cheap."""
-    jitter: float = 0.15
+    jitter: Fraction = 0.15
     """In training, bandwidth and time are rescaled by factors with this spread."""
-    rescaled: float = 0.1
+    rescaled: Fraction = 0.1
     """The share of training playbacks whose trace is moved to a random rung of the ladder."""
-    validation: float = 0.15
+    validation: Annotated[float, Range(at_least=0, below=1)] = 0.15
     """The share of the traces that is held out, to pick the best policy."""
     meta: bool = False
     """Spend the last fifth of the steps on MAML, so that the policy adapts sooner."""
     tasks: tuple[str, ...] = ()
     """For meta: folders, clusters, or patterns in the traces' names. By default folders, if there
     are several."""
-    max_seconds: float | None = None
+    max_seconds: Seconds | None = None
     """Shorten the run, and its schedules, to fit this time."""
 
     def __post_init__(self) -> None:
-        convert_fields(self)
-        check_ranges(self, _RANGES)
-        check_widths(self, "hidden_sizes", 4096)
+        super().__post_init__()
         for name in ("group", "minibatches"):
             value = getattr(self, name)
             require(
                 self.playbacks % value == 0, name, value, f"divide playbacks={self.playbacks}", 1
             )
         require(self.meta or not self.tasks, "meta", False, "be set for tasks to apply", True)
-
-
-_PLAYER_RANGES: list[Range] = [
-    ("switch_weight round_trip first_level", lambda x: 0 <= x <= 1e6, "be from 0 to a million", 0),
-    ("stall_weight buffer_cap sleep_quantum", lambda x: 0 < x <= 1e6, "be above 0", 4.3),
-    ("payload", lambda x: 0 < x <= 1, "be above 0 and at most 1", 1),
-]
-_RANGES: list[Range] = [
-    ("playbacks group epochs minibatches", lambda x: 1 <= x <= 65_536, "be from 1 to 65,536", 1),
-    ("learning_rate clip longest_stall max_seconds", lambda x: x > 0, "be above 0", 60),
-    ("gamma gae_lambda jitter rescaled", lambda x: 0 <= x <= 1, "be from 0 to 1", 0),
-    ("validation", lambda x: 0 <= x < 1, "be at least 0 and below 1", 0),
-    ("dual_clip", lambda x: x > 1, "be above 1", 3),
-]

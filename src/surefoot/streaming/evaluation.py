@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.base.user_code import resolve
 from surefoot.runs.files import replace_file
-from surefoot.runs.folder import REPORT, check_vacant
+from surefoot.runs.folder import REPORT, require_empty_dir
 from surefoot.runs.intervals import mean_and_margin
 from surefoot.streaming import playing
 from surefoot.streaming.config import PlayerConfig
@@ -134,7 +134,7 @@ def compare(
     out: Any,
 ) -> Comparison:
     if out is not None:
-        check_vacant(Path(out))
+        require_empty_dir(Path(out))
     if policy is not None:
         video = checked(policy).videos[0] if video is None else video
         player = player or policy.outlook.player
@@ -167,7 +167,7 @@ def compare(
         traces, video, simulator.config, chunks, _caveats(policy, traces, video, simulator.config)
     )
     if out is not None:
-        check_vacant(Path(out))  # Again: playing can take minutes.
+        require_empty_dir(Path(out))  # Again: playing can take minutes.
         result.write(Path(out))
     return result
 
@@ -196,7 +196,7 @@ def mismatch(traces: list[Trace], video: Video) -> list[str]:
         caveat = f"are far too slow for the video, and will dominate: {', '.join(slow[:3])}"
         return [f"{len(slow):,} of the traces {caveat}"] * bool(slow)
     return [
-        f"The traces average {number(usual)} Mbit/s, far from the ladder's {video.bitrates[0]:g} "
+        f"The traces average {format_number(usual)} Mbit/s, far from the ladder's {video.bitrates[0]:g} "
         "to "
         f"{video.bitrates[-1]:g}. If their unit is another, give --rate-unit; or try --scale."
     ]

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box, Discrete
 
 from surefoot.core.layers import Dense
 from surefoot.ppo.agent import Agent, create_agent
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.streaming.features import RECENT
@@ -75,8 +75,8 @@ def new_agent(outlook: Outlook, hidden_sizes: tuple[int, ...], rng: np.random.Ge
         (Box(-np.inf, np.inf, (outlook.width,)), Discrete(outlook.levels)),
         _custom(outlook),
     )
-    blueprint = Blueprint.of(*spaces, shape, masked=True, custom_network=network is not None)
-    return create_agent(blueprint, rng, network=network)
+    spec = AgentSpec.of(*spaces, shape, masked=True, custom_network=network is not None)
+    return create_agent(spec, rng, network=network)
 
 
 def to_stream_policy(

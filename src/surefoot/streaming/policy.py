@@ -98,7 +98,7 @@ class StreamPolicy:
         notes = {
             "kind": KIND,
             "outlook": outlook,
-            "agent": self.weights.notes,
+            "agent": self.weights.metadata,
             "trained_on": self.trained_on,
         }
         arrays = dict(self.weights.arrays)

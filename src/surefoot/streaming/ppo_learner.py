@@ -8,18 +8,18 @@ import jax
 import numpy as np
 
 from surefoot.base.errors import NonFiniteError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.core.advantages import generalized_advantage
 from surefoot.core.compiler import Compiler
-from surefoot.core.descent import descend, shuffle
 from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.sgd import minibatch_indices, minibatch_sgd
 from surefoot.core.statistics import masked_mean, standardize
 from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.ppo.agent import Agent
-from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, ppo_loss
+from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, ppo_loss
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 from surefoot.streaming.config import StreamConfig
 from surefoot.streaming.rollouts import Roller, against_group
 
@@ -48,8 +48,8 @@ class PPOLearner:
     def init(self, agent: Agent) -> State:
         return State(agent, self._optimizer.init(agent.network), 0.05, 0, 0)
 
-    def iterate(self, state: State, progress: float) -> tuple[State, Row]:
-        config, rng = self._config, stream(self._seed, "playbacks", state.updates)
+    def iterate(self, state: State, progress: float) -> tuple[State, Metrics]:
+        config, rng = self._config, rng_for(self._seed, "playbacks", state.updates)
         count = config.playbacks // config.group
         viewing = self._roller.programme.draw(
             rng, count, jitter=config.jitter, rescaled=config.rescaled
@@ -70,14 +70,14 @@ class PPOLearner:
         )
         relative = standardize(against_group(advantage, config.group), valid)
         targets = Targets(scores.log_prob, value, relative, value + advantage, valid)
-        order = shuffle(
+        order = minibatch_indices(
             rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs
         )
         dials = Dials(*np.array([1 - progress, config.clip, state.entropy_weight, 0], np.float32))
         rollout = batch.observation, batch.action_mask, batch.action, targets
         end = self._descend(state.agent, state.optimizer, rollout, order, dials)
 
-        row: Row = dict(zip(Losses._fields, end.means().tolist(), strict=True))
+        row: Metrics = dict(zip(Losses._fields, end.means().tolist(), strict=True))
         if not math.isfinite(row["loss"]):
             raise NonFiniteError(f"The loss is {row['loss']}. Try a lower learning_rate.")
         most = np.log(batch.action_mask[0].sum(axis=1)).mean()  # type: ignore[index]
@@ -98,16 +98,16 @@ class PPOLearner:
 
     def restore(self, saved: Checkpoint, policy: Policy) -> State:
         optimizer = from_arrays(self.init(policy.agent).optimizer, saved.arrays, "optimizer")
-        return State(policy.agent, optimizer, *map(saved.notes.get, State._fields[2:]))  # type: ignore[arg-type]
+        return State(policy.agent, optimizer, *map(saved.metadata.get, State._fields[2:]))  # type: ignore[arg-type]
 
     def _learn(self, agent: Agent, state: Any, rollout: Any, order: Any, dials: Dials) -> Any:
         def loss(network: Any, minibatch: Any) -> Any:
             observation, mask, action, targets = minibatch
-            scores = Scores.of(replace(agent, network=network)(observation, mask), action)
+            scores = PolicyOutputs.of(replace(agent, network=network)(observation, mask), action)
             return ppo_loss(scores, targets, dials, self._spec), None
 
         transform, figures = self._optimizer.build(), len(Losses._fields)
-        return descend(
+        return minibatch_sgd(
             loss,
             agent.network,
             transform,
@@ -115,5 +115,5 @@ class PPOLearner:
             rollout,
             order,
             figures=figures,
-            rate_share=dials.rate_share,
+            lr_scale=dials.lr_scale,
         )

@@ -9,7 +9,7 @@ import numpy as np
 from surefoot.core.compiler import Compiler
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.loss import Scores
+from surefoot.ppo.loss import PolicyOutputs
 from surefoot.streaming.policy import Outlook
 from surefoot.streaming.simulator import Playback, Simulator, Viewing, World
 from surefoot.streaming.viewings import Programme
@@ -27,7 +27,7 @@ class Roller:
 
     def __call__(
         self, agent: Agent, viewing: Viewing, group: int, rng: np.random.Generator
-    ) -> tuple[Batch, Scores]:
+    ) -> tuple[Batch, PolicyOutputs]:
         """Each viewing `group` times in a row, with the same noise. `successor` is left out.
 
         The scores' values have one more row: that of the last successor.
@@ -37,7 +37,7 @@ class Roller:
             np.float32
         )
         viewing = Viewing._make(np.repeat(x, group).astype(_single(x)) for x in viewing)
-        choices = agent.blueprint.actions.draw_noise(rng, (shape[0] - 1, group * shape[1]))
+        choices = agent.spec.actions.draw_noise(rng, (shape[0] - 1, group * shape[1]))
         return jax.tree.map(np.asarray, self._scan(agent, self._world, viewing, noise, choices))
 
     def _play(self, agent: Agent, world: World, viewing: Viewing, noise: Any, choices: Any) -> Any:
@@ -62,7 +62,7 @@ class Roller:
             valid, reward = now.chunk < end, (chunk.qoe + forgiven) / unit[viewing.video]
             flags = after.chunk == end, jnp.zeros_like(valid), valid
             row = Batch(observation, mask, None, action, None, reward * valid, *flags)
-            return after, (row, Scores.of(output, action))
+            return after, (row, PolicyOutputs.of(output, action))
 
         first, _ = simulator.start(world, viewing, noise[0])
         last, (batch, scores) = jax.lax.scan(step, first, (noise[1:], choices))

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
-from surefoot.base.text import number
+from surefoot.base.seeds import rng_for
+from surefoot.base.text import format_number
 from surefoot.core.compiler import Compiler
 from surefoot.meta.trainer import MetaTrainer
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
 from surefoot.streaming import stage
@@ -49,7 +49,7 @@ class Session:
             notify(
                 "Tasks: " + ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
             )
-        variants = stream(job.seed, "ladders") if len(videos) > 1 else None
+        variants = rng_for(job.seed, "ladders") if len(videos) > 1 else None
         programme = Programme(
             traces, videos, levels, variants=variants, first_level=job.player.first_level
         )
@@ -57,7 +57,7 @@ class Session:
         self._validate = Validator(held, videos, simulator)
         self._seen = sorted({trace.fingerprint for trace in job.traces})
         self._learner: Any = PPOLearner(self._roller, config, job.seed, self._compiler)
-        agent = new_agent(self._outlook, config.hidden_sizes, stream(job.seed, "weights"))
+        agent = new_agent(self._outlook, config.hidden_sizes, rng_for(job.seed, "weights"))
         self._state: Any = self._learner.init(agent)
         self.best: tuple[float, StreamPolicy] | None = None
 
@@ -79,12 +79,12 @@ class Session:
             self._learner.to_checkpoint(self._state),
         )
         optimizer = {name: x for name, x in own.arrays.items() if name.startswith("optimizer.")}
-        counters = {name: x for name, x in own.notes.items() if isinstance(x, int | float)}
+        counters = {name: x for name, x in own.metadata.items() if isinstance(x, int | float)}
         return Checkpoint(arrays | optimizer, notes | counters | {"meta": self._in_meta})
 
     def restore(self, saved: Checkpoint) -> None:
         policy = to_policy(StreamPolicy.from_checkpoint(saved))
-        if saved.notes["meta"]:
+        if saved.metadata["meta"]:
             self._begin_meta(policy)
         self._state = self._learner.restore(saved, policy)
 
@@ -102,7 +102,7 @@ class Session:
                 progress = max(self.steps / job.steps, by_time)
                 if progress >= 1 or int(VALIDATIONS * progress) > int(VALIDATIONS * before):
                     row["eval_qoe"] = self._judge(recorder, last=progress >= 1)
-                    status = f"validation QoE {number(row['eval_qoe'])}"
+                    status = f"validation QoE {format_number(row['eval_qoe'])}"
                 if recorder is not None:
                     recorder.log(row)
                     if recorder.checkpoint_due:
@@ -113,7 +113,7 @@ class Session:
     def _in_meta(self) -> bool:
         return isinstance(self._learner, MetaTrainer)
 
-    def _iterate(self, progress: float) -> tuple[Any, Row]:
+    def _iterate(self, progress: float) -> tuple[Any, Metrics]:
         share = PPO_SHARE if self._tasks else 1.0
         if progress >= share and not self._in_meta:
             self._begin_meta(self._learner.policy(self._state))

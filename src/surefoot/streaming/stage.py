@@ -37,7 +37,7 @@ class Networks:
 
     def __init__(self, roller: Roller, groups: list[np.ndarray], agent: Agent) -> None:
         self._roller, self._groups, self.tasks = roller, groups, self
-        self.observations = agent.blueprint.observations
+        self.observations = agent.spec.observations
 
     def sample(self, count: int, rng: np.random.Generator) -> list[Any]:
         kinds = np.resize(rng.permutation(len(self._groups)), count)

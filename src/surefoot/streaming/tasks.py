@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.streaming.traces import Trace
 
 CLUSTERS = 12
@@ -49,4 +49,4 @@ def _clusters(traces: Sequence[Trace], seed: int) -> np.ndarray:
     )
     points /= points.std(axis=0) + 1e-9
     count = min(CLUSTERS, max(len(traces) // 4, 2), len(traces))
-    return vq(points, kmeans(points, count, seed=stream(seed, "clusters"))[0])[0]
+    return vq(points, kmeans(points, count, seed=rng_for(seed, "clusters"))[0])[0]

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def generate(count: int, seed: int) -> list[Trace]:
     """Made-up networks that hop between levels, with noise on top; some drop out at times."""
     traces = []
     for index in range(count):
-        rng, kind = stream(seed, "traces", index), ("steady", "shifting", "patchy")[index % 3]
+        rng, kind = rng_for(seed, "traces", index), ("steady", "shifting", "patchy")[index % 3]
         spread = {"steady": 0.15, "shifting": 0.5, "patchy": 0.6}[kind]
         stretches = np.cumsum(rng.random(400) < 1 / rng.uniform(8, 40))
         levels = np.exp(spread * rng.standard_normal(400))
@@ -97,7 +97,7 @@ def hold_out(traces: Sequence[Trace], share: float, seed: int) -> tuple[list[Tra
         return list(traces), list(traces)
     count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
     held = {
-        distinct[i] for i in stream(seed, "validation traces").permutation(len(distinct))[:count]
+        distinct[i] for i in rng_for(seed, "validation traces").permutation(len(distinct))[:count]
     }
     marked = [(trace, kind in held) for trace, kind in zip(traces, kinds, strict=True)]
     return [t for t, out in marked if not out], [t for t, out in marked if out]

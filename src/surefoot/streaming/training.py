@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from surefoot.base.checks import check_names, check_total, whole_number
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, check_vacant
+from surefoot.runs.folder import Record, RunFolder, require_empty_dir
 from surefoot.runs.kinds import read_policy
-from surefoot.runs.progress import say
 from surefoot.runs.recorder import recording
 from surefoot.streaming.config import PlayerConfig, StreamConfig
 from surefoot.streaming.job import Job, read_job_record
@@ -74,8 +74,8 @@ class Result(NamedTuple):
 def start(job: Job, out: Path | None, *, progress: bool = True) -> Result:
     began = time.monotonic()
     if out is not None:
-        check_vacant(out)
-    session = Session(job, say if progress else lambda _: None)
+        require_empty_dir(out)
+    session = Session(job, log_message if progress else lambda _: None)
     if out is None:
         session.run(None, progress)
         assert session.best is not None
@@ -99,7 +99,7 @@ def proceed(
         job = Job.of_run(path, StreamPolicy.from_checkpoint(saved).videos)
         total = job.steps if steps is None else whole_number("steps", steps, least=1)
         if total != job.steps:
-            check_total("steps", total, saved.notes["steps"])
+            check_total("steps", total, saved.metadata["steps"])
         config = dataclasses.replace(job.config, **(changes or {}))
         session = Session(dataclasses.replace(job, steps=total, config=config), lambda _: None)
         session.restore(saved)
@@ -121,7 +121,7 @@ def _record(
         "steps": session.steps,
         "seconds": time.monotonic() - began,
         "compile_seconds": session.compile_seconds,
-        "validation_qoe": best.notes.get("score"),
+        "validation_qoe": best.metadata.get("score"),
         "path": str(folder.path),
     }
     return Result(StreamPolicy.from_checkpoint(best), summary)

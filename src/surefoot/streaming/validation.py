@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.streaming.playing import play, scores
 from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.simulator import Simulator, Viewing, World
@@ -25,7 +25,10 @@ class Validator:
         )
         self._viewings = []
         for index, chunks in enumerate(self._world.chunks):
-            rng, count = stream(0, "validation starts", index), CHUNKS // (chunks * len(videos)) + 1
+            rng, count = (
+                rng_for(0, "validation starts", index),
+                CHUNKS // (chunks * len(videos)) + 1,
+            )
             viewing = Viewing.plain(np.resize(rng.permutation(len(traces)), count))
             position = rng.random(count) * self._world.links.period(viewing.trace)
             self._viewings.append(viewing._replace(video=viewing.video + index, position=position))

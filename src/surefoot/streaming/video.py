@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 
 LADDER = (0.3, 0.75, 1.2, 1.85, 2.85, 4.3)
 """Pensieve's, in Mbit/s."""
@@ -50,7 +50,7 @@ class Video:
         cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48
     ) -> Self:
         """Sizes vary about the bitrate by a tenth, alike at every level, as scenes make them."""
-        rng = stream(0, "scenes")
+        rng = rng_for(0, "scenes")
         noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal(
             (chunks, len(bitrates))
         )

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
+from surefoot.core.arrays import Array
 from surefoot.core.layers import Dense, dense_stack
 
 KNOTS, EMBEDDING = 21, 32
@@ -23,8 +24,8 @@ class FullyConnected(NamedTuple):
     def __call__(self, x: Float[Array, "batch dim"]) -> Float[Array, "batch out"]:
         x = x.T
         for layer in self.layers[:-1]:
-            x = jax.nn.relu(layer.on_columns(x))
-        return self.layers[-1].on_columns(x).T
+            x = jax.nn.relu(layer.apply_transposed(x))
+        return self.layers[-1].apply_transposed(x).T
 
 
 class Spline(NamedTuple):

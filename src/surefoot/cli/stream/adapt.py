@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import tyro
 
-from surefoot.base.text import number
+from surefoot.base.text import format_number
 from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs, load_policy
 from surefoot.runs.folder import REPORT, new_folder
@@ -36,13 +36,9 @@ class Adapt(WithInputs):
         with new_folder(self.out, "stream-adapted") as out:
             result = adapt(policy, traces, self.updates, self.seed, out, video=video)
         before, after, kept = result.qoe_before, result.qoe_after, result.updates_kept
-        verdict = (
-            f"No update beat the old policy's validation QoE of {number(before)}, so it is kept."
-        )
+        verdict = f"No update beat the old policy's validation QoE of {format_number(before)}, so it is kept."
         if kept:
-            verdict = (
-                f"Validation QoE rose from {number(before)} to {number(after)}, at update {kept}."
-            )
+            verdict = f"Validation QoE rose from {format_number(before)} to {format_number(after)}, at update {kept}."
         data = {"qoe_before": before, "qoe_after": after, "updates_kept": kept, "path": str(out)}
         return Output(data, f"{verdict}\nPolicy: {out}\nReport: {out / REPORT}")
 

@@ -7,12 +7,12 @@ from typing import Annotated
 
 import tyro
 
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.base.text import table
+from surefoot.base.text import format_table
 from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs, load_policy
 from surefoot.runs.folder import REPORT, new_folder
-from surefoot.runs.progress import say
 from surefoot.streaming.config import PlayerConfig
 
 
@@ -46,7 +46,7 @@ class Evaluate(WithInputs):
         with new_folder(self.out, "comparison") as out:
             result = compare(policy, traces, video, own, self.optimum, self.player, out)
         for caveat in result.caveats:
-            say(f"warning: {caveat}")
+            log_message(f"warning: {caveat}")
         scores = result.scores
         data = {
             key: {name: float(each[key].mean()) for name, each in scores.items()}
@@ -55,7 +55,7 @@ class Evaluate(WithInputs):
         against = {name: result.difference(name) for name in scores}
         lines = [
             f"{video.name}, {len(traces):,} trace{'s' * (len(traces) > 1)}, in the simulator",
-            table(result.table()),
+            format_table(result.table()),
         ]
         lines += [f"Each trace: {out / SCORES}", f"Report: {out / REPORT}"]
         more = {

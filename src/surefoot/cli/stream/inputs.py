@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import tyro
 
 from surefoot import api
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.cli.common import Command, Pairs, keywords
-from surefoot.runs.progress import say
 
 if TYPE_CHECKING:
     from surefoot.streaming import StreamPolicy, Trace, Video
@@ -48,7 +48,9 @@ class WithInputs(Command):
         from surefoot.streaming import read_video
 
         if otherwise and not self.video and (self.bitrates or self.chunk_seconds):
-            say("warning: --bitrates and --chunk-seconds describe a --video, and none is given.")
+            log_message(
+                "warning: --bitrates and --chunk-seconds describe a --video, and none is given."
+            )
         return [
             read_video(
                 each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks

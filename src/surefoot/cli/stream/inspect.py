@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 import tyro
 
-from surefoot.base.text import number, table
+from surefoot.base.text import format_number, format_table
 from surefoot.cli.common import Output, parse_as
 from surefoot.cli.stream.inputs import WithInputs
 
@@ -38,10 +38,10 @@ class Inspect(WithInputs):
                 np.median([t.seconds for t in group]),
                 *np.percentile([t.mean for t in group], [10, 50, 90]),
             )
-            rows.append([name, str(len(group)), formats, *map(number, figures)])
-        lines = [table(rows)] * bool(traces) + [
+            rows.append([name, str(len(group)), formats, *map(format_number, figures)])
+        lines = [format_table(rows)] * bool(traces) + [
             f"{v.name} ({v.format}): {v.chunks} chunks of {v.chunk_seconds:.4g} s at "
-            f"{', '.join(map(number, v.bitrates))} Mbit/s{', with VMAF' * (v.vmaf is not None)}"
+            f"{', '.join(map(format_number, v.bitrates))} Mbit/s{', with VMAF' * (v.vmaf is not None)}"
             for v in videos
         ]
         data: dict[str, Any] = {

@@ -7,11 +7,11 @@ from typing import Annotated
 
 import tyro
 
+from surefoot.base.console import log_message
 from surefoot.cli.common import Count, Output, config_flag, parse_as, read_settings
 from surefoot.cli.stream.inputs import WithInputs
 from surefoot.cli.summary import one_run
 from surefoot.runs.folder import new_folder
-from surefoot.runs.progress import say
 from surefoot.streaming.config import PlayerConfig, StreamConfig
 
 
@@ -40,7 +40,7 @@ class Train(WithInputs):
         from surefoot.streaming.evaluation import mismatch
 
         for caveat in mismatch(traces, videos[0]):
-            say(f"warning: {caveat}")
+            log_message(f"warning: {caveat}")
         job = training.make_job(traces, videos, self.player, self.training, self.steps, self.seed)
         with new_folder(self.out, "stream") as out:
             return one_run(training.start(job, out).summary)

@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from surefoot.base.errors import InputError, RunError
 from surefoot.base.extras import import_extra
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.spaces import Part, assemble, dotted, options, pick
+from surefoot.envs.spaces import Part, dotted, get_leaf, options, unflatten
 from surefoot.ppo.agent import Agent, bind
 from surefoot.ppo.policy import Policy
 from surefoot.runs.files import replace_file
@@ -34,7 +34,7 @@ def export(policy: Policy, path: str | PathLike[str]) -> float:
         if hasattr(policy, "export"):  # A bitrate controller, which has inputs of its own.
             return policy.export(path)
         raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
-    if policy.agent.blueprint.custom_network:
+    if policy.agent.spec.custom_network:
         raise InputError(CUSTOM_NETWORK)
     if path.suffix.lower() != ".onnx":
         raise InputError(f"The file's name, {path}, must end in .onnx. Try policy.onnx.")
@@ -57,12 +57,12 @@ def export(policy: Policy, path: str | PathLike[str]) -> float:
 def _errors(policy: Policy, session: Any) -> Iterator[float]:
     """Over several steps, so that a recurrent policy is checked with a used memory."""
     agent, rng = policy.agent, np.random.default_rng(0)
-    layout, actions = agent.blueprint.observations, agent.blueprint.actions
-    state = agent.blank_memory(PROBES)
+    layout, actions = agent.spec.observations, agent.spec.actions
+    state = agent.initial_carry(PROBES)
     for _ in range(ROUNDS):
         observation = _probe(agent, rng)
-        mask = _random_mask(actions, rng) if agent.blueprint.masked else None
-        feed = {dotted("obs", path): pick(observation, path) for path, _ in layout.parts}
+        mask = _random_mask(actions, rng) if agent.spec.masked else None
+        feed = {dotted("obs", path): get_leaf(observation, path) for path, _ in layout.parts}
         feed |= {name: x for name, x in (("state", state), ("mask", mask)) if x is not None}
         found = dict(
             zip((o.name for o in session.get_outputs()), session.run(None, feed), strict=True)
@@ -72,7 +72,7 @@ def _errors(policy: Policy, session: Any) -> Iterator[float]:
         if state is not None:
             yield np.abs(found["next_state"] - state).max() / max(np.abs(state).max(), 1e-30)
         for path, slot in actions.slots.items():
-            pair = found[dotted("action", path)], pick(action, path)
+            pair = found[dotted("action", path)], get_leaf(action, path)
             theirs, ours = (np.reshape(x, (PROBES, -1)).astype(float) for x in pair)
             if isinstance(slot.space, Box):
                 yield _box_error(theirs, ours, np.asarray(means), slot)
@@ -109,14 +109,14 @@ def _raw_outputs(agent: Agent, *inputs: Any) -> tuple[Any, Any]:
 
 def _probe(agent: Agent, rng: np.random.Generator) -> Any:
     """A batch of observations: half from all over the space, half like those seen in training."""
-    layout = agent.blueprint.observations
+    layout = agent.spec.observations
     found = {path: _anywhere(part, rng) for path, part in layout.parts}
     for path, part in layout.vector_parts:
         if isinstance(part, Box) and agent.moments is not None:
             mean, std = (x[layout.columns[path]] for x in (agent.moments.mean, agent.moments.std))
             usual = rng.normal(mean, std, (PROBES // 2, len(mean))).reshape(-1, *part.shape)
             found[path][::2] = np.clip(usual, part.low, part.high)
-    return assemble(layout.space, found.__getitem__)
+    return unflatten(layout.space, found.__getitem__)
 
 
 def _anywhere(part: Part, rng: np.random.Generator) -> np.ndarray:

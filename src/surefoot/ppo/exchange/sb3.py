@@ -12,19 +12,19 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import MultiBinary
 
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.core.layers import ACTIVATIONS, Dense
-from surefoot.core.statistics import Moments
+from surefoot.core.statistics import RunningMeanStd
 from surefoot.core.trees import to_arrays
-from surefoot.envs.opening import open_pool
-from surefoot.envs.pool import PoolOptions
-from surefoot.envs.recipe import EnvLike, Recipe
+from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.make import make_vec_env
+from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.ppo.agent import create_agent
-from surefoot.ppo.blueprint import Blueprint
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.exchange.sb3_archive import Archive, read_archive, read_space
 from surefoot.ppo.policy import Policy
-from surefoot.runs.progress import say
 
 _MLP_WEIGHT = re.compile(
     r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
@@ -61,13 +61,13 @@ def import_sb3(
     if config.critic_sizes == config.hidden_sizes:
         config = dataclasses.replace(config, critic_sizes=())
     masked = "maskable" in str(archive.data.get("policy_class", {}).get("__module__"))
-    blueprint = Blueprint.of(*_spaces(archive, env, env_kwargs), config, masked=masked)
-    if isinstance(blueprint.actions.space, MultiBinary) and not masked:
+    spec = AgentSpec.of(*_spaces(archive, env, env_kwargs), config, masked=masked)
+    if isinstance(spec.actions.space, MultiBinary) and not masked:
         # SB3 has one logit a bit. Ours has one for each value, and that of 0 can stay 0.
         doubled: Any = [np.stack([0 * x, x], 1).reshape(-1, *x.shape[1:]) for x in actor[-1]]
         actor[-1] = Dense(*doubled)
 
-    like: Any = create_agent(blueprint, np.random.default_rng(0))
+    like: Any = create_agent(spec, np.random.default_rng(0))
     heads = [
         head._replace(
             trunk=dataclasses.replace(head.trunk, layers=tuple(layers[:-1])), output=layers[-1]
@@ -79,10 +79,10 @@ def import_sb3(
         like, network=like.network._make(heads), log_std=log_std, moments=moments
     )
     shapes = [{name: x.shape for name, x in to_arrays(a, "policy").items()} for a in (like, agent)]
-    if blueprint.observations.image_parts or shapes[0] != shapes[1]:
+    if spec.observations.image_parts or shapes[0] != shapes[1]:
         raise InputError(
-            f"The weights or statistics do not fit an MLP from {blueprint.observations.space} to "
-            f"{blueprint.actions.space}. Images cannot be imported."
+            f"The weights or statistics do not fit an MLP from {spec.observations.space} to "
+            f"{spec.actions.space}. Images cannot be imported."
         )
     return Policy(agent)
 
@@ -120,7 +120,9 @@ def _log_std(archive: Archive) -> Any:
     log_std = archive.weights["log_std"]
     if log_std.ndim == 1:
         return log_std
-    say("This policy explored with gSDE. Its likeliest actions carry over; its noise does not.")
+    log_message(
+        "This policy explored with gSDE. Its likeliest actions carry over; its noise does not."
+    )
     return np.resize(log_std.mean(axis=0), len(archive.weights["action_net.bias"]))
 
 
@@ -128,12 +130,12 @@ def _spaces(archive: Archive, env: EnvLike | None, kwargs: Any) -> tuple[Any, An
     if env is None:
         return read_space(archive.data, "observation"), read_space(archive.data, "action")
     with contextlib.closing(
-        open_pool(Recipe.of(env, kwargs), range(1), PoolOptions(False, False))
+        make_vec_env(EnvFactory.of(env, kwargs), range(1), VecEnvOptions(False, False))
     ) as pool:
         return pool.observations.space, pool.actions.space
 
 
-def _moments(archive: Archive, source: str | PathLike[str] | bool | None) -> Moments | None:
+def _moments(archive: Archive, source: str | PathLike[str] | bool | None) -> RunningMeanStd | None:
     if source is None and archive.data.get("_last_original_obs") is not None:
         raise InputError(
             "This policy was trained under VecNormalize, whose statistics are in a pickle that "
@@ -145,7 +147,7 @@ def _moments(archive: Archive, source: str | PathLike[str] | bool | None) -> Mom
     try:
         with np.load(source) as file:
             arrays = file.get("count", 1e6), file["mean"].ravel(), file["var"].ravel()
-        moments = Moments(*(np.asarray(array, np.float32) for array in arrays))
+        moments = RunningMeanStd(*(np.asarray(array, np.float32) for array in arrays))
         if not (np.isfinite(moments.mean).all() and (moments.variance >= 0).all()):
             raise ValueError("they must be finite, and no variance negative")
     except (OSError, EOFError, KeyError, TypeError, ValueError, zipfile.BadZipFile) as error:

@@ -7,10 +7,10 @@ import numpy as np
 from gymnasium.spaces import Box
 from onnx import ModelProto
 
-from surefoot.core.distributions import EXCLUDED
+from surefoot.core.distributions import MASKED_LOGIT
 from surefoot.core.layers import LSTM, ConvNet, Dense
 from surefoot.core.networks import ActorCritic, Trunk
-from surefoot.core.statistics import LIMIT
+from surefoot.core.statistics import NORM_CLIP
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import image_axes
 from surefoot.envs.spaces import dotted
@@ -34,7 +34,7 @@ def to_onnx(agent: Agent) -> ModelProto:
             states += _remember(graph, critic.trunk.lstm, seen, state, size // 2)
     for layer in actor.trunk.layers:
         x = _activate(graph, _dense(graph, layer, x), actor.trunk.activation)
-    _choose(graph, agent.blueprint.actions, _dense(graph, actor.output, x), agent.blueprint.masked)
+    _choose(graph, agent.spec.actions, _dense(graph, actor.output, x), agent.spec.masked)
     if states:
         graph.output("next_state", graph.join(states), np.float32, [size])
     return graph.model()
@@ -42,7 +42,7 @@ def to_onnx(agent: Agent) -> ModelProto:
 
 def _observe(graph: Graph, agent: Agent) -> tuple[list[str], list[str]]:
     """The normalised feature vector, if there is one, and the images with channels first."""
-    layout = agent.blueprint.observations
+    layout = agent.spec.observations
     raw = {
         path: graph.input(dotted("obs", path), part.dtype, part.shape or ())
         for path, part in layout.parts
@@ -61,7 +61,7 @@ def _observe(graph: Graph, agent: Agent) -> tuple[list[str], list[str]]:
         scaled = graph.node(
             "Div", graph.node("Sub", vector[0], agent.moments.mean), agent.moments.std
         )
-        clipped = graph.clip(scaled, np.float32(-LIMIT), np.float32(LIMIT))
+        clipped = graph.clip(scaled, np.float32(-NORM_CLIP), np.float32(NORM_CLIP))
         vector = [graph.node("Where", layout.is_continuous, clipped, vector[0])]
     images = []
     for (path, part), shape, top in zip(
@@ -75,7 +75,10 @@ def _observe(graph: Graph, agent: Agent) -> tuple[list[str], list[str]]:
 
 
 def _see(graph: Graph, trunk: Trunk, vector: list[str], images: list[str]) -> str:
-    seen = [_convolve(graph, eye, image) for eye, image in zip(trunk.eyes, images, strict=True)]
+    seen = [
+        _convolve(graph, encoder, image)
+        for encoder, image in zip(trunk.encoders, images, strict=True)
+    ]
     return graph.join(vector + seen)
 
 
@@ -120,12 +123,12 @@ def _choose(graph: Graph, actions: ActionLayout, outputs: str, masked: bool) -> 
         logits = graph.columns(outputs, first, first + actions.options)
         if masked:
             mask = graph.input("mask", bool, [actions.options])
-            logits = graph.node("Where", mask, logits, np.float32(EXCLUDED))
+            logits = graph.node("Where", mask, logits, np.float32(MASKED_LOGIT))
         table = actions.option_table
         rows = graph.node(
             "Where",
             table < 0,
-            np.float32(EXCLUDED),
+            np.float32(MASKED_LOGIT),
             graph.node("Gather", logits, table.clip(0), axis=1),
         )
         chosen = graph.node("ArgMax", rows, axis=2, keepdims=0)

@@ -1,4 +1,4 @@
-"""Scores for a group's channels from their weights, or from the slope of the loss."""
+"""PolicyOutputs for a group's channels from their weights, or from the slope of the loss."""
 
 from collections import defaultdict
 from collections.abc import Sequence

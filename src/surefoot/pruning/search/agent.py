@@ -10,15 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from surefoot.core.advantages import generalized_advantage
+from surefoot.core.arrays import Array
 from surefoot.core.compiler import Compiler, find_device
-from surefoot.core.descent import descend, shuffle
 from surefoot.core.distributions import Gaussian
 from surefoot.core.layers import LSTM, Dense
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.ppo.loss import Dials, Losses, LossSpec, Scores, Targets, ppo_loss
+from surefoot.core.sgd import minibatch_indices, minibatch_sgd
+from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, ppo_loss
 
 SIZE = 64
 FIRST_STD = 0.15
@@ -93,7 +94,7 @@ class Learner:
         episodes: Episodes,
         reward: np.ndarray,
         rng: np.random.Generator,
-        rate_share: float,
+        lr_scale: float,
     ) -> tuple[State, dict[str, float]]:
         """`reward` comes at the end of each episode."""
         value, length = episodes.value, len(episodes.value)
@@ -103,24 +104,24 @@ class Learner:
         returns = value + generalized_advantage(*timeline, gamma=GAMMA, lam=1.0)
         targets = Targets(episodes.log_prob, value, advantage, returns, None)
         size = length * min(MINIBATCH, len(reward))
-        order = shuffle(rng, value.shape, size=size, epochs=EPOCHS, length=length)
+        order = minibatch_indices(rng, value.shape, size=size, epochs=EPOCHS, length=length)
         rollout = episodes.observation, episodes.action, targets
         with jax.default_device(self._device):
-            end = self._learn(state, rollout, order, np.float32(rate_share))
+            end = self._learn(state, rollout, order, np.float32(lr_scale))
         figures = dict(zip(Losses._fields, end.means().tolist(), strict=True))
         return State(end.weights, end.optimizer), figures
 
-    def _descend(self, state: State, rollout: Any, order: Any, rate_share: Any) -> Any:
+    def _descend(self, state: State, rollout: Any, order: Any, lr_scale: Any) -> Any:
         def loss(network: Network, minibatch: Any) -> Any:
             observation, action, targets = minibatch
             blank = jnp.zeros((action.shape[1], 2 * SIZE))
             ratio, value, _ = network(observation, blank, jnp.zeros(action.shape[:2], bool))
-            scores = Scores(ratio.log_prob(action), value, ratio.entropy())
-            losses = ppo_loss(scores, targets, Dials(rate_share, CLIP, 0.0, 0.0), _LOSS)
+            scores = PolicyOutputs(ratio.log_prob(action), value, ratio.entropy())
+            losses = ppo_loss(scores, targets, Dials(lr_scale, CLIP, 0.0, 0.0), _LOSS)
             penalty = RANGE_WEIGHT * range_penalty(ratio.mean, self._lowest)
             return losses._replace(loss=losses.loss + penalty), None
 
-        return descend(
+        return minibatch_sgd(
             loss,
             state.network,
             self._optimizer.build(),
@@ -128,7 +129,7 @@ class Learner:
             rollout,
             order,
             figures=len(Losses._fields),
-            rate_share=rate_share,
+            lr_scale=lr_scale,
         )
 
 

@@ -5,14 +5,14 @@ from functools import cached_property
 
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.pruning.search.agent import Episodes, Learner
 from surefoot.pruning.search.masks import Masks
 from surefoot.pruning.search.rewards import LossScale, paired_rewards
 from surefoot.pruning.workbench import Workbench
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 
 OTHER_BUDGETS = 0.25
 """The share of the episodes whose budget is drawn from the whole curve."""
@@ -30,17 +30,17 @@ class Coach:
         """What the agent is told of each: its size, its share of the cost, and which it is."""
         self.episodes = 128 if bench.subject.census.seconds < 0.002 else 32
         self._learner = Learner(float(self._lowest.min()))
-        self.state = self._learner.init(stream(seed, "agent"), 3 + self._groups.shape[1])
+        self.state = self._learner.init(rng_for(seed, "agent"), 3 + self._groups.shape[1])
         self.scale = LossScale()
 
     @property
     def updates(self) -> int:
         return self.scale.batches
 
-    def train(self, progress: float) -> Row:
+    def train(self, progress: float) -> Metrics:
         """One update. Each sample is tried twice, with opposite noise."""
         rng, pool, pairs = (
-            stream(self._seed, "episodes", self.updates),
+            rng_for(self._seed, "episodes", self.updates),
             self._bench.pool,
             self.episodes // 2,
         )
@@ -86,7 +86,7 @@ class Coach:
 
     def restore(self, saved: Checkpoint) -> None:
         self.state = from_arrays(self.state, saved.arrays, "agent")
-        self.scale = LossScale(*saved.notes["loss_scale"])
+        self.scale = LossScale(*saved.metadata["loss_scale"])
 
     @cached_property
     def _masks(self) -> Masks:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.blackbox.optimizer import Optimizer
 from surefoot.pruning.repair.importance import magnitude
 from surefoot.pruning.workbench import Workbench
@@ -16,7 +16,7 @@ def uniform(bench: Workbench, scale: float = 1.0) -> np.ndarray:
 
 
 def at_random(bench: Workbench, seed: int, index: int) -> np.ndarray:
-    return uniform(bench) + stream(seed, "random", index).uniform(
+    return uniform(bench) + rng_for(seed, "random", index).uniform(
         -SPREAD, SPREAD, len(bench.groups)
     )
 

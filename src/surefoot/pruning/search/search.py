@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.pruning.search import proposers
 from surefoot.pruning.workbench import Workbench
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.metrics import Row
+from surefoot.runs.metrics import Metrics
 
 TRAINING_SHARE = 0.6
 """Of the agent's time. The rest goes to ranking what it proposes."""
@@ -42,7 +42,7 @@ class Search:
     def starved(self) -> bool:
         return not (self.trials or self.finished)
 
-    def step(self, progress: float) -> Row:
+    def step(self, progress: float) -> Metrics:
         """`progress` is the share of the search's time that has passed."""
         if self._coach is not None and not self.trials:
             done = max(progress / TRAINING_SHARE, self._coach.updates / self._config.agent_updates)
@@ -75,7 +75,7 @@ class Search:
     def restore(self, saved: Checkpoint) -> None:
         if self._coach is not None:
             self._coach.restore(saved)
-        for trial in saved.notes["trials"]:
+        for trial in saved.metadata["trials"]:
             if self._minimizer is not None:
                 self._minimizer.ask()
             self._add(Trial(*trial))
@@ -93,7 +93,7 @@ class Search:
                 if index
                 else proposers.uniform(self._bench)
             )
-        noise = stream(self._seed, "finalists", index).standard_normal(len(self._bench.groups))
+        noise = rng_for(self._seed, "finalists", index).standard_normal(len(self._bench.groups))
         return self._coach.ratios(noise=0.5 * noise * bool(index))
 
     def _add(self, trial: Trial) -> None:

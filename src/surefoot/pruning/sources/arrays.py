@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.pruning.sources.preprocessing import Preprocessing
 
 MAX_BYTES = 8 << 30
@@ -32,7 +32,7 @@ class Arrays:
     seed: int
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor | None]]:
-        order = stream(self.seed, "rows").permutation(len(self.inputs))
+        order = rng_for(self.seed, "rows").permutation(len(self.inputs))
         for start in range(0, len(order), BATCH):
             rows = order[start : start + BATCH]
             labels = None if self.labels is None else torch.from_numpy(self.labels[rows])

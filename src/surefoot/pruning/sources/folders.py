@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import stream
+from surefoot.base.seeds import rng_for
 from surefoot.pruning.sources.preprocessing import Preprocessing
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm")
@@ -28,7 +28,7 @@ class Folder:
         loose = [file for file in files if file.parent == path]
         if 0 < len(loose) < len(files):
             raise InputError(f"{loose[0]} is in no class's folder, and others are. Move it.")
-        self._files = [files[index] for index in stream(seed, "files").permutation(len(files))]
+        self._files = [files[index] for index in rng_for(seed, "files").permutation(len(files))]
         self._path, self._preprocessing = path, preprocessing
         self._classes = {} if loose else classes
 

@@ -10,11 +10,11 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
 from surefoot.base.user_code import is_code_name, load_object
 from surefoot.pruning.result import load_weights
-from surefoot.runs.progress import say
 
 _WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
@@ -87,7 +87,7 @@ def _from_factory(name: str, weights: str | None) -> Loaded:
             "arguments and returns the model."
         ) from None
     if isinstance(found, type) and weights is None:
-        say(f"No --weights were given, so {name} is pruned as its constructor leaves it.")
+        log_message(f"No --weights were given, so {name} is pruned as its constructor leaves it.")
     model = found() if builds else found
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must give a torch.nn.Module, and gave a {type(model).__name__}.")

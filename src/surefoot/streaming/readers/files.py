@@ -42,14 +42,14 @@ class File(NamedTuple):
         try:
             with self.open() as stream:  # type: ignore[union-attr]
                 data = stream.read(4096)
-                if "\0" in decode(data[: len(data) // 2 * 2]):
+                if "\0" in (decode(data[: len(data) // 2 * 2]) or "\0"):
                     return None
                 data += b"" if self.size > MAX_FILE else stream.read(MAX_FILE)
         except _BROKEN as error:
             raise _unreadable(self.label, error) from None
         if max(self.size, len(data)) > MAX_FILE:
             raise InputError(f"{self.label} is over {MAX_FILE >> 20} MiB, the limit for one file.")
-        return decode(data)
+        return (decode(data) or "").replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
 
     @property
     def is_hidden(self) -> bool:

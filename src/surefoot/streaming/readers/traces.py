@@ -7,8 +7,8 @@ from os import PathLike
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.runs.progress import say
 from surefoot.streaming.readers.columns import Reading
 from surefoot.streaming.readers.files import File, list_files
 from surefoot.streaming.readers.logs import read_log
@@ -29,7 +29,7 @@ def read_traces(
     rate_unit: str | None = None,
     columns: Mapping[str, str | int] | None = None,
     scale: float = 1.0,
-    notify: Callable[[str], None] = say,
+    notify: Callable[[str], None] = log_message,
 ) -> list[Trace]:
     """Read files, folders and archives; or make traces up, for "synthetic[:COUNT[:SEED]]".
 

@@ -10,8 +10,8 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from surefoot.base.checks import finite_number, whole_number
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.runs.progress import say
 from surefoot.streaming.readers.dash import read_dash
 from surefoot.streaming.readers.hls import VARIANT, read_hls
 from surefoot.streaming.readers.renditions import to_video
@@ -30,7 +30,7 @@ def read_video(
     bitrates: Sequence[float] | str | None = None,
     chunk_seconds: float | None = None,
     chunks: int | None = None,
-    notify: Callable[[str], None] = say,
+    notify: Callable[[str], None] = log_message,
 ) -> Video:
     """Read a Pensieve folder, a Sabre movie, a DASH manifest or an HLS playlist; or make one up.
 

@@ -7,16 +7,16 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from surefoot.base.errors import InputError
-from surefoot.base.seeds import derive_seed, stream
+from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.masks import INFO_KEY, METHOD, mask_from_info, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
+from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, numbers_in
 
 
-class VectorPool:
+class GymVectorAdapter:
     def __init__(
-        self, envs: VectorEnv[Any, Any, Any], options: PoolOptions, *, owned: bool
+        self, envs: VectorEnv[Any, Any, Any], options: VecEnvOptions, *, owned: bool
     ) -> None:
         self.envs, self.size = envs, envs.num_envs
         self.observations = ObservationLayout(envs.single_observation_space)
@@ -33,19 +33,19 @@ class VectorPool:
         self._pending = np.zeros(self.size, bool)
         """In next-step mode: whose next call resets instead of stepping."""
 
-    def reset(self, seed: int) -> View:
+    def reset(self, seed: int) -> Observation:
         if self._pending.any() and getattr(self.envs.unwrapped, "shared_memory", None) is False:
             # Such an AsyncVectorEnv keeps a pending reset across `reset`, and would swallow the
             # first action. Let it happen now.
-            rows = self.actions.draw_uniform(stream(seed, "flush"), self.size, self._last_masks)
+            rows = self.actions.draw_uniform(rng_for(seed, "flush"), self.size, self._last_masks)
             self.envs.step(self.actions.decode(rows))
         self._pending = np.zeros(self.size, bool)
         observation, info = self.envs.reset(seed=derive_seed(seed, "environment"))
         if self._wants_masks:
             self._mask_source = INFO_KEY if INFO_KEY in _info_of(info, 0) else self._mask_method()
-        return View(self._pack(observation), self._masks(info, self._pending))
+        return Observation(self._pack(observation), self._masks(info, self._pending))
 
-    def step(self, rows: np.ndarray) -> Step:
+    def step(self, rows: np.ndarray) -> VecStep:
         observation, reward, terminated, truncated, info = self.envs.step(self.actions.decode(rows))
         valid = ~self._pending
         terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
@@ -66,8 +66,8 @@ class VectorPool:
                 following = np.where(ended[:, None], self._pack(observation), successor)
             if masks is not None:
                 masks[ended] = self._masks(info, ~ended)[ended]
-        view = View(following, masks)
-        return Step(view, successor, reward, terminated, truncated | ~valid, valid, final_info)
+        view = Observation(following, masks)
+        return VecStep(view, successor, reward, terminated, truncated | ~valid, valid, final_info)
 
     def close(self) -> None:
         if self._owned:

@@ -16,8 +16,8 @@ from surefoot.base.checks import finite_number, require
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.user_code import is_code_name, resolve
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.recipe import EnvLike, Recipe, as_gymnasium
-from surefoot.envs.registry import FAMILIES, find_twin
+from surefoot.envs.factory import EnvFactory, EnvLike, as_gymnasium
+from surefoot.envs.registry import FAMILIES, find_jax_port
 
 Task = Any
 """Whatever the family draws. None stands for the environment as it was made."""
@@ -29,24 +29,24 @@ _HOW = (
 
 
 @dataclass(frozen=True)
-class Family:
+class TaskDistribution:
     """How to make a family's environments, in this process or another."""
 
-    recipe: Recipe
+    env_factory: EnvFactory
     vary: dict[str, tuple[float, float]]
     """Ranges of keyword arguments or attributes. If there are any, they define the tasks."""
 
     @classmethod
     def of(
         cls,
-        family: EnvLike | Recipe,
+        family: EnvLike | EnvFactory,
         kwargs: Mapping[str, Any] | None = None,
         vary: Mapping[str, Any] | None = None,
     ) -> Self:
         if not isinstance(vary, Mapping | None):
             raise InputError(f"vary={vary!r} must map names to ranges, such as {{'g': (5, 15)}}.")
         ranges = {name: _range(name, ends) for name, ends in (vary or {}).items()}
-        family = cls.spelled_out(family)
+        family = cls.resolve_id(family)
         unknown = isinstance(family, str) and not is_code_name(family)
         if (
             unknown
@@ -54,25 +54,27 @@ class Family:
             and (near := did_you_mean(family, FAMILIES))
         ):
             raise InputError(f"There is no family {family!r}.{near}")
-        recipe = Recipe.of(family, kwargs)
-        short = {full: name for name, full in FAMILIES.items()}.get(recipe.task, recipe.label)
-        return cls(dataclasses.replace(recipe, label=short), ranges)
+        env_factory = EnvFactory.of(family, kwargs)
+        short = {full: name for name, full in FAMILIES.items()}.get(
+            env_factory.task, env_factory.label
+        )
+        return cls(dataclasses.replace(env_factory, label=short), ranges)
 
     @staticmethod
-    def spelled_out(family: Any) -> Any:
+    def resolve_id(family: Any) -> Any:
         """The Gymnasium id for a built-in family's short name; anything else as it is."""
         return FAMILIES.get(family, family) if isinstance(family, str) else family
 
     @property
     def label(self) -> str:
-        return self.recipe.label
+        return self.env_factory.label
 
     def open(self, backend: str) -> "CompiledTasks | GymnasiumTasks":
-        recipe = self.recipe
+        env_factory = self.env_factory
         first: Any = self.twin({}) if backend != "gymnasium" and self._twin_can_vary() else None
-        first = recipe.make(0) if first is None else first
+        first = env_factory.make(0) if first is None else first
         if isinstance(first, CompiledEnv) and backend != "gymnasium":
-            if recipe.spec is not None or not self.vary:
+            if env_factory.spec is not None or not self.vary:
                 return CompiledTasks(self, first)
         elif backend == "compiled":
             raise InputError(
@@ -81,29 +83,33 @@ class Family:
             )
         return GymnasiumTasks(self, as_gymnasium(first))
 
-    def taking(self, task: Task) -> Self:
+    def with_task(self, task: Task) -> Self:
         """For an environment that is no family, a mapping sets keyword arguments or attributes."""
         if self.vary or not isinstance(task, Mapping):
             return self
         with contextlib.closing(self.open("gymnasium")) as tasks:
             if tasks.env.has_wrapper_attr("set_task"):  # type: ignore[union-attr]
                 return self
-        return self.of(self.recipe, vary={name: (value, value) for name, value in task.items()})
+        return self.of(
+            self.env_factory, vary={name: (value, value) for name, value in task.items()}
+        )
 
     def twin(self, task: Mapping[str, Any]) -> CompiledEnv | None:
-        spec = self.recipe.spec
-        return None if spec is None else find_twin(spec, self.recipe.kwargs | dict(task))
+        spec = self.env_factory.spec
+        return None if spec is None else find_jax_port(spec, self.env_factory.kwargs | dict(task))
 
-    def on_task(self, task: Task) -> Recipe:
-        """A recipe for environments that are on `task`."""
+    def on_task(self, task: Task) -> EnvFactory:
+        """A env_factory for environments that are on `task`."""
         if task is None:
-            return self.recipe
+            return self.env_factory
 
         def make(**kwargs: Any) -> Any:
-            recipe = dataclasses.replace(self.recipe, kwargs=self.recipe.kwargs | kwargs)
-            return Family(recipe, self.vary).open("gymnasium").at(task, 1)[0]  # type: ignore[union-attr]
+            env_factory = dataclasses.replace(
+                self.env_factory, kwargs=self.env_factory.kwargs | kwargs
+            )
+            return TaskDistribution(env_factory, self.vary).open("gymnasium").at(task, 1)[0]  # type: ignore[union-attr]
 
-        return Recipe(make, {}, self.label, None)
+        return EnvFactory(make, {}, self.label, None)
 
     def draw(self, count: int, rng: np.random.Generator) -> list[Task]:
         """Tasks from the ranges."""
@@ -119,7 +125,7 @@ class Family:
 
 
 class CompiledTasks:
-    def __init__(self, family: Family, env: CompiledEnv) -> None:
+    def __init__(self, family: TaskDistribution, env: CompiledEnv) -> None:
         self.family, self.env = family, env
         self.limit = env.max_episode_steps
 
@@ -144,16 +150,16 @@ class CompiledTasks:
 class GymnasiumTasks:
     """Copies of an environment, made as they are needed. A live one is its only copy."""
 
-    def __init__(self, family: Family, first: Any) -> None:
+    def __init__(self, family: TaskDistribution, first: Any) -> None:
         self.family, self._envs = family, [first]
-        self.copyable = isinstance(family.recipe.live, CompiledEnv | None)
+        self.copyable = isinstance(family.env_factory.live, CompiledEnv | None)
         if not isinstance(first, gymnasium.Env):
             raise InputError(
                 f"{family.label} is a vector environment, whose copies cannot each be held to "
                 "whole episodes. Give a single environment, or a factory of them."
             )
         self.limit = _time_limit(first)
-        self._keywords = _keywords(family.recipe) & family.vary.keys()
+        self._keywords = _keywords(family.env_factory) & family.vary.keys()
         for name in family.vary.keys() - self._keywords:
             _owner(first, name, family.label)
 
@@ -170,25 +176,25 @@ class GymnasiumTasks:
 
     def at(self, task: Task, count: int) -> list[gymnasium.Env[Any, Any]]:
         """Up to `count` copies, all on `task`. They still have to be reset."""
-        recipe, varied = self.family.recipe, task is not None and self.family.vary
+        env_factory, varied = self.family.env_factory, task is not None and self.family.vary
         if varied:
             task = _checked(task, self.family)
             if self._keywords:  # Only the constructor knows what follows from its arguments.
                 self.close()
-                kwargs = recipe.kwargs | {name: task[name] for name in self._keywords}
-                recipe, self._envs = dataclasses.replace(recipe, kwargs=kwargs), []
+                kwargs = env_factory.kwargs | {name: task[name] for name in self._keywords}
+                env_factory, self._envs = dataclasses.replace(env_factory, kwargs=kwargs), []
         if self.copyable:
-            self._envs += recipe.make_gymnasium(range(len(self._envs), count))
+            self._envs += env_factory.make_gymnasium(range(len(self._envs), count))
         envs = self._envs[:count]
         if len({id(env.unwrapped) for env in envs}) < len(envs):
             raise InputError(
-                f"{recipe.label} returns the same environment on every call. Build a new one "
+                f"{env_factory.label} returns the same environment on every call. Build a new one "
                 "each time, or pass the environment itself."
             )
         for env in envs:
             if varied:
                 for name in task.keys() - self._keywords:
-                    setattr(*_owner(env, name, recipe.label), task[name])
+                    setattr(*_owner(env, name, env_factory.label), task[name])
             elif task is not None:
                 self._method(env, "set_task")(task)
         return envs
@@ -237,21 +243,23 @@ def _range(name: str, ends: Any) -> tuple[float, float]:
     return low, high
 
 
-def _checked(task: Task, family: Family) -> dict[str, float]:
+def _checked(task: Task, family: TaskDistribution) -> dict[str, float]:
     fits = isinstance(task, Mapping) and task.keys() == family.vary.keys()
     example = {name: low for name, (low, _) in family.vary.items()}
     require(fits, "task", task, f"give a value to each of {', '.join(family.vary)}", example)
     return {name: finite_number(name, value) for name, value in task.items()}
 
 
-def _keywords(recipe: Recipe) -> set[str]:
-    if recipe.live is not None:
+def _keywords(env_factory: EnvFactory) -> set[str]:
+    if env_factory.live is not None:
         return set()
-    maker: Any = resolve(recipe.source) if recipe.spec is None else recipe.spec.entry_point
+    maker: Any = (
+        resolve(env_factory.source) if env_factory.spec is None else env_factory.spec.entry_point
+    )
     maker = load_env_creator(maker) if isinstance(maker, str) else maker
-    if recipe.spec is not None and "compiled" in recipe.spec.kwargs:
-        maker = resolve(recipe.spec.kwargs["compiled"])
-    return {*inspect.signature(maker).parameters, *recipe.kwargs}
+    if env_factory.spec is not None and "compiled" in env_factory.spec.kwargs:
+        maker = resolve(env_factory.spec.kwargs["compiled"])
+    return {*inspect.signature(maker).parameters, *env_factory.kwargs}
 
 
 def _owner(env: gymnasium.Env[Any, Any], name: str, label: str) -> tuple[Any, str]:

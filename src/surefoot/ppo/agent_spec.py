@@ -13,8 +13,8 @@ from gymnasium.spaces import Box
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout, image_shape
-from surefoot.envs.pool import PoolOptions
-from surefoot.envs.spaces import options, parts, space_from_json, space_to_json
+from surefoot.envs.spaces import leaves, options, space_from_json, space_to_json
+from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.ppo.config import PPOConfig
 
 SHAPE_SETTINGS = (
@@ -32,7 +32,7 @@ SHAPE_SETTINGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class Blueprint:
+class AgentSpec:
     """Hashable and equal by value, so that agents of one shape share their compiled code."""
 
     observation_json: str
@@ -81,8 +81,8 @@ class Blueprint:
         return ActionLayout(space, rescale=self.rescale_actions)
 
     @property
-    def pool_options(self) -> PoolOptions:
-        return PoolOptions(self.rescale_actions, self.action_masks)
+    def vec_env_options(self) -> VecEnvOptions:
+        return VecEnvOptions(self.rescale_actions, self.action_masks)
 
     @property
     def outputs(self) -> int:
@@ -128,5 +128,5 @@ def outline(space: Space[Any]) -> list[Any]:
             part.shape,
             image_shape(part) if isinstance(part, Box) else np.array(options(part)).tolist(),
         )
-        for path, part in parts(space, "space")
+        for path, part in leaves(space, "space")
     ]

@@ -5,25 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from surefoot.envs.local import LocalPool
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import Step, View
+from surefoot.envs.sync_vec_env import SyncVecEnv
+from surefoot.envs.vec_env import Observation, VecStep
 
 Packed = tuple[Any, ...]
 
 
-class ServedPool(LocalPool):
+class WorkerVecEnv(SyncVecEnv):
     """The worker's side."""
 
-    @property
-    def greeting(self) -> tuple[Any, Any]:
+    def spaces(self) -> tuple[Any, Any]:
         return self.observations.space, self.actions.space
 
     def step_packed(self, rows: bytes) -> Packed:
         return pack(self.step(np.frombuffer(bytearray(rows), np.float32).reshape(self.size, -1)))
 
 
-def pack(step: Step) -> Packed:
+def pack(step: VecStep) -> Packed:
     (observation, mask), successor, *others, final_info = step
     seen = observation.tobytes()
     led_to = seen if successor is observation else successor.tobytes()  # Then it is pickled once.
@@ -31,7 +30,7 @@ def pack(step: Step) -> Packed:
     return seen, masks, led_to, *(x.tobytes() for x in others), final_info
 
 
-def unpack(parts: Sequence[Packed], starts: Sequence[int], layout: ObservationLayout) -> Step:
+def unpack(parts: Sequence[Packed], starts: Sequence[int], layout: ObservationLayout) -> VecStep:
     """One step of all the workers, each with the index of its first environment."""
     *columns, infos = zip(*parts, strict=True)
     types: tuple[Any, ...] = layout.dtype, bool, layout.dtype, np.float32, bool, bool, bool
@@ -40,10 +39,10 @@ def unpack(parts: Sequence[Packed], starts: Sequence[int], layout: ObservationLa
         for column, dtype in zip(columns, types, strict=True)
     )
     rows = len(reward), -1
-    view = View(seen.reshape(rows), masks.reshape(rows) if len(masks) else None)
+    view = Observation(seen.reshape(rows), masks.reshape(rows) if len(masks) else None)
     final_info = {
         start + index: info
         for start, own in zip(starts, infos, strict=True)
         for index, info in own.items()
     }
-    return Step(view, led_to.reshape(rows), reward, terminated, truncated, valid, final_info)
+    return VecStep(view, led_to.reshape(rows), reward, terminated, truncated, valid, final_info)

@@ -26,7 +26,7 @@ _INSTANCES = (gymnasium.Env, VectorEnv, CompiledEnv)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class EnvFactory:
     """How to make an environment, in this process or another."""
 
     source: Any
@@ -40,8 +40,10 @@ class Recipe:
     """Applied to each instance."""
 
     @classmethod
-    def of(cls, env: "EnvLike | Recipe", kwargs: Mapping[str, Any] | None = None) -> "Recipe":
-        if isinstance(env, Recipe):
+    def of(
+        cls, env: "EnvLike | EnvFactory", kwargs: Mapping[str, Any] | None = None
+    ) -> "EnvFactory":
+        if isinstance(env, EnvFactory):
             return env
         kwargs = dict(kwargs or {})
         source: Any = env

@@ -9,19 +9,19 @@ from gymnasium import Env
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
+from surefoot.envs.factory import EnvFactory
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import PoolOptions, Step, View, numbers_in
-from surefoot.envs.recipe import Recipe
+from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, numbers_in
 
 
-class LocalPool:
+class SyncVecEnv:
     """`first` is the index of the first environment among all of a run's; it sets their seeds."""
 
     def __init__(
         self,
         envs: Sequence[Env[Any, Any]],
-        options: PoolOptions,
+        options: VecEnvOptions,
         *,
         first: int = 0,
         owned: bool = True,
@@ -36,10 +36,12 @@ class LocalPool:
         self._valid = np.ones(self.size, bool)
 
     @classmethod
-    def open(cls, recipe: Recipe, indices: range, options: PoolOptions, *, first: int) -> Self:
-        return cls(recipe.make_gymnasium(indices), options, first=first)
+    def open(
+        cls, env_factory: EnvFactory, indices: range, options: VecEnvOptions, *, first: int
+    ) -> Self:
+        return cls(env_factory.make_gymnasium(indices), options, first=first)
 
-    def reset(self, seed: int) -> View:
+    def reset(self, seed: int) -> Observation:
         rows, masks, self._mask_readers = [], [], []
         for index, env in enumerate(self.envs, self._first):
             result = env.reset(seed=derive_seed(seed, "environment", index))
@@ -49,9 +51,9 @@ class LocalPool:
             if self._wants_masks and (reader := find_mask_reader(env, result[1])):
                 self._mask_readers.append(reader)
                 masks.append(pack_mask(reader(result[1]), self.actions))
-        return View(np.array(rows), np.array(masks) if masks else None)
+        return Observation(np.array(rows), np.array(masks) if masks else None)
 
-    def step(self, rows: np.ndarray, playing: np.ndarray | None = None) -> Step:
+    def step(self, rows: np.ndarray, playing: np.ndarray | None = None) -> VecStep:
         """Given `playing`, only those environments take a step, and none is reset."""
         pack, valid = self.observations.pack, self._valid if playing is None else playing
         successor = following = np.zeros(
@@ -87,8 +89,8 @@ class LocalPool:
         if restarts:
             following = successor.copy()
             following[list(restarts)] = list(restarts.values())
-        view = View(following, masks)
-        return Step(view, successor, reward, terminated, truncated, valid, final_info)
+        view = Observation(following, masks)
+        return VecStep(view, successor, reward, terminated, truncated, valid, final_info)
 
     def close(self) -> None:
         if self._owned:

@@ -7,13 +7,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, ArrayLike, Int
+from jaxtyping import ArrayLike, Integer
+
+from surefoot.core.arrays import Array
 
 Loss = Callable[[Any, Any], tuple[tuple[Any, ...], Any]]
 """From weights and a minibatch to figures, the loss first, and whether to stop (None for never)."""
 
 
-class Descent(NamedTuple):
+class SGDState(NamedTuple):
     weights: Any
     optimizer: optax.OptState
     seen: Any
@@ -26,7 +28,7 @@ class Descent(NamedTuple):
         return np.asarray(self.sums) / int(self.seen)
 
 
-def shuffle(
+def minibatch_indices(
     rng: np.random.Generator, shape: tuple[int, ...], *, size: int, epochs: int, length: int = 0
 ) -> np.ndarray:
     """For each gradient step, `size` indices into a flattened (time, envs) rollout.
@@ -41,17 +43,17 @@ def shuffle(
     return order[:, None, :] + indices[0, :, :1] if length else order
 
 
-def descend(
+def minibatch_sgd(
     loss: Loss,
     weights: Any,
     transform: optax.GradientTransformation,
     state: optax.OptState,
     rollout: Any,
-    order: Int[Array, "steps *minibatch"],
+    order: Integer[Array, "steps *minibatch"],
     *,
     figures: int,
-    rate_share: ArrayLike = 1.0,
-) -> Descent:
+    lr_scale: ArrayLike = 1.0,
+) -> SGDState:
     """A step for each minibatch in `order`. The leaves of `rollout` start with (time, envs)."""
     samples = jax.tree.map(lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), rollout)
 
@@ -59,15 +61,15 @@ def descend(
         measured, stop = loss(weights, minibatch)
         return measured[0], (jnp.stack(measured), stop)
 
-    def step(now: Descent) -> Descent:
+    def step(now: SGDState) -> SGDState:
         minibatch = jax.tree.map(lambda x: x[order[now.seen]], samples)
         gradient, (measured, stop) = jax.grad(objective, has_aux=True)(now.weights, minibatch)
         change, state = transform.update(gradient, now.optimizer, now.weights)
-        weights = jax.tree.map(lambda w, c: w + rate_share * c, now.weights, change)
+        weights = jax.tree.map(lambda w, c: w + lr_scale * c, now.weights, change)
         if stop is not None:
             weights, state = optax.tree.where(stop, (now.weights, now.optimizer), (weights, state))
         stopped = now.stopped if stop is None else stop
-        return Descent(weights, state, now.seen + 1, stopped, now.sums + measured)
+        return SGDState(weights, state, now.seen + 1, stopped, now.sums + measured)
 
-    start = Descent(weights, state, jnp.uint32(0), False, jnp.zeros(figures))
+    start = SGDState(weights, state, jnp.uint32(0), False, jnp.zeros(figures))
     return jax.lax.while_loop(lambda now: (now.seen < len(order)) & ~now.stopped, step, start)

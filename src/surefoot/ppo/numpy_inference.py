@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from surefoot.core.distributions import EXCLUDED
+from surefoot.core.distributions import MASKED_LOGIT
 from surefoot.core.networks import ActorCritic, Trunk
-from surefoot.core.statistics import LIMIT
+from surefoot.core.statistics import NORM_CLIP
 from surefoot.ppo.agent import STD_RANGE, Agent, act, bind
 
 _CHUNK = 32
@@ -52,7 +52,7 @@ def _value(agent: Agent, observation: Any, memory: Any) -> Any:
 
 
 def _suits_numpy(agent: Agent) -> bool:
-    return isinstance(agent.network, ActorCritic) and not agent.blueprint.observations.image_parts
+    return isinstance(agent.network, ActorCritic) and not agent.spec.observations.image_parts
 
 
 def _sigmoid(x: np.ndarray) -> Any:
@@ -73,14 +73,14 @@ class NumPyAgent:
     def __init__(self, agent: Any) -> None:
         agent = jax.tree.map(np.asarray, agent)
         self._network, self._log_std = agent.network, agent.log_std
-        self._actions = agent.blueprint.actions
-        self._varying_std = agent.blueprint.state_dependent_std
-        self._activation = _ACTIVATIONS[agent.blueprint.activation]
+        self._actions = agent.spec.actions
+        self._varying_std = agent.spec.state_dependent_std
+        self._activation = _ACTIVATIONS[agent.spec.activation]
         table = self._actions.option_table
-        self._table, self._padding = table, np.where(table < 0, np.float32(EXCLUDED), 0)
+        self._table, self._padding = table, np.where(table < 0, np.float32(MASKED_LOGIT), 0)
         self._scaling = None
         if agent.moments is not None:
-            scaled = agent.blueprint.observations.is_continuous
+            scaled = agent.spec.observations.is_continuous
             std = agent.moments.std
             self._scaling = np.where(scaled, agent.moments.mean, 0), np.where(scaled, std, 1)
 
@@ -100,7 +100,9 @@ class NumPyAgent:
     def _perceive(self, x: np.ndarray, memory: Any) -> tuple[np.ndarray, np.ndarray, Any]:
         """The inputs of the actor's and the critic's dense layers, and the next memory."""
         if self._scaling is not None:
-            x = np.minimum(np.maximum((x - self._scaling[0]) / self._scaling[1], -LIMIT), LIMIT)
+            x = np.minimum(
+                np.maximum((x - self._scaling[0]) / self._scaling[1], -NORM_CLIP), NORM_CLIP
+            )
         if memory is None:
             return x, x, None
         trunks = [head.trunk for head in self._network if head.trunk is not None]
@@ -125,7 +127,7 @@ class NumPyAgent:
         if last > first:
             logits = outputs[:, first:last]
             if mask is not None:
-                logits = np.where(mask, logits, EXCLUDED)
+                logits = np.where(mask, logits, MASKED_LOGIT)
             if len(self._table) == 1:
                 rows[:, first] = (logits + noise[:, first:]).argmax(1)
             else:

@@ -10,23 +10,23 @@ from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout
 
 
-class PoolOptions(NamedTuple):
+class VecEnvOptions(NamedTuple):
     rescale_actions: bool
     action_masks: bool
     """Whether to read masks, where the environment offers them."""
 
 
-class View(NamedTuple):
+class Observation(NamedTuple):
     """What the policy acts on next, one row an environment."""
 
     observation: np.ndarray
     action_mask: np.ndarray | None
 
 
-class Step(NamedTuple):
+class VecStep(NamedTuple):
     """One step of every environment. One that ended has been reset, or is by its next step."""
 
-    view: View
+    view: Observation
     successor: np.ndarray
     """The observation that the action led to; never the first of a new episode."""
     reward: np.ndarray
@@ -38,7 +38,7 @@ class Step(NamedTuple):
     """For each environment whose episode ended, the numbers in its last `info`."""
 
 
-class Pool(Protocol):
+class VecEnv(Protocol):
     """Environments stepped together, on packed observations and action rows."""
 
     size: int
@@ -47,9 +47,9 @@ class Pool(Protocol):
     identities: set[int]
     """The `id` of each environment in this process, to notice when two pools share one."""
 
-    def reset(self, seed: int) -> View: ...
+    def reset(self, seed: int) -> Observation: ...
 
-    def step(self, rows: np.ndarray) -> Step: ...
+    def step(self, rows: np.ndarray) -> VecStep: ...
 
     def close(self) -> None: ...
 
@@ -67,7 +67,7 @@ def numbers_in(info: Mapping[str, Any] | None) -> dict[str, float]:
     }
 
 
-def lost_step(view: View) -> Step:
+def lost_step(view: Observation) -> VecStep:
     """The step of environments that crashed and were reset to `view`."""
     no = np.zeros(len(view.observation), bool)
-    return Step(view, view.observation, no.astype(np.float32), no, ~no, no, {})
+    return VecStep(view, view.observation, no.astype(np.float32), no, ~no, no, {})

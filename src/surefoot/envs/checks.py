@@ -9,16 +9,16 @@ from surefoot.base.errors import NonFiniteError, RunError
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.masks import blocked
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.pool import Step, View
+from surefoot.envs.vec_env import Observation, VecStep
 
 
-class Inspector:
+class StepChecker:
     """`step` is how many steps all copies had taken before the rows being checked."""
 
     def __init__(self, label: str, observations: ObservationLayout, actions: ActionLayout) -> None:
         self._label, self._observations, self._actions = label, observations, actions
 
-    def check_view(self, view: View, step: int) -> None:
+    def check_view(self, view: Observation, step: int) -> None:
         self._check_observation(view.observation, step)
         if (
             view.action_mask is not None
@@ -29,7 +29,7 @@ class Inspector:
                 "Allow at least one, such as doing nothing, or end the episode there."
             )
 
-    def check_step(self, result: Step, step: int) -> None:
+    def check_step(self, result: VecStep, step: int) -> None:
         self._check(result.reward[:, None], step, lambda _: "reward")
         if result.successor is not result.view.observation:
             self._check_observation(result.successor, step)
@@ -46,7 +46,9 @@ class Inspector:
             return
         for time in range(len(reward)):
             now = step + time * reward.shape[1]
-            self.check_view(View(observation[time], None if masks is None else masks[time]), now)
+            self.check_view(
+                Observation(observation[time], None if masks is None else masks[time]), now
+            )
             self._check(reward[time, :, None], now, lambda _: "reward")
             self._check_observation(successor[time], now)
 

@@ -1,0 +1,25 @@
+from . import pruning as pruning
+from . import streaming as streaming
+from .api import load as load
+from .api import report as report
+from .api import resume as resume
+from .base.errors import SurefootError as SurefootError
+from .blackbox.minimizing import minimize as minimize
+from .blackbox.neural.config import EGLConfig as EGLConfig
+from .blackbox.optimizer import Optimizer as Optimizer
+from .blackbox.sampler import OptunaSampler as OptunaSampler
+from .envs.compiled import CompiledEnv as CompiledEnv
+from .envs.compiled import Outcome as Outcome
+from .meta.adaptation import adapt as adapt
+from .meta.adapter import Adapter as Adapter
+from .meta.config import MetaConfig as MetaConfig
+from .meta.training import meta_train as meta_train
+from .ppo.config import PPOConfig as PPOConfig
+from .ppo.evaluation import evaluate as evaluate
+from .ppo.exchange.export import export as export
+from .ppo.exchange.sb3 import import_sb3 as import_sb3
+from .ppo.policy import Policy as Policy
+from .ppo.trainer import PPO as PPO
+from .ppo.training import train as train
+
+__version__: str

@@ -1,0 +1,3 @@
+from .config import PruneConfig as PruneConfig
+from .running import load as load
+from .running import prune as prune

@@ -1,0 +1,19 @@
+"""Reading files of earlier format versions. They are upgraded in memory, and left as they are."""
+
+import re
+
+import numpy as np
+
+# Version 2 gave arrays the field's names. Those in users' own modules, under `arrays`, keep theirs.
+_RENAMED_IN_2 = {
+    r"^(policy\.network\.(?:actor|critic)\.trunk)\.eyes\.": r"\1.encoders.",
+    r"^(optimizer\.(?!.*\.arrays\.).*\.trunk)\.eyes\.": r"\1.encoders.",
+    r"^((?:policy|curiosity)\.\w*moments)\.seen$": r"\1.count",
+}
+
+
+def upgrade_arrays(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.ndarray]:
+    if version < 2:
+        for pattern, replacement in _RENAMED_IN_2.items():
+            arrays = {re.sub(pattern, replacement, name): x for name, x in arrays.items()}
+    return arrays

@@ -1,0 +1,12 @@
+from .adaptation import adapt as adapt
+from .config import PlayerConfig as PlayerConfig
+from .config import StreamConfig as StreamConfig
+from .env import Streaming as Streaming
+from .evaluation import evaluate as evaluate
+from .policy import StreamPolicy as StreamPolicy
+from .readers.traces import read_traces as read_traces
+from .readers.videos import read_video as read_video
+from .simulator import Player as Player
+from .traces import Trace as Trace
+from .training import train as train
+from .video import Video as Video

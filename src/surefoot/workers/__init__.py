@@ -1,0 +1,1 @@
+"""Supervised workers: threads, processes or Ray actors. Imports no JAX."""
