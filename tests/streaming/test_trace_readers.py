@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from permissions import restricted
 
 from surefoot.base.errors import InputError
 from surefoot.streaming import read_traces
@@ -44,7 +45,7 @@ def assert_clean(traces):
         ["", "time{0}bandwidth\n", "# Time (s){0}Throughput (Mbit/s)\n", "TIME{0}RATE_MBPS\n"]
     ),
     title=st.sampled_from(["", "Drive test 2024\n\n", "# logged by hand, twice\n"]),
-    end=st.sampled_from(["\n", "\r\n", "\r", "\n\n"]),
+    end=st.sampled_from(["\n", "\r\n", "\r", "\r\r\n", "\n\n"]),
     encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     quoted=st.booleans(),
 )
@@ -206,7 +207,7 @@ def test_any_text_is_read_or_refused_clearly(text):
 
 
 @pytest.mark.parametrize("kind", ["folder", "zip", "tar.gz"])
-def test_folders_and_archives_are_read_in_place_without_their_strays(kind):
+def test_folders_and_archives_are_read_in_place_skipping_other_files(kind):
     clean = lines("{t} {r}").encode()
     members = {
         "train/a": clean,
@@ -214,9 +215,8 @@ def test_folders_and_archives_are_read_in_place_without_their_strays(kind):
         "train/.DS_Store": b"\0\1",
         "train/README.md": b"1 2\n",
     }
-    members |= (
-        {"train/plot.png": b"\x89PNG\0\0", "../../escape/c": clean} if kind != "folder" else {}
-    )
+    if kind != "folder":
+        members |= {"train/plot.png": b"\x89PNG\0\0", "../../escape/c": clean}
     path = Path(f"logs.{kind}")
     if kind == "zip":
         with zipfile.ZipFile(path, "w") as archive:
@@ -242,10 +242,10 @@ def test_folders_and_archives_are_read_in_place_without_their_strays(kind):
 def test_limits_and_broken_archives(monkeypatch):
     with zipfile.ZipFile("big.zip", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("log", "0 1\n" * 10_000)
-    monkeypatch.setattr(files, "MAX_FILE", 8192)
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 8192)
     with pytest.raises(InputError, match="the limit for one file"):
         read_traces("big.zip")
-    monkeypatch.setattr(files, "MAX_TOTAL", 100)
+    monkeypatch.setattr(files, "MAX_TOTAL_BYTES", 100)
     with pytest.raises(InputError, match="Name a part of it"):
         read_traces("big.zip")
     Path("cut.zip").write_bytes(Path("big.zip").read_bytes()[:60])
@@ -253,3 +253,71 @@ def test_limits_and_broken_archives(monkeypatch):
         read_traces("cut.zip")
     with pytest.raises(InputError, match=r"Did you mean big\.zip"):
         read_traces("bgi.zip")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r", "\r\r\n"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "# Débit\ntime (µs); rate (k bit / s)\n \n"
+        + lines("{t}; {r} ", lambda t: 1e6 * t, lambda r: 1000 * r),
+        lines("2024-05-01 09:00:{t:05.2f} {r}"),
+        "# Débit\n" + lines('{{"t": {t}, "mbps": {r}}}'),
+    ],
+    ids=["csv", "columns", "jsonl"],
+)
+def test_encodings_line_ends_and_no_break_spaces_change_nothing(text, end, encoding):
+    def read_saved(text):
+        return read(text.replace("\n", end).replace(" ", "\N{NO-BREAK SPACE}"), encoding=encoding)
+
+    assert_clean(read_saved(text))
+    with pytest.raises(InputError, match="line 3: the rate is negative"):
+        read_saved("0 1\n1 1\n2 -1\n")
+
+
+def test_binary_files_of_any_size_are_skipped_with_a_note(monkeypatch):
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 8192)
+    Path("a").write_text(lines("{t} {r}"))
+    Path("capture").write_bytes(bytes(range(256)) * 100)
+    Path("padded").write_bytes(b"\0\0\n0 1\n1 2\n2 3\n")
+    notes = []
+    assert_clean(read_traces(".", notify=notes.append))
+    assert notes == ["Skipped in ., as not traces: capture, padded"]
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "a").write_text(lines("{t} {r}"))
+    assert_clean(read_traces("~/a"))
+    assert_clean(read_traces([Path("~")]))
+
+
+@pytest.mark.parametrize(
+    ("path", "locked", "mode", "named"),
+    [
+        ("logs", "logs/private", 0, "logs/private"),
+        ("logs", "logs/private", 0o444, "logs/private/b"),
+        ("logs", "logs/private/b", 0, "logs/private/b"),
+        ("logs/private", "logs/private", 0, "logs/private"),
+        ("logs/private/b", "logs/private", 0, "logs/private/b"),
+        ("logs/private/b", "logs/private/b", 0, "logs/private/b"),
+    ],
+)
+def test_what_may_not_be_read_is_named(path, locked, mode, named):
+    Path("logs/private").mkdir(parents=True)
+    for name in ("logs/a", "logs/private/b"):
+        Path(name).write_text(lines("{t} {r}"))
+    assert len(read_traces("logs")) == 2
+    message = f"Cannot read {named}: Permission denied"
+    with restricted(locked, mode), pytest.raises(InputError, match=message):
+        read_traces(path)
+
+
+def test_a_broken_link_is_named_unless_it_is_hidden():
+    Path("a").write_text(lines("{t} {r}"))
+    Path(".#a").symlink_to("an editor's lock")
+    assert_clean(read_traces("."))
+    Path("b").symlink_to("unmounted/b")
+    with pytest.raises(InputError, match="Cannot read b: No such file"):
+        read_traces(".")

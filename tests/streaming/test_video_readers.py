@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from permissions import restricted
 
 from surefoot.base.errors import InputError
 from surefoot.streaming import read_video
@@ -20,7 +21,10 @@ SIZES = [[100, 400], [120, 380], [90, 410]]
 def write(name, content):
     Path(name).parent.mkdir(parents=True, exist_ok=True)
     with Path(name).open("wb") as file:
-        file.truncate(content) if isinstance(content, int) else file.write(content.encode())
+        if isinstance(content, int):
+            file.truncate(content)
+        else:
+            file.write(content.encode())
 
 
 def mpd(inside, levels=("", "")):
@@ -75,7 +79,9 @@ def test_dash_by_number_on_disk_and_in_an_archive():
     assert_small("v/m.mpd")
     assert_small(shutil.make_archive("packed", "gztar", ".", "v"))
     Path("v/lo/008.m4s").unlink()
-    with pytest.raises(InputError, match=r"m.mpd, line 6: the segment v/lo/008.m4s is missing"):
+    with pytest.raises(
+        InputError, match=r"m.mpd, Representation 'lo': the segment v/lo/008.m4s is missing"
+    ):
         read_video("v")
 
 
@@ -191,3 +197,56 @@ def test_any_damage_to_a_manifest_is_read_or_refused_clearly(place, length, text
     write("v/m.mpd", whole[: 50 + place] + text + whole[50 + place + length :])
     with contextlib.suppress(InputError):
         assert read_video("v").levels >= 2
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("end", ["\r\n", "\r", "\r\r\n"])
+def test_encodings_line_ends_and_no_break_spaces_change_nothing(end, encoding):
+    hls()
+    mpd(
+        '<!-- Vidéo --><SegmentTemplate duration="2" startNumber="0" '
+        'media="$RepresentationID$/$Number$.ts"/>'
+    )
+    movie = {"segment_duration_ms": 2000, "bitrates_kbps": [500, 2000]}
+    movie["segment_sizes_bits"] = (8 * np.array(SIZES)).tolist()
+    write("movie", json.dumps(movie, indent=2))
+    for level, sizes in enumerate(np.transpose(SIZES)):
+        write(f"p/video_size_{level}", "".join(f" {size}\n" for size in sizes))
+        write(f"p/chunk_vmaf{level}", f"{level + 5}0,5\n" * 3)
+    for path in Path().rglob("*"):
+        if path.is_file() and path.suffix != ".ts":
+            text = path.read_text().replace('"1.0"', f'"1.0" encoding="{encoding}"')
+            path.write_bytes(text.replace("\n", end).replace(" ", "\xa0").encode(encoding))
+    for path in ("v/master.m3u8", "v/m.mpd", "movie"):
+        assert_small(path)
+    assert_small("p", bitrates="500,2000", chunk_seconds=2)
+    assert read_video("p").vmaf.tolist() == [[50.5, 60.5]] * 3
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    hls()
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert_small("~/v/master.m3u8")
+
+
+@pytest.mark.parametrize(
+    ("path", "locked", "named"),
+    [
+        ("v", "v/hi", "v/hi"),
+        ("v/master.m3u8", "v", "v/master.m3u8"),
+        ("v/master.m3u8", "v/hi", "v/hi/index.m3u8"),
+        ("v/master.m3u8", "v/hi/index.m3u8", "v/hi/index.m3u8"),
+    ],
+)
+def test_what_may_not_be_read_is_named_and_not_called_missing(path, locked, named):
+    hls()
+    assert_small(path)
+    message = f"Cannot read {named}: Permission denied"
+    with restricted(locked), pytest.raises(InputError, match=message):
+        read_video(path)
+
+
+def test_a_segment_with_no_duration_is_refused_and_not_dropped():
+    hls(lambda text: text.replace("#EXTINF:2.0,\r\n1.ts", "1.ts"))
+    with pytest.raises(InputError, match=r"index.m3u8, line 4: this segment's #EXTINF"):
+        read_video("v")

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import tyro
 
@@ -18,36 +18,43 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class WithInputs(Command):
     traces: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH ...")] = ()
-    """Files, folders or archives, or a part of one as logs.zip/train. By default made-up ones."""
+    """Bandwidth traces are read from these files, folders or archives, or from a folder in an
+    archive, such as logs.zip/train. The default is synthetic traces."""
     video: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH")] = ()
-    """A Pensieve folder, Sabre movie, DASH manifest or HLS playlist; or a ladder: 0.3,0.75,1.2."""
+    """The video is a Pensieve folder, a Sabre movie, a DASH manifest, an HLS playlist, or a bitrate
+    ladder such as 0.3,0.75,1.2."""
     time_unit: str | None = None
-    """Of the traces: s, ms, us, ns or min. By default what a header says, or s."""
+    """The traces' times are in s, ms, us, ns or min. The default is the header's unit, or s."""
     rate_unit: str | None = None
-    """Such as kbps or MB/s. By default what a header says, or Mbit/s."""
+    """The traces' rates are in this unit, such as kbps or MB/s. The default is the header's unit,
+    or Mbit/s."""
     columns: Pairs = ()
-    """The column, by name or number, for time and rate; or playback, bytes, start and end."""
+    """Choose the column, by name or number, for time and rate; or in a player's log, for playback,
+    bytes, start and end."""
     scale: float = 1.0
-    """Multiplies every trace's bandwidth."""
+    """Multiply every trace's bandwidth by this factor."""
     bitrates: str | None = None
-    """The ladder of a Pensieve folder, if it is not Pensieve's own."""
+    """Set the bitrate ladder of a Pensieve folder, if it is not Pensieve's own."""
     chunk_seconds: float | None = None
-    """For a Pensieve folder or a ladder. By default 4."""
+    """Set the chunk duration of a Pensieve folder or a ladder. The default is 4 seconds."""
     chunks: int | None = None
-    """Play only so many of the video's chunks."""
+    """Play only this many chunks, from the start of the video."""
 
-    def read_traces(self, otherwise: str) -> "list[Trace]":
+    def read_traces(self, default: str) -> "list[Trace]":
         from surefoot.streaming import read_traces
 
-        units: Any = {"time_unit": self.time_unit, "rate_unit": self.rate_unit}
         return read_traces(
-            self.traces or otherwise, columns=keywords(self.columns), scale=self.scale, **units
+            self.traces or default,
+            time_unit=self.time_unit,
+            rate_unit=self.rate_unit,
+            columns=keywords(self.columns),
+            scale=self.scale,
         )
 
-    def read_videos(self, otherwise: "Video | None" = None) -> "list[Video]":
+    def read_videos(self, default: "Video | None" = None) -> "list[Video]":
         from surefoot.streaming import read_video
 
-        if otherwise and not self.video and (self.bitrates or self.chunk_seconds):
+        if default and not self.video and (self.bitrates or self.chunk_seconds):
             log_message(
                 "warning: --bitrates and --chunk-seconds describe a --video, and none is given."
             )
@@ -55,13 +62,13 @@ class WithInputs(Command):
             read_video(
                 each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks
             )
-            for each in self.video or [otherwise]
+            for each in self.video or [default]
         ]
 
-    def read_video(self, otherwise: "Video | None") -> "Video":
+    def read_video(self, default: "Video | None") -> "Video":
         if len(self.video) > 1:
             raise InputError("Only training takes several videos. Give one.")
-        return self.read_videos(otherwise)[0]
+        return self.read_videos(default)[0]
 
 
 def load_policy(path: Path) -> "StreamPolicy":

@@ -1,1 +1,1 @@
-"""Reading traces and videos, in whatever form their content shows them to have."""
+"""Readers of traces and videos. A file's format is detected from its content."""

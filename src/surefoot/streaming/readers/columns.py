@@ -1,169 +1,192 @@
-"""Which column is which, and in what unit."""
+"""Which column of a table holds what, and in which unit."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-
-import numpy as np
+from typing import NamedTuple
 
 from surefoot.base.checks import check_names, finite_number, require
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.tables import Table
+from surefoot.streaming.readers.tables import Column, Table
 
-# For each role: words that name it, words that may, and words that rule a column out.
-_NAMES = {
-    "time": (
-        "time timestamp t ts elapsed datetime epoch",
-        "seconds sec secs s ms date",
-        "rtt latency ping duration",
+
+class Keywords(NamedTuple):
+    """The words in a column's name that are evidence for a role, or that rule it out."""
+
+    strong: set[str]
+    weak: set[str]
+    excluded: set[str]
+
+
+_ROLES = {
+    "time": Keywords(
+        strong={"time", "timestamp", "t", "ts", "elapsed", "datetime", "epoch"},
+        weak={"seconds", "sec", "secs", "s", "ms", "date"},
+        excluded={"rtt", "latency", "ping", "duration"},
     ),
-    "rate": (
-        "bandwidth throughput bw goodput capacity tput downlink download dl",
-        "rate speed bitrate",
-        "upload uplink ul tx frame kmh km mph rtt latency time",
+    "rate": Keywords(
+        strong={"bandwidth", "throughput", "bw", "goodput", "capacity", "tput"}
+        | {"downlink", "download", "dl"},
+        weak={"rate", "speed", "bitrate"},
+        excluded={"upload", "uplink", "ul", "tx"}
+        | {"frame", "kmh", "km", "mph", "rtt", "latency", "time"},
     ),
-    "playback": (
-        "playback session",
-        "play view viewer stream client user id",
-        "segment chunk request rate time start end",
+    "playback": Keywords(
+        strong={"playback", "session"},
+        weak={"play", "view", "viewer", "stream", "client", "user", "id"},
+        excluded={"segment", "chunk", "request", "rate", "time", "start", "end"},
     ),
-    "bytes": ("bytes size byte bits", "", "tx init header"),
-    "start": ("start begin started", "request requested sent", "media id bytes session playback"),
-    "end": (
-        "end finish finished stop ended",
-        "done completed received",
-        "media id bytes session playback",
+    "bytes": Keywords(
+        strong={"bytes", "size", "byte", "bits"}, weak=set(), excluded={"tx", "init", "header"}
+    ),
+    "start": Keywords(
+        strong={"start", "begin", "started"},
+        weak={"request", "requested", "sent"},
+        excluded={"media", "id", "bytes", "session", "playback"},
+    ),
+    "end": Keywords(
+        strong={"end", "finish", "finished", "stop", "ended"},
+        weak={"done", "completed", "received"},
+        excluded={"media", "id", "bytes", "session", "playback"},
     ),
 }
-_SIZE = re.compile(r"(?<![a-z])(k|m|g|kilo|mega|giga)?(i)?(bits?|bytes?|b)(?![a-z])", re.I)
-_TIME_UNITS = {
-    "s sec secs second seconds": 1.0,
-    "ms msec millis millisecond milliseconds": 1e-3,
-    "us µs μs usec micros microseconds": 1e-6,
-    "ns nanos nanoseconds": 1e-9,
-    "min minute minutes": 60.0,
-    "h hour hours": 3600.0,
+_KNOWN_WORDS = {word for keywords in _ROLES.values() for word in keywords.strong | keywords.weak}
+_SECONDS_PER_UNIT = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
+    **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1e-3),
+    **dict.fromkeys(["us", "µs", "μs", "usec", "micros", "microseconds"], 1e-6),
+    **dict.fromkeys(["ns", "nanos", "nanoseconds"], 1e-9),
+    **dict.fromkeys(["min", "minute", "minutes"], 60.0),
+    **dict.fromkeys(["h", "hour", "hours"], 3600.0),
 }
-_SECONDS = {word: size for words, size in _TIME_UNITS.items() for word in words.split()}
-_RATE = re.compile(
-    r"(?<![a-z])(k|m|g|kilo|mega|giga)?(i)?[ _]?(bits?|bytes?|b)[ _]?"
-    r"(ps|/ ?s(?:ec)?|per[ _]s(?:ec(?:ond)?)?|(?<=[_ ])s|(?<=bit))(?![a-z])",
+_PREFIX = r"(?<![a-z])(?P<prefix>k|m|g|kilo|mega|giga)?(?P<binary>i)?"
+_SIZE_UNIT = re.compile(_PREFIX + r"(?P<unit>bits?|bytes?|b)(?![a-z])", re.I)
+_RATE_UNIT = re.compile(
+    _PREFIX + r"[ _]?(?P<unit>bits?|bytes?|b)[ _]?"
+    r"(?P<per>ps|/ ?s(?:ec)?|per[ _]s(?:ec(?:ond)?)?|(?<=[_ ])s|(?<=bit))(?![a-z])",
     re.I,
 )
+_BITS_OR_BYTES = {"mb/s", "kb/s", "gb/s", "MB/S", "KB/S", "GB/S"}
+"""In a header that is all in one case, a B tells nothing."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reading:
-    """What a user says about their logs, where the logs do not."""
+class TraceOptions:
+    """The units and columns that the user gives, which override a file's header."""
 
     time_unit: str | None = None
     rate_unit: str | None = None
     columns: Mapping[str, str | int] = field(default_factory=dict)
-    """From a role to a column's name, or to its number counting from 1."""
+    """Maps a role to a column's name, or to its number counting from 1."""
     scale: float = 1.0
 
     def __post_init__(self) -> None:
-        known = self.time_unit is None or self.time_unit.lower() in _SECONDS
+        known = self.time_unit is None or self.time_unit.lower() in _SECONDS_PER_UNIT
         require(known, "time_unit", self.time_unit, "be s, ms, us, ns or min", "ms")
-        known = self.rate_unit is None or rate_unit(self.rate_unit, exact=True) is not None
+        known = self.rate_unit is None or _find_rate_unit(self.rate_unit) is not None
         require(known, "rate_unit", self.rate_unit, "be such as Mbit/s, kbps or MB/s", "kbps")
-        check_names(self.columns, _NAMES, where="columns")
-        require(
-            1e-9 <= finite_number("scale", self.scale) <= 1e9, "scale", self.scale, "be above 0", 1
-        )
+        check_names(self.columns, _ROLES, where="columns")
+        scale = finite_number("scale", self.scale)
+        require(1e-9 <= scale <= 1e9, "scale", self.scale, "be above 0", 1)
 
-    def find(self, table: Table, role: str) -> int | None:
-        names, wanted = table.header or [], self.columns.get(role)
-        if isinstance(wanted, int) and 1 <= wanted <= max(len(names), len(table.rows[0])):
-            return wanted - 1
-        if wanted is not None:
-            if (wanted := str(wanted).lower()) not in (lowered := [name.lower() for name in names]):
-                raise InputError(
-                    f"{table.label} has no column {wanted!r}. Its header is {names or 'absent'}."
-                )
-            return lowered.index(wanted)
-        sure, likely, foreign = (set(words.split()) for words in _NAMES[role])
-        words = {i: set(_words(name)) for i, name in enumerate(names)}
-        rated = {i for i, name in enumerate(names) if _RATE.search(_spaced(name))}
-        able = [i for i in words if not words[i] & foreign and (role == "rate" or i not in rated)]
-        ranks = {i: (i in rated, bool(words[i] & sure), bool(words[i] & likely)) for i in able}
-        ranks = {i: (*rank[:2], any(rank)) for i, rank in ranks.items() if any(rank)}
-        found = [i for i in ranks if ranks[i] == max(ranks.values())]
-        if len(found) > 1:
-            raise InputError(
-                f"{table.label} has several columns that could be the {role}: "
-                f"{', '.join(names[i] for i in found)}. Pick one with --columns {role}=NAME."
-            )
-        return found[0] if found else None
+    def find_column(self, table: Table, role: str) -> int | None:
+        given = self.columns.get(role)
+        if given is None:
+            return _infer_column(table, role)
+        if isinstance(given, int) and 1 <= given <= max(len(table.header), len(table.rows[0])):
+            return given - 1
+        name = str(given).lower()
+        if name not in table.lowercase_header:
+            header = table.header or "absent"
+            raise InputError(f"{table.label} has no column {name!r}. Its header is {header}.")
+        return table.lowercase_header.index(name)
 
-    def seconds(
-        self, table: Table, column: int, usual: float | None = None
-    ) -> tuple[np.ndarray, float | None]:
-        """The column in seconds, and its unit; None if nothing but `usual` tells that."""
-        if (moments := table.moments(column)) is not None:
-            dates = [i for i, name in enumerate(table.header or []) if _words(name) == ["date"]]
-            days = table.moments(dates[0]) if dates and ":" in table.rows[0][column][:3] else None
-            return moments + (0 if days is None else days - days[0]), 1.0
-        name = self.time_unit or (table.header[column] if table.header else "")
-        unit = next((_SECONDS[word] for word in reversed(_words(name)) if word in _SECONDS), usual)
-        values = table.numbers(column, large=(unit or 1) < 1)
-        # Times since 1970 show their unit by their size.
+    def read_seconds(
+        self, table: Table, column: int, default_unit: float | None = None
+    ) -> tuple[Column, float | None]:
+        """The column in seconds, and the seconds in its unit; None if seconds were assumed."""
+        if (timestamps := table.timestamps(column)) is not None:
+            dates = [i for i, name in enumerate(table.header) if _words(name) == ["date"]]
+            is_time_of_day = ":" in table.rows[0][column][:3]
+            days = table.timestamps(dates[0]) if dates and is_time_of_day else None
+            return timestamps + (0 if days is None else days - days[0]), 1.0
+        words = _words(self.time_unit or table.column_name(column))
+        units = [_SECONDS_PER_UNIT[word] for word in words if word in _SECONDS_PER_UNIT]
+        unit = units[-1] if units else default_unit
+        values = table.numbers(column, small_unit=(unit or 1) < 1)
+        # Unix times show their unit by their magnitude.
         unit = unit or next((u for u in (1, 1e-3, 1e-6, 1e-9) if 5e8 < values[0] * u < 5e9), None)
         return values * (unit or 1), unit
 
-    def sizes(self, table: Table, column: int) -> np.ndarray:
-        """In bytes, unless the header gives another unit."""
-        found = _SIZE.search(_spaced(table.header[column]) if table.header else "")
-        unit = _multiple(found) / (8 if found[3].lower().startswith("bit") else 1) if found else 1
-        values = table.numbers(column, large=unit <= 1)
-        if unit <= 1 and (broken := values % 1 != 0).any():
-            raise table.error(int(broken.argmax()), "a size in bytes must be a whole number.")
-        return unit * values
-
-    def megabits(self, table: Table, column: int) -> tuple[np.ndarray, bool]:
-        """Likewise, in Mbit/s."""
-        name = self.rate_unit or (table.header[column] if table.header else "")
-        try:
-            unit = rate_unit(name, exact=bool(self.rate_unit))
-        except ValueError:
+    def read_mbps(self, table: Table, column: int) -> tuple[Column, float | None]:
+        """The column in Mbit/s, and the Mbit/s in its unit; None if Mbit/s were assumed."""
+        name = self.rate_unit or table.column_name(column)
+        match = _find_rate_unit(name)
+        if match is None:
+            is_time = any(word in _SECONDS_PER_UNIT or word == "rtt" for word in _words(name))
+            if is_time or _SIZE_UNIT.search(_split_camel_case(name)):
+                raise InputError(
+                    f"{table.label}: {name!r} is not a known rate. Give its unit with --rate-unit, "
+                    "or another column with --columns rate=NAME."
+                )
+            return table.numbers(column), None
+        if match[0] in _BITS_OR_BYTES and not self.rate_unit:
             raise InputError(
                 f"{table.label}: {name!r} may mean bits or bytes. Say which with --rate-unit, as "
                 "Mbit/s or MB/s."
-            ) from None
-        if unit is None and (_SIZE.search(_spaced(name)) or {*_words(name)} & {*_SECONDS, "rtt"}):
-            raise InputError(
-                f"{table.label}: {name!r} is not a known rate. Give its unit with --rate-unit, or "
-                "another column with --columns rate=NAME."
             )
-        return table.numbers(column, large=(unit or 1) < 0.1) * (unit or 1), unit is not None
+        capital_b = match["unit"] == "B" and match["per"] != "PS"  # MBPS is Mbps in capitals.
+        bits = 8 if capital_b or match["unit"].lower().startswith("byte") else 1
+        unit = _prefix_factor(match) * bits / 1e6
+        return table.numbers(column, small_unit=unit < 0.1) * unit, unit
 
 
-def rate_unit(text: str, *, exact: bool) -> float | None:
-    """In Mbit/s. A capital B is a byte; a `ValueError` means that the case leaves it open."""
-    if (found := _RATE.search(_spaced(text))) is None:
-        return None
-    what, per = found[3], found[4]
-    byte = what.lower().startswith("byte") or (what == "B" and per != "PS")
-    if not exact and what in "bB" and found[0] in ("mb/s", "kb/s", "gb/s", "MB/S", "KB/S", "GB/S"):
-        raise ValueError(text)
-    return _multiple(found) * (8 if byte else 1) / 1e6
+def read_bytes(table: Table, column: int) -> Column:
+    """The column in bytes, which is also its unit unless the header gives another."""
+    unit = 1.0
+    if match := _SIZE_UNIT.search(_split_camel_case(table.column_name(column))):
+        unit = _prefix_factor(match) / (8 if match["unit"].lower().startswith("bit") else 1)
+    values = table.numbers(column, small_unit=unit <= 1)
+    if unit <= 1:
+        table.reject_rows(values % 1 != 0, "a size in bytes must be a whole number.")
+    return unit * values
 
 
-def is_familiar(name: str) -> bool:
-    """Whether it could name a column that is wanted."""
-    known = {word for sure, likely, _ in _NAMES.values() for word in f"{sure} {likely}".split()}
-    return bool(known & set(_words(name)) or _RATE.search(_spaced(name)))
+def is_known_column(name: str) -> bool:
+    """Whether `name` suggests any of the roles."""
+    return bool(_KNOWN_WORDS.intersection(_words(name)) or _find_rate_unit(name))
 
 
-def _multiple(found: re.Match[str]) -> float:
-    return float(1024 if found[2] else 1000) ** (
-        "kmg".find(found[1][0].lower()) + 1 if found[1] else 0
-    )
+def _infer_column(table: Table, role: str) -> int | None:
+    """A unit of rate outranks a strong keyword, which outranks a weak one."""
+    keywords, ranks = _ROLES[role], {}
+    for column, name in enumerate(table.header):
+        words, has_rate_unit = set(_words(name)), _find_rate_unit(name) is not None
+        if words & keywords.excluded or (has_rate_unit and role != "rate"):
+            continue
+        if has_rate_unit or words & (keywords.strong | keywords.weak):
+            ranks[column] = (has_rate_unit, bool(words & keywords.strong))
+    best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
+    if len(best) > 1:
+        raise InputError(
+            f"{table.label} has several columns that could be the {role}: "
+            f"{', '.join(map(table.column_name, best))}. Pick one with --columns {role}=NAME."
+        )
+    return best[0] if best else None
 
 
-def _spaced(name: str) -> str:
+def _find_rate_unit(name: str) -> re.Match[str] | None:
+    return _RATE_UNIT.search(_split_camel_case(name))
+
+
+def _prefix_factor(match: re.Match[str]) -> float:
+    power = "kmg".find(match["prefix"][0].lower()) + 1 if match["prefix"] else 0
+    return (1024.0 if match["binary"] else 1000.0) ** power
+
+
+def _split_camel_case(name: str) -> str:
     return re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name)
 
 
 def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", _spaced(name).lower())
+    return re.findall(r"[^\W_]+", _split_camel_case(name).lower())

@@ -1,162 +1,165 @@
-"""DASH manifests, with their local segments."""
+"""MPEG-DASH manifests (ISO/IEC 23009-1), with their local segments."""
 
 import math
 import re
-from collections.abc import Iterator
-from xml.etree.ElementTree import Element, TreeBuilder
-from xml.parsers import expat
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from defusedxml import DefusedXmlException, ElementTree
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.renditions import Rendition
-from surefoot.streaming.readers.shelf import Shelf
+from surefoot.streaming.readers.files import split_lines
+from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
 from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
 
-_DURATION = re.compile(
+_ISO_DURATION = re.compile(
     r"P(?:0+Y)?(?:0+M)?(?:([\d.]+)D)?(?:T(?:([\d.]+)H)?(?:([\d.]+)M)?(?:([\d.]+)S)?)?"
 )
+_TEMPLATE_FIELD = re.compile(r"\$(?P<name>\w*)(?:%0(?P<width>\d\d?)d)?\$")
 
 
-def read_dash(shelf: Shelf, name: str, text: str) -> list[Rendition]:
-    root, label = _parse(shelf.label(name), text), shelf.label(name)
-    periods = root.findall("Period")
+class Hierarchy(NamedTuple):
+    """A Representation, and the elements that it inherits from."""
+
+    mpd: Element
+    period: Element
+    adaptation_set: Element
+    representation: Element
+
+
+def parse_dash(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
+    label = files.label(name)
+    mpd = _parse_xml(label, text)
+    periods = mpd.findall("Period")
     if len(periods) != 1:
         raise InputError(f"{label} has {len(periods)} periods. It must have one.")
     sets = [
         [
-            [root, periods[0], group, level]
-            for level in group.findall("Representation")
-            if _is_video(group, level)
+            Hierarchy(mpd, periods[0], adaptation_set, representation)
+            for representation in adaptation_set.findall("Representation")
+            if _is_video(adaptation_set, representation)
         ]
-        for group in periods[0].findall("AdaptationSet")
+        for adaptation_set in periods[0].findall("AdaptationSet")
     ]
     # Several sets are one ladder if each has a single level, and otherwise alternatives.
-    chains = [s[0] for s in sets if s] if all(len(s) <= 1 for s in sets) else max(sets, key=len)
-    if not 2 <= len(chains) <= MAX_LEVELS:
-        raise InputError(f"{label} has {len(chains)} video levels. It needs 2 to {MAX_LEVELS}.")
-    return [_rendition(shelf, name, chain) for chain in chains]
+    levels = [s[0] for s in sets if s] if all(len(s) <= 1 for s in sets) else max(sets, key=len)
+    if not 2 <= len(levels) <= MAX_LEVELS:
+        raise InputError(f"{label} has {len(levels)} video levels. It needs 2 to {MAX_LEVELS}.")
+    return [_read_rendition(files, name, level) for level in levels]
 
 
-def _parse(label: str, text: str) -> Element:
-    """Tags lose their namespace, and gain their line as the attribute `@`."""
-    parser, builder = expat.ParserCreate("utf-8"), TreeBuilder()
-
-    def refuse(*_: object) -> None:
-        raise InputError(f"{label}, line {parser.CurrentLineNumber}: a DOCTYPE is not allowed.")
-
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        builder.start(
-            tag.rpartition(":")[2],
-            attributes | {"@": f"{label}, line {parser.CurrentLineNumber + skipped}"},
-        )
-
-    parser.StartDoctypeDeclHandler, parser.StartElementHandler = refuse, start
-    parser.EndElementHandler, parser.CharacterDataHandler = (
-        lambda tag: builder.end(tag.rpartition(":")[2]),
-        builder.data,
-    )
-    skipped = text[: len(text) - len(text.lstrip())].count("\n")
+def _parse_xml(label: str, text: str) -> Element:
+    """The root element, with the namespace removed from every tag."""
     try:
-        parser.Parse(text.lstrip().encode(), True)
-    except expat.ExpatError as error:
+        root = ElementTree.fromstring("\n".join(split_lines(text)).lstrip(), forbid_dtd=True)
+    except DefusedXmlException:
+        raise InputError(f"{label}: a DOCTYPE is not allowed.") from None
+    except ElementTree.ParseError as error:
         raise InputError(f"{label} is not valid XML: {error}.") from None
-    return builder.close()
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
 
 
-def _is_video(group: Element, level: Element) -> bool:
-    said = group.attrib | level.attrib
-    if "maxPlayoutRate" in said or any(
-        "trickmode" in each.get("schemeIdUri", "") for each in group
-    ):
+def _is_video(adaptation_set: Element, representation: Element) -> bool:
+    attributes = adaptation_set.attrib | representation.attrib
+    is_trick_mode = any("trickmode" in child.get("schemeIdUri", "") for child in adaptation_set)
+    if is_trick_mode or "maxPlayoutRate" in attributes:
         return False
-    return said.get("contentType", said.get("mimeType", "video")).startswith("video")
+    return attributes.get("contentType", attributes.get("mimeType", "video")).startswith("video")
 
 
-def _rendition(shelf: Shelf, base: str, chain: list[Element]) -> Rendition:
-    level, where = chain[-1], chain[-1].attrib["@"]
-    for element in chain:
-        if url := (element.findtext("BaseURL") or "").strip():
-            base = shelf.resolve(base, url, where)
+def _read_rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendition:
+    attributes = level.representation.attrib
+    identifier = attributes.get("id") or attributes.get("bandwidth", "")
+    location = f"{files.label(base)}, Representation {identifier!r}"
+    for element in level:
+        if url := element.findtext("BaseURL", "").strip():
+            base = resolve_uri(base, url, location)
+    sizes: list[int] = []
+    durations = []
     try:
-        sizes: list[int] = []
-        seconds = []
-        for reference, span, length in _segments(chain):
+        for uri, byte_range, seconds in _list_segments(level, location):
             if len(sizes) == MAX_CHUNKS:
-                raise InputError(f"{where}: it has over {MAX_CHUNKS:,} segments, the limit.")
-            size = shelf.segment_size(
-                shelf.resolve(base, reference, where) if reference else base, where
-            )
-            first, last = map(int, span.split("-")) if span else (0, size - 1)
+                raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
+            size = files.segment_size(resolve_uri(base, uri, location) if uri else base, location)
+            first, last = map(int, byte_range.split("-")) if byte_range else (0, size - 1)
             if last >= size:
-                raise InputError(f"{where}: the range {span} lies beyond the end of its file.")
+                raise InputError(f"{location}: the range {byte_range} lies beyond its file's end.")
             sizes.append(last - first + 1)
-            seconds.append(length)
-        return Rendition(where, float(level.attrib["bandwidth"]), sizes, seconds)
+            durations.append(seconds)
+        return Rendition(location, float(attributes["bandwidth"]), sizes, durations)
     except InputError:
         raise
     except (KeyError, ValueError, ArithmeticError) as error:
-        raise InputError(
-            f"{where}: an attribute is missing or is not a usable number: {error}."
-        ) from None
+        message = f"{location}: an attribute is missing or is not a usable number: {error}."
+        raise InputError(message) from None
 
 
-def _segments(chain: list[Element]) -> Iterator[tuple[str | None, str | None, float]]:
-    """Each one's file, byte range and seconds. Inner elements' attributes win."""
-    found = [
-        each
-        for element in chain
-        for each in element
-        if each.tag in ("SegmentTemplate", "SegmentList")
+def _list_segments(
+    level: Hierarchy, location: str
+) -> Iterator[tuple[str | None, str | None, float]]:
+    """Each segment's URI, byte range and seconds. Inner elements override outer ones."""
+    elements = [
+        c for parent in level for c in parent if c.tag in ("SegmentTemplate", "SegmentList")
     ]
-    if not found:
+    if not elements:
         raise InputError(
-            f"{chain[-1].attrib['@']}: it has no SegmentTemplate or SegmentList, and sizes are not "
-            "read from a media file's index. Package the video in segments."
+            f"{location}: it has no SegmentTemplate or SegmentList, and sizes are not read from a "
+            "media file's index. Package the video in segments."
         )
-    said = {key: value for each in found for key, value in each.attrib.items()}
-    scale, listed = float(said.get("timescale", 1)), found[-1].findall("SegmentURL")
-    timeline = next((s for each in reversed(found) if (s := each.findall("SegmentTimeline/S"))), [])
-    times = _times(chain, said, timeline, len(listed))
-    for index, (time, length) in enumerate(times):
-        if listed:
-            if index < len(listed):
-                yield listed[index].get("media"), listed[index].get("mediaRange"), length / scale
-            continue
-        values = {"Number": int(said.get("startNumber", 1)) + index, "Time": time, "": "$"}
-        values |= {
-            "RepresentationID": chain[-1].get("id", ""),
-            "Bandwidth": chain[-1].attrib["bandwidth"],
-        }
-        yield _filled(said["media"], values), None, length / scale
+    attributes = {key: value for element in elements for key, value in element.attrib.items()}
+    timescale = float(attributes.get("timescale", 1))
+    urls = elements[-1].findall("SegmentURL")
+    timelines = [element.findall("SegmentTimeline/S") for element in reversed(elements)]
+    timeline = [entry.attrib for entry in next(filter(None, timelines), [])]
+    if not timeline:  # A fixed duration repeats for each URL, or with none, to the period's end.
+        start = attributes.get("presentationTimeOffset", "0")
+        timeline = [{"t": start, "d": attributes["duration"], "r": str(len(urls) - 1)}]
+    for index, (time, duration) in enumerate(_expand_timeline(timeline, level, attributes)):
+        if not urls:
+            fields = {
+                "Number": int(attributes.get("startNumber", 1)) + index,
+                "Time": time,
+                "RepresentationID": level.representation.get("id", ""),
+                "Bandwidth": level.representation.attrib["bandwidth"],
+                "": "$",
+            }
+            yield _fill_template(attributes["media"], fields), None, duration / timescale
+        elif index < len(urls):
+            yield urls[index].get("media"), urls[index].get("mediaRange"), duration / timescale
 
 
-def _filled(template: str, values: dict[str, object]) -> str:
-    return re.sub(
-        r"\$(\w*)(?:%0(\d\d?)d)?\$", lambda m: str(values[m[1]]).zfill(int(m[2] or 0)), template
+def _fill_template(template: str, fields: Mapping[str, object]) -> str:
+    return _TEMPLATE_FIELD.sub(
+        lambda match: str(fields[match["name"]]).zfill(int(match["width"] or 0)), template
     )
 
 
-def _times(
-    chain: list[Element], said: dict[str, str], timeline: list[Element], count: int
+def _expand_timeline(
+    timeline: list[dict[str, str]], level: Hierarchy, attributes: dict[str, str]
 ) -> Iterator[tuple[int, float]]:
-    def end() -> float:
-        text = chain[1].get("duration") or chain[0].attrib["mediaPresentationDuration"]
-        if not (parts := _DURATION.fullmatch(text)):
-            raise ValueError(text)
-        seconds = sum(
-            float(x or 0) * unit
-            for x, unit in zip(parts.groups(), (86400, 3600, 60, 1), strict=True)
-        )
-        return seconds * float(said.get("timescale", 1)) + float(
-            said.get("presentationTimeOffset", 0)
-        )
+    """Each segment's start and duration, in units of the timescale."""
+    time = 0
+    for index, entry in enumerate(timeline):
+        time = int(entry.get("t", time))
+        duration = float(entry["d"])
+        count = int(entry.get("r", 0)) + 1
+        if count < 1:  # It repeats until the next entry, or the end of the period.
+            is_last = index + 1 == len(timeline)
+            end = _period_end(level, attributes) if is_last else float(timeline[index + 1]["t"])
+            count = math.ceil((end - time) / duration - 1e-6)
+        for _ in range(count):
+            yield time, duration
+            time += int(duration)
 
-    time = 0 if timeline else int(said.get("presentationTimeOffset", 0))
-    entries = [each.attrib for each in timeline] or [{"d": said["duration"], "r": str(count - 1)}]
-    for index, entry in enumerate(entries):
-        time, length, repeats = int(entry.get("t", time)), float(entry["d"]), int(entry.get("r", 0))
-        if repeats < 0:  # Until the next entry, or the end.
-            until = float(entries[index + 1]["t"]) if index + 1 < len(entries) else end()
-            repeats = math.ceil((until - time) / length - 1e-6) - 1
-        for _ in range(repeats + 1):
-            yield time, length
-            time += int(length)
+
+def _period_end(level: Hierarchy, attributes: dict[str, str]) -> float:
+    text = level.period.get("duration") or level.mpd.attrib["mediaPresentationDuration"]
+    if not (match := _ISO_DURATION.fullmatch(text)):
+        raise ValueError(text)
+    days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+    total_seconds = 86400 * days + 3600 * hours + 60 * minutes + seconds
+    offset = float(attributes.get("presentationTimeOffset", 0))
+    return total_seconds * float(attributes.get("timescale", 1)) + offset

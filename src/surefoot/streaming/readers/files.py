@@ -1,6 +1,9 @@
-"""The files that a path stands for: itself, a folder's, or an archive's, read in place."""
+"""The files under a path: a single file, a folder, or an archive, which is read in place."""
 
+import contextlib
 import os
+import re
+import stat
 import tarfile
 import zipfile
 import zlib
@@ -8,140 +11,162 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from lzma import LZMAError
 from pathlib import Path, PurePosixPath
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, NoReturn, cast
 
 from surefoot.base.errors import InputError, did_you_mean
+from surefoot.base.paths import StrPath, wrap_read_error
 from surefoot.base.text import decode
 
-MAX_FILE = 64 << 20
-MAX_TOTAL = 2 << 30
-"""Bytes in all the files under one path; for a tar archive, in all that it holds."""
+MAX_FILE_BYTES = 64 << 20
+MAX_TOTAL_BYTES = 2 << 30
+"""The limit on all the files under one path. For a tar archive, all that it holds counts."""
 MAX_FILES = 100_000
-_BROKEN = (
-    OSError,
-    EOFError,
-    tarfile.TarError,
-    zipfile.BadZipFile,
-    zlib.error,
-    LZMAError,
-    RuntimeError,
-)
+_HEAD_BYTES = 4096
 
 
 class File(NamedTuple):
     name: str
-    """Within the folder or archive, with forward slashes."""
+    """The path within the folder or archive, with forward slashes."""
     label: str
-    """For messages."""
+    """The whole path, for messages."""
     size: int
-    open: Callable[[], IO[bytes] | None]
-    """Valid only until the next file is listed."""
+    open: Callable[[], IO[bytes]]
+    """In an archive, this is valid only until the next file is listed."""
 
-    def text(self) -> str | None:
-        """None if it is not text."""
-        try:
-            with self.open() as stream:  # type: ignore[union-attr]
-                data = stream.read(4096)
-                if "\0" in (decode(data[: len(data) // 2 * 2]) or "\0"):
-                    return None
-                data += b"" if self.size > MAX_FILE else stream.read(MAX_FILE)
-        except _BROKEN as error:
-            raise _unreadable(self.label, error) from None
-        if max(self.size, len(data)) > MAX_FILE:
-            raise InputError(f"{self.label} is over {MAX_FILE >> 20} MiB, the limit for one file.")
-        return (decode(data) or "").replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
+    def read_text(self) -> str | None:
+        """None for a binary file, whatever its size."""
+        with _wrap_archive_error(self.label), self.open() as stream:
+            data = stream.read(_HEAD_BYTES if self.size > MAX_FILE_BYTES else MAX_FILE_BYTES + 1)
+        text = decode(data)
+        if text is None or "\0" in text[:_HEAD_BYTES]:
+            return None
+        if max(self.size, len(data)) > MAX_FILE_BYTES:
+            limit = f"{MAX_FILE_BYTES >> 20} MiB"
+            raise InputError(f"{self.label} is over {limit}, the limit for one file.")
+        return text
 
     @property
     def is_hidden(self) -> bool:
         return any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(self.name).parts)
 
 
-def split_archive(path: Path) -> tuple[Path, str] | None:
-    """For `logs.zip` or `logs.zip/train`: the archive, and the part of it that is meant."""
-    file = next((each for each in (path, *path.parents) if os.path.exists(each)), path)  # noqa: PTH110
-    try:
-        if file.is_file() and (zipfile.is_zipfile(file) or tarfile.is_tarfile(file)):
-            return file, "/".join(path.relative_to(file).parts)
-    except _BROKEN as error:
-        raise _unreadable(file, error) from None
-    if file != path:
-        near = did_you_mean(path.name, (other.name for other in file.glob("*")))
-        raise InputError(f"There is no file or folder {path}.{near}")
+def split_lines(text: str) -> list[str]:
+    """The lines for a parser, with plain spaces. Unlike `str.splitlines`, CRCRLF ends one line."""
+    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
+
+
+def stat_if_present(path: Path) -> os.stat_result | None:
+    """None if nothing is there. Unlike `exists`, it names a path that may not be read."""
+    with (
+        wrap_read_error(path),
+        contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError),
+    ):
+        return path.stat()
     return None
 
 
-def list_files(path: Path, *, limited: bool = True) -> Iterator[File]:
-    """Media is never read, so a video's folder need not be `limited` in size."""
-    archive, count, total, found = split_archive(path), 0, 0, set()
-    inner = archive[1] if archive else ""
-    try:
-        for file in _in_archive(archive[0]) if archive else _on_disk(path):
-            count, total = count + 1, total + file.size * limited
-            if count > MAX_FILES or total > MAX_TOTAL:
+def split_archive(path: Path) -> tuple[Path, str] | None:
+    """The archive and the path within it, for `logs.zip` or `logs.zip/train`; otherwise None."""
+    existing = next((each for each in (path, *path.parents) if stat_if_present(each)), path)
+    with _wrap_archive_error(existing):
+        if existing.is_file() and (zipfile.is_zipfile(existing) or tarfile.is_tarfile(existing)):
+            return existing, "/".join(path.relative_to(existing).parts)
+    if existing != path:
+        hint = did_you_mean(path.name, (other.name for other in existing.glob("*")))
+        raise InputError(f"There is no file or folder {path}.{hint}")
+    return None
+
+
+def list_files(path: Path, *, limit_size: bool = True) -> Iterator[File]:
+    """Media files are never read, so a video's folder is listed without `limit_size`."""
+    archive, subpath = split_archive(path) or (None, "")
+    total_bytes, matches = 0, set()
+    with _wrap_archive_error(path):
+        for count, file in enumerate(_list_archive(archive) if archive else _list_disk(path), 1):
+            total_bytes += file.size
+            if count > MAX_FILES or (limit_size and total_bytes > MAX_TOTAL_BYTES):
                 raise InputError(
-                    f"{path} holds over {MAX_FILES:,} files or {MAX_TOTAL >> 30} GiB, the limit. "
-                    "Name a part of it."
+                    f"{path} holds over {MAX_FILES:,} files or {MAX_TOTAL_BYTES >> 30} GiB, the "
+                    "limit. Name a part of it."
                 )
-            if (place := place_of(inner, file.name)) is not None:
-                found.add(place)
-                if len(found) > 1:
+            if (match := match_subpath(subpath, file.name)) is not None:
+                matches.add(match)
+                if len(matches) > 1:
                     raise InputError(
-                        f"{path} may mean any of {', '.join(sorted(found))}. Give its whole path."
+                        f"{path} may mean any of {', '.join(sorted(matches))}. Give its whole path."
                     )
                 yield file
-    except _BROKEN as error:
-        raise _unreadable(path, error) from None
-    if not found:
+    if not matches:
         raise InputError(f"{path} holds no files.")
 
 
-def place_of(inner: str, name: str) -> str | None:
-    """The path to `inner` if `name` lies in it. A folder that wraps it may be left out."""
-    if not inner or f"{name}/".startswith(f"{inner}/"):
-        return inner
-    wrapper, _, rest = name.partition("/")
-    return (
-        f"{wrapper}/{inner}"
-        if f"{rest}/".startswith(f"{inner}/") and wrapper != "__MACOSX"
-        else None
-    )
+def match_subpath(subpath: str, name: str) -> str | None:
+    """The whole path to `subpath` if `name` lies in it. It may omit the archive's top folder."""
+    if not subpath or f"{name}/".startswith(f"{subpath}/"):
+        return subpath
+    top, _, rest = name.partition("/")
+    if f"{rest}/".startswith(f"{subpath}/") and top != "__MACOSX":
+        return f"{top}/{subpath}"
+    return None
 
 
-def on_disk(path: Path, name: str | None = None) -> File:
-    return File(name or path.name, str(path), path.stat().st_size, lambda: path.open("rb"))
+def disk_file(path: Path, name: str, size: int) -> File:
+    return File(name, str(path), size, lambda: path.open("rb"))
 
 
-def _on_disk(path: Path) -> Iterator[File]:
-    if path.is_file():
-        yield on_disk(path, path.name.lstrip("."))
-    seen = set()
-    for folder, below, names in os.walk(path, followlinks=True):
-        if (real := Path(folder).resolve()) in seen:  # A link that leads back.
-            below.clear()
+def _list_disk(root: Path) -> Iterator[File]:
+    def reraise(error: OSError) -> NoReturn:
+        raise error
+
+    if root.is_file():  # A file that the user names does not count as hidden.
+        yield disk_file(root, root.name.lstrip("."), root.stat().st_size)
+    if not root.is_dir():
+        return
+    visited = set()
+    for folder, subfolders, names in os.walk(root, onerror=reraise, followlinks=True):
+        if (real := Path(folder).resolve()) in visited:  # A symbolic link has led back.
+            subfolders.clear()
             continue
-        seen.add(real)
-        below[:] = sorted(name for name in below if not name.startswith("."))
-        for file in (Path(folder, name) for name in sorted(names)):
-            if file.is_file():
-                yield on_disk(file, file.relative_to(path).as_posix())
+        visited.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for path in (Path(folder, name) for name in sorted(names)):
+            # A broken link is listed too, so that it is named when it cannot be opened.
+            status = stat_if_present(path)
+            if status is None or stat.S_ISREG(status.st_mode):
+                size = 0 if status is None else status.st_size
+                yield disk_file(path, path.relative_to(root).as_posix(), size)
 
 
-def _in_archive(path: Path) -> Iterator[File]:
-    def file(name: str, size: int, opener: Callable[[], IO[bytes] | None]) -> File:
+def _list_archive(path: Path) -> Iterator[File]:
+    def member_file(name: str, size: int, opener: Callable[[], IO[bytes]]) -> File:
         name = PurePosixPath(name.replace("\\", "/")).as_posix()
         return File(name, f"{path}/{name}", size, opener)
 
     if tarfile.is_tarfile(path):
         with tarfile.open(path) as tar:
+            extract = cast(Callable[[tarfile.TarInfo], IO[bytes]], tar.extractfile)
             for member in tar:
                 if member.isfile():
-                    yield file(member.name, member.size, partial(tar.extractfile, member))
+                    yield member_file(member.name, member.size, partial(extract, member))
         return
     with zipfile.ZipFile(path) as archive:
         for entry in archive.infolist():
             if not entry.is_dir():
-                yield file(entry.filename, entry.file_size, partial(archive.open, entry))
+                yield member_file(entry.filename, entry.file_size, partial(archive.open, entry))
 
 
-def _unreadable(label: object, error: Exception) -> InputError:
-    return InputError(f"Cannot read {label}: {getattr(error, 'strerror', None) or error}.")
+@contextlib.contextmanager
+def _wrap_archive_error(path: StrPath) -> Iterator[None]:
+    """`wrap_read_error`, and the errors of a damaged or encrypted archive as well."""
+    try:
+        with wrap_read_error(path):
+            yield
+    except (
+        EOFError,
+        RuntimeError,
+        tarfile.TarError,
+        zipfile.error,
+        zlib.error,
+        LZMAError,
+    ) as error:
+        raise InputError(f"Cannot read {path}: {error}.") from None

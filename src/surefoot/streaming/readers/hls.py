@@ -1,69 +1,74 @@
-"""HLS playlists, with their local segments."""
+"""HLS playlists (RFC 8216), with their local segments."""
 
 import re
 from collections.abc import Iterator
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.renditions import Rendition
-from surefoot.streaming.readers.shelf import Shelf
+from surefoot.streaming.readers.files import split_lines
+from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
 from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
 
-VARIANT = "#EXT-X-STREAM-INF"
-_SOUND_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus|flac|alac)[^,"]*,?)+"', re.I)
+STREAM_INF = "#EXT-X-STREAM-INF"
+_BANDWIDTH = re.compile(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)")
+_AUDIO_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus|flac|alac)[^,"]*,?)+"', re.I)
+_VIDEO_CODEC = re.compile(r"\b(avc|hvc|av0|vp0|dvh)")
 
 
-def read_hls(shelf: Shelf, name: str, text: str) -> list[Rendition]:
+def parse_hls(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
     renditions: dict[str, Rendition] = {}
     codecs: set[str] = set()
-    for where, tags, reference in _entries(shelf.label(name), text):
-        said = tags.get(VARIANT, "")
-        rates = dict(re.findall(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)", said.upper()))
+    for location, tags, uri in _parse_entries(files.label(name), text):
+        attributes = tags.get(STREAM_INF, "")
+        rates = dict(_BANDWIDTH.findall(attributes.upper()))
         if not rates:
-            raise InputError(f"{where}: this level has no {VARIANT} with a BANDWIDTH.")
-        playlist = shelf.resolve(name, reference, where)
-        if _SOUND_ONLY.search(said) or playlist in renditions:  # The same video, with other audio.
+            raise InputError(f"{location}: this level has no {STREAM_INF} with a BANDWIDTH.")
+        playlist = resolve_uri(name, uri, location)
+        # A playlist is listed again for each audio track that goes with it.
+        if _AUDIO_ONLY.search(attributes) or playlist in renditions:
             continue
-        if (listing := shelf.text(playlist)) is None:
-            raise InputError(f"{where}: the playlist {shelf.label(playlist)} is missing or empty.")
+        if (playlist_text := files.read_text(playlist)) is None:
+            label = files.label(playlist)
+            raise InputError(f"{location}: the playlist {label} is missing, empty or not text.")
         if len(renditions) == MAX_LEVELS:
-            raise InputError(f"{where}: there are over {MAX_LEVELS} levels, the limit.")
-        codecs.update(
-            re.findall(r"\b(avc|hvc|hev|av0|vp0|dvh)", said.lower().replace("hev", "hvc"))
-        )
+            raise InputError(f"{location}: there are over {MAX_LEVELS} levels, the limit.")
+        codecs.update(_VIDEO_CODEC.findall(attributes.lower().replace("hev", "hvc")))
         if len(codecs) > 1:
-            raise InputError(f"{where}: the levels mix video codecs. Give a playlist with one.")
-        bits = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
-        renditions[playlist] = Rendition(where, bits, *_segments(shelf, playlist, listing))
+            raise InputError(f"{location}: the levels mix video codecs. Give a playlist with one.")
+        bits_per_second = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
+        sizes, durations = _parse_media_playlist(files, playlist, playlist_text)
+        renditions[playlist] = Rendition(location, bits_per_second, sizes, durations)
     if not renditions:
-        raise InputError(f"{shelf.label(name)} lists no level with video.")
+        raise InputError(f"{files.label(name)} lists no level with video.")
     return list(renditions.values())
 
 
-def _segments(shelf: Shelf, name: str, text: str) -> tuple[list[int], list[float]]:
+def _parse_media_playlist(
+    files: ManifestFiles, name: str, text: str
+) -> tuple[list[int], list[float]]:
+    """The bytes and the seconds of each segment."""
     sizes: list[int] = []
-    seconds, end = [], 0
-    for where, tags, reference in _entries(shelf.label(name), text):
+    durations, range_end = [], 0
+    for location, tags, uri in _parse_entries(files.label(name), text):
         if len(sizes) == MAX_CHUNKS:
-            raise InputError(f"{where}: it has over {MAX_CHUNKS:,} segments, the limit.")
-        size = shelf.segment_size(shelf.resolve(name, reference, where), where)
+            raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
+        file_size = files.segment_size(resolve_uri(name, uri, location), location)
+        length, _, offset = tags.get("#EXT-X-BYTERANGE", f"{file_size}@0").partition("@")
         try:
-            seconds.append(float(tags["#EXTINF"].partition(",")[0]))
-            part, _, offset = tags.get("#EXT-X-BYTERANGE", str(size)).partition("@")
-            sizes.append(int(part))
-            end = int(part) + int(offset or (end if "#EXT-X-BYTERANGE" in tags else 0))
+            durations.append(float(tags["#EXTINF"].partition(",")[0]))
+            sizes.append(int(length))
+            range_end = int(offset or range_end) + int(length)
         except (KeyError, ValueError):
-            raise InputError(
-                f"{where}: this segment's #EXTINF or byte range is not a number."
-            ) from None
-        if end > size:
-            raise InputError(f"{where}: the byte range lies beyond the end of its file.")
-    return sizes, seconds
+            message = f"{location}: this segment's #EXTINF or byte range is not a number."
+            raise InputError(message) from None
+        if range_end > file_size:
+            raise InputError(f"{location}: the byte range lies beyond the end of its file.")
+    return sizes, durations
 
 
-def _entries(label: str, text: str) -> Iterator[tuple[str, dict[str, str], str]]:
-    """Each reference, with its place and the tags since the last one."""
+def _parse_entries(label: str, text: str) -> Iterator[tuple[str, dict[str, str], str]]:
+    """For each URI: its file and line, the tags since the previous URI, and the URI itself."""
     tags = {}
-    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
+    for number, line in enumerate(map(str.strip, split_lines(text)), 1):
         if line.startswith("#"):
             tag, _, value = line.partition(":")
             tags[tag.upper()] = value

@@ -1,23 +1,24 @@
 """`read_traces`: from paths to traces."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path, PurePosixPath
-from typing import Any
 
-from surefoot.base.console import log_message
+from surefoot.base.console import Notify, log_message
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.columns import Reading
-from surefoot.streaming.readers.files import File, list_files
-from surefoot.streaming.readers.logs import read_log
+from surefoot.base.paths import StrPath, user_path
+from surefoot.streaming.readers.columns import TraceOptions
+from surefoot.streaming.readers.files import list_files
+from surefoot.streaming.readers.trace_formats import parse_traces
 from surefoot.streaming.traces import Trace, generate
 
-TracesLike = str | PathLike[str] | Trace | Iterable[str | PathLike[str] | Trace]
-_GENERATED = re.compile(r"synthetic(?::([1-9]\d{0,4})(?::(\d{1,9}))?)?")
-_PAPERS = re.compile(
-    r"(readme|licen[cs]e|copying|notes?|changelog|thumbs|desktop|version)(\.\w+)?|.*\.(md|py|sh|html|pdf|ipynb|toml|ya?ml)",
+TracesLike = StrPath | Trace | Iterable[StrPath | Trace]
+_SYNTHETIC = re.compile(r"synthetic(?::(?P<count>[1-9]\d{0,4})(?::(?P<seed>\d{1,9}))?)?")
+_IGNORED_FILES = re.compile(
+    r"(readme|licen[cs]e|copying|notes?|changelog|thumbs|desktop|version)(\.\w+)?"
+    r"|.*\.(md|py|sh|html|pdf|ipynb|toml|ya?ml)",
     re.I,
 )
 
@@ -29,54 +30,56 @@ def read_traces(
     rate_unit: str | None = None,
     columns: Mapping[str, str | int] | None = None,
     scale: float = 1.0,
-    notify: Callable[[str], None] = log_message,
+    notify: Notify = log_message,
 ) -> list[Trace]:
-    """Read files, folders and archives; or make traces up, for "synthetic[:COUNT[:SEED]]".
+    """Read bandwidth traces from files, folders and archives.
 
     Args:
-        paths: One or several. `logs.zip/train` is a part of an archive.
-        time_unit: s, ms, us, ns or min, in place of what a header says or seconds.
-        rate_unit: Such as kbps or MB/s, in place of what a header says or Mbit/s.
+        paths: One path or several. `logs.zip/train` is a folder within an archive, and
+            "synthetic[:COUNT[:SEED]]" generates synthetic traces.
+        time_unit: One of s, ms, us, ns and min. The default is the header's unit, or seconds.
+        rate_unit: A unit such as kbps or MB/s. The default is the header's unit, or Mbit/s.
         columns: The name or number of the column for `time` and `rate`; or in a player's log, for
             `playback`, `bytes`, `start` and `end`.
-        scale: Multiplies every rate.
-        notify: Is told of the files that were skipped.
+        scale: A factor that multiplies every rate.
+        notify: Receives a message that names the files that were skipped.
     """
-    reading = Reading(time_unit=time_unit, rate_unit=rate_unit, columns=columns or {}, scale=scale)
-    listed: Any = [paths] if isinstance(paths, str | PathLike | Trace) else paths
+    options = TraceOptions(
+        time_unit=time_unit, rate_unit=rate_unit, columns=columns or {}, scale=scale
+    )
     traces: list[Trace] = []
-    for path in listed:
+    for path in [paths] if isinstance(paths, str | os.PathLike | Trace) else paths:
         if isinstance(path, Trace):
             traces.append(path)
-        elif not isinstance(path, str | PathLike):
+        elif not isinstance(path, str | os.PathLike):
             raise InputError(f"{path!r:.100} must be a path or a Trace.")
-        elif (made := _GENERATED.fullmatch(str(path))) and not Path(path).exists():
-            traces += generate(int(made[1] or 120), int(made[2] or 0))
+        elif (synthetic := _SYNTHETIC.fullmatch(str(path))) and not os.access(path, os.F_OK):
+            traces += generate(int(synthetic["count"] or 120), int(synthetic["seed"] or 0))
         else:
-            traces += _read_path(Path(path), reading, notify)
+            traces += _read_path(user_path(path), options, notify)
     if not traces:
         raise InputError("There are no traces. Give a path, or the word synthetic.")
     return traces if scale == 1 else [trace.scaled(scale) for trace in traces]
 
 
-def _read_path(path: Path, reading: Reading, notify: Callable[[str], None]) -> list[Trace]:
+def _read_path(path: Path, options: TraceOptions, notify: Notify) -> list[Trace]:
     traces, skipped = [], []
     for file in list_files(path):
-        stray = file.label != str(path) and _PAPERS.fullmatch(PurePosixPath(file.name).name)
-        text = None if file.is_hidden or stray else file.text()
-        found = read_log(file.name, file.label, text, reading) if text else []
-        traces += [replace(trace, folder=_folder(file)) for trace in found]
-        skipped += [file.name] * (not found)
+        location = PurePosixPath(file.label)
+        ignored = file.label != str(path) and _IGNORED_FILES.fullmatch(
+            PurePosixPath(file.name).name
+        )
+        text = None if file.is_hidden or ignored else file.read_text()
+        if text and (found := parse_traces(file.name, file.label, text, options)):
+            traces += [replace(trace, folder=str(location.parent)) for trace in found]
+        else:
+            skipped.append(file.name)
     if not traces:
         raise InputError(
-            f"{path} holds no trace. The forms are rows of a time and a rate, Mahimahi, Sabre, and "
-            "player logs in CSV or JSON Lines, each as text."
+            f"{path} holds no trace. The formats are rows of a time and a rate, Mahimahi, Sabre, "
+            "and player logs in CSV or JSON Lines, each as text in UTF-8, UTF-16 or Windows-1252."
         )
     if skipped:
-        more = f" and {len(skipped) - 5:,} more" * (len(skipped) > 5)
+        more = f" and {len(skipped) - 5:,} more" if len(skipped) > 5 else ""
         notify(f"Skipped in {path}, as not traces: {', '.join(skipped[:5])}{more}")
     return sorted(traces, key=lambda trace: trace.name)
-
-
-def _folder(file: File) -> str:
-    return str(PurePosixPath(file.label).parent)

@@ -1,27 +1,31 @@
-"""`read_video`: from a path or a ladder to a video."""
+"""`read_video`: from a path or a bitrate ladder to a video."""
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path, PurePosixPath
 
 import numpy as np
+from jaxtyping import Float
 
 from surefoot.base.checks import finite_number, whole_number
-from surefoot.base.console import log_message
+from surefoot.base.console import Notify, log_message
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.dash import read_dash
-from surefoot.streaming.readers.hls import VARIANT, read_hls
-from surefoot.streaming.readers.renditions import to_video
-from surefoot.streaming.readers.shelf import Shelf
-from surefoot.streaming.readers.tables import read_table
+from surefoot.base.paths import StrPath, user_path
+from surefoot.streaming.readers.dash import parse_dash
+from surefoot.streaming.readers.files import split_lines
+from surefoot.streaming.readers.hls import STREAM_INF, parse_hls
+from surefoot.streaming.readers.manifests import ManifestFiles, build_video
+from surefoot.streaming.readers.tables import parse_table
 from surefoot.streaming.video import LADDER, MAX_CHUNKS, Video
 
-VideoLike = str | PathLike[str] | Sequence[float] | Video | None
-_LADDER = re.compile(r"\s*[\d.]+(\s*,\s*[\d.]+)+\s*")
-_NUMBERED = re.compile(r"(video_?size|chunk_?vmaf)_?(\d+)(\.txt|\.csv)?", re.I)
+VideoLike = StrPath | Sequence[float] | Video | None
+_LADDER_TEXT = re.compile(r"\s*[\d.]+(\s*,\s*[\d.]+)+\s*")
+_SIZE_FILE = re.compile(r"video_?size_?(?P<level>\d+)(\.txt|\.csv)?", re.I)
+_VMAF_FILE = re.compile(r"chunk_?vmaf_?(?P<level>\d+)(\.txt|\.csv)?", re.I)
+_FORMAT_MARKERS = {"<MPD": "DASH", ":MPD": "DASH", STREAM_INF: "HLS", "SEGMENT_SIZES_BITS": "Sabre"}
 
 
 def read_video(
@@ -30,38 +34,37 @@ def read_video(
     bitrates: Sequence[float] | str | None = None,
     chunk_seconds: float | None = None,
     chunks: int | None = None,
-    notify: Callable[[str], None] = log_message,
+    notify: Notify = log_message,
 ) -> Video:
-    """Read a Pensieve folder, a Sabre movie, a DASH manifest or an HLS playlist; or make one up.
+    """Read a Pensieve folder, a Sabre movie, a DASH manifest or an HLS playlist.
 
     Args:
-        source: A path, which may lead into an archive; or a ladder, such as "0.3,0.75,1.2", in
-            Mbit/s, kbit/s or bit/s, as its size shows. By default Pensieve's ladder.
+        source: A path, which may lead into an archive. A bitrate ladder such as "0.3,0.75,1.2"
+            gives a synthetic video, and its magnitude shows whether it is in Mbit/s, kbit/s or
+            bit/s. The default is Pensieve's ladder.
         bitrates: The ladder of a Pensieve folder, whose files do not give it.
-        chunk_seconds: For such a folder or a made-up video. By default 4.
-        chunks: Play only so many.
-        notify: Is told of what had to be assumed.
+        chunk_seconds: The chunk duration of a Pensieve folder or a synthetic video; by default 4.
+        chunks: The number of chunks to keep, from the start of the video.
+        notify: Receives a message about anything that had to be assumed.
     """
     seconds = 4.0 if chunk_seconds is None else finite_number("chunk_seconds", chunk_seconds)
     chunks = None if chunks is None else whole_number("chunks", chunks, least=2)
     if isinstance(source, Video):
         video = source
-    elif not isinstance(source, str | PathLike) or _LADDER.fullmatch(str(source)):
-        ladder = _ladder(LADDER if source is None else source)  # type: ignore[arg-type]
+    elif not isinstance(source, str | PathLike) or _LADDER_TEXT.fullmatch(str(source)):
+        ladder = _parse_ladder(LADDER if source is None else source)
         video = Video.from_ladder(ladder, seconds, min(chunks or 48, MAX_CHUNKS))
     else:
-        shelf, name = Shelf(Path(source)), Path(source).absolute().name
-        if any(_numbered(shelf, "video")):
-            video = _pensieve(
-                name, shelf, None if bitrates is None else _ladder(bitrates), seconds, notify
-            )
+        path = user_path(source)
+        files, name = ManifestFiles(path), path.absolute().name
+        if _find_level_files(files, _SIZE_FILE):
+            video = _read_pensieve(name, files, bitrates, seconds, notify)
             if video.chunks == 49 and chunks is None:  # Pensieve's own files have a spare row.
                 chunks = 48
         else:
-            video = _from_manifest(name, Path(source), shelf)
-    if (bitrates is not None and video.format != "Pensieve") or (
-        chunk_seconds not in (None, video.chunk_seconds)
-    ):
+            video = _read_manifest(name, path, files)
+    has_other_bitrates = bitrates is not None and video.format != "Pensieve"
+    if has_other_bitrates or chunk_seconds not in (None, video.chunk_seconds):
         raise InputError(f"{video.name} has its own bitrates and chunk length. Leave those out.")
     measured = video.sizes.mean(axis=0) * 8e-6 / video.chunk_seconds
     if not 1 / 3 < (ratio := float(np.median(measured / video.bitrates))) < 3:
@@ -72,123 +75,74 @@ def read_video(
     return video if chunks is None else video.first(chunks)
 
 
-def _ladder(given: Sequence[float] | str) -> list[float]:
-    parts = given.split(",") if isinstance(given, str) else given
+def _parse_ladder(given: Sequence[float] | StrPath) -> list[float]:
+    """The bitrates in Mbit/s, from the lowest up."""
+    parts = str(given).split(",") if isinstance(given, str | PathLike) else given
     ladder = sorted(finite_number("bitrates", part) for part in parts)
-    top = max(ladder, default=0)
-    return [rate / (1e6 if top >= 2e5 else 1000 if top >= 200 else 1) for rate in ladder]
+    highest = max(ladder, default=0)
+    units_per_mbps = 1e6 if highest >= 2e5 else 1000 if highest >= 200 else 1
+    return [bitrate / units_per_mbps for bitrate in ladder]
 
 
-def _from_manifest(name: str, path: Path, shelf: Shelf) -> Video:
-    marks = {"<MPD": "DASH", ":MPD": "DASH", VARIANT: "HLS", "SEGMENT_SIZES_BITS": "Sabre"}
-    found = [
-        (file, text, kind)
-        for file in shelf.names[:1000]
-        if (text := shelf.text(file))
-        if (kind := next((kind for mark, kind in marks.items() if mark in text.upper()), None))
-    ]
-    if len(found) > 1:
+def _read_manifest(name: str, path: Path, files: ManifestFiles) -> Video:
+    manifests = {}
+    for file in files.names[:1000]:
+        text = files.read_text(file) or ""
+        uppercase = text.upper()
+        if formats := [format for marker, format in _FORMAT_MARKERS.items() if marker in uppercase]:
+            manifests[file] = (text, formats[0])
+    if len(manifests) > 1:
+        raise InputError(f"{path} holds several videos. Name one: {', '.join([*manifests][:5])}.")
+    if not manifests:
         raise InputError(
-            f"{path} holds several videos. Name one: {', '.join(f for f, *_ in found[:5])}."
+            f"{path} is not a video. The formats are a folder of video_size_0 and up, a Sabre "
+            "movie, a DASH manifest, an HLS master playlist (each up to 16 MiB), and a ladder such "
+            "as 0.3,0.75,1.2."
         )
-    if not found:
-        raise InputError(
-            f"{path} is not a video. The forms are a folder of video_size_0 and up, a Sabre movie, "
-            "a DASH manifest, an HLS master playlist (each up to 16 MiB), and a ladder such as "
-            "0.3,0.75,1.2."
-        )
-    ((file, text, kind),) = found
-    if kind == "Sabre":
-        return _sabre(name, shelf.label(file), text)
-    return to_video(name, (read_dash if kind == "DASH" else read_hls)(shelf, file, text), kind)
+    file, (text, format) = manifests.popitem()
+    if format == "Sabre":
+        return _parse_sabre(name, files.label(file), text)
+    parse = parse_dash if format == "DASH" else parse_hls
+    return build_video(name, parse(files, file, text), format)
 
 
-def _sabre(name: str, label: str, text: str) -> Video:
+def _parse_sabre(name: str, label: str, text: str) -> Video:
+    malformed = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
     try:
-        movie = {key.lower(): value for key, value in json.loads(text).items()}
-        bitrates, rows = np.array(movie["bitrates_kbps"], float) / 1000, movie["segment_sizes_bits"]
-        odd = next((index for index, row in enumerate(rows) if len(row) != len(bitrates)), None)
-        sizes = np.array(rows[:odd], float).reshape(-1, len(bitrates)) / 8
+        document = json.loads("\n".join(split_lines(text)))
+        movie = {key.lower(): value for key, value in document.items()}
+        bitrates = np.array(movie["bitrates_kbps"], float) / 1000
+        rows = movie["segment_sizes_bits"]
+        uneven = next((index for index, row in enumerate(rows) if len(row) != len(bitrates)), None)
+        sizes = np.array(rows[:uneven], float).reshape(-1, len(bitrates)) / 8
         seconds = float(movie["segment_duration_ms"]) / 1000
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ) as error:
+    except malformed as error:
+        reason = f"{type(error).__name__}: {error}"
+        raise InputError(f"{label} is not a Sabre movie: {reason}.") from None
+    if uneven is not None:
         raise InputError(
-            f"{label} is not a Sabre movie: {type(error).__name__}: {error}."
-        ) from None
-    if odd is not None:
-        raise InputError(
-            f"{label}, segment {odd + 1}: the ladder is uneven, with {len(rows[odd])} sizes for "
-            f"{len(bitrates)} levels."
+            f"{label}, segment {uneven + 1}: the ladder is uneven, with {len(rows[uneven])} sizes "
+            f"for {len(bitrates)} levels."
         )
     order = bitrates.argsort()
     return Video(name, bitrates[order], sizes[:, order], seconds, format="Sabre")
 
 
-def _numbered(shelf: Shelf, kind: str) -> dict[int, str]:
-    matches = [
-        (m, name) for name in shelf.names if (m := _NUMBERED.fullmatch(PurePosixPath(name).name))
-    ]
-    found = [(int(m[2]), name) for m, name in matches if m[1].lower().startswith(kind)]
-    if len(dict(found)) < len(found):
-        raise InputError(f"{shelf.root} holds several videos. Name the folder of one.")
-    return dict(sorted(found))
-
-
-def _columns(shelf: Shelf, kind: str, rows: int | None = None) -> np.ndarray:
-    """A column for each file, with the lowest level first."""
-    files, columns = _numbered(shelf, kind), []
-    if gaps := [n for n in files if n - 1 not in files and n > 1]:
-        raise InputError(
-            f"{shelf.label(files[gaps[0]])} has no file numbered {gaps[0] - 1} before it."
-        )
-    for name in files.values():
-        table = read_table(
-            shelf.label(name),
-            re.sub(r"(?m)^(\d+),(\d+)$", r"\1.\2", shelf.text(name) or "")
-            if kind == "chunk"
-            else shelf.text(name) or "",
-        )
-        if table is None:
-            raise InputError(f"{shelf.label(name)} holds no numbers.")
-        if wide := [row for row, cells in enumerate(table.rows) if len(cells) > 1]:
-            raise table.error(wide[0], "it must hold one number.")
-        columns.append(values := table.numbers(0, large=kind == "video"))
-        if (
-            wrong := (values <= 0) | (values % 1 != 0)
-            if kind == "video"
-            else (values < 0) | (values > 110)
-        ).any():
-            raise table.error(
-                int(wrong.argmax()),
-                "a size must be a whole number above 0, and a VMAF from 0 to 100.",
-            )
-        if len(values) != (rows := rows or len(values)):
-            raise table.error(
-                -1,
-                f"the ladder is uneven. This file has {len(values)} chunks, and the first {rows}.",
-            )
-    return np.array(sorted(columns, key=np.mean)).T
-
-
-def _pensieve(
+def _read_pensieve(
     name: str,
-    shelf: Shelf,
-    ladder: list[float] | None,
+    files: ManifestFiles,
+    bitrates: Sequence[float] | str | None,
     seconds: float,
-    notify: Callable[[str], None],
+    notify: Notify,
 ) -> Video:
-    sizes = _columns(shelf, "video")
+    sizes = _read_level_files(files, _SIZE_FILE)
     measured = sizes.mean(axis=0) * 8e-6 / seconds
-    if ladder is None and len(measured) == len(LADDER) and np.allclose(measured, LADDER, rtol=0.25):
+    if bitrates is not None:
+        ladder = _parse_ladder(bitrates)
+    elif len(measured) == len(LADDER) and np.allclose(measured, LADDER, rtol=0.25):
         ladder = list(LADDER)
-    elif ladder is None:
-        ladder = [float(f"{rate:.3g}") for rate in measured]
+    else:
+        ladder = [float(f"{bitrate:.3g}") for bitrate in measured]
         notify(
             f"The ladder of {name} is taken from its sizes, in chunks of {seconds:g} s. To set it: "
             "--bitrates, --chunk-seconds."
@@ -196,8 +150,48 @@ def _pensieve(
     if len(ladder) != len(measured):
         raise InputError(f"bitrates has {len(ladder)} levels, and {name} has {len(measured)}.")
     video = Video(name, np.array(ladder), sizes, seconds, format="Pensieve")
-    return (
-        replace(video, vmaf=_columns(shelf, "chunk", len(sizes)))
-        if _numbered(shelf, "chunk")
-        else video
-    )
+    if _find_level_files(files, _VMAF_FILE):
+        return replace(video, vmaf=_read_level_files(files, _VMAF_FILE, len(sizes)))
+    return video
+
+
+def _find_level_files(files: ManifestFiles, pattern: re.Pattern[str]) -> dict[int, str]:
+    """The file of each level in a Pensieve folder, in the order of their numbers."""
+    found = {}
+    for name in files.names:
+        if match := pattern.fullmatch(PurePosixPath(name).name):
+            if int(match["level"]) in found:
+                raise InputError(f"{files.root} holds several videos. Name the folder of one.")
+            found[int(match["level"])] = name
+    return dict(sorted(found.items()))
+
+
+def _read_level_files(
+    files: ManifestFiles, pattern: re.Pattern[str], chunks: int | None = None
+) -> Float[np.ndarray, "chunks levels"]:
+    """The sizes or the VMAF scores of a Pensieve folder, with the lowest level first."""
+    names, is_vmaf = _find_level_files(files, pattern), pattern is _VMAF_FILE
+    columns = []
+    for level, name in names.items():
+        label, lines = files.label(name), split_lines(files.read_text(name) or "")
+        if level > 1 and level - 1 not in names:
+            raise InputError(f"{label} has no file numbered {level - 1} before it.")
+        if is_vmaf:  # With one number on each line, a comma is a decimal comma.
+            lines = [re.sub(r"^(\d+),(\d+)$", r"\1.\2", line) for line in lines]
+        if (table := parse_table(label, lines)) is None:
+            raise InputError(f"{label} holds no numbers.")
+        table.reject_rows(
+            np.array([len(row) > 1 for row in table.rows]), "it must hold one number."
+        )
+        values = table.numbers(0, small_unit=not is_vmaf)
+        if is_vmaf:
+            table.reject_rows((values < 0) | (values > 110), "a VMAF must be from 0 to 100.")
+        else:
+            is_invalid = (values <= 0) | (values % 1 != 0)
+            table.reject_rows(is_invalid, "a size must be a whole number above 0.")
+        chunks = chunks or len(values)
+        if len(values) != chunks:
+            counts = f"This file has {len(values)} chunks, and the first {chunks}."
+            raise table.error(-1, f"the ladder is uneven. {counts}")
+        columns.append(values)
+    return np.array(sorted(columns, key=np.mean)).T
