@@ -18,19 +18,15 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, kw_only=True)
 class WithInputs(Command):
     traces: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH ...")] = ()
-    """Bandwidth traces are read from these files, folders or archives, or from a folder in an
-    archive, such as logs.zip/train. The default is synthetic traces."""
+    """Read these files, folders or archives, such as logs.zip/train. The default is synthetic."""
     video: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH")] = ()
-    """The video is a Pensieve folder, a Sabre movie, a DASH manifest, an HLS playlist, or a bitrate
-    ladder such as 0.3,0.75,1.2."""
+    """Give a Pensieve folder, Sabre movie, DASH or HLS manifest, or a ladder like 0.3,0.75,1.2."""
     time_unit: str | None = None
-    """The traces' times are in s, ms, us, ns or min. The default is the header's unit, or s."""
+    """Set the traces' time unit: s, ms, us, ns or min. The default is the header's, or s."""
     rate_unit: str | None = None
-    """The traces' rates are in this unit, such as kbps or MB/s. The default is the header's unit,
-    or Mbit/s."""
+    """Set the traces' rate unit, such as kbps or MB/s. The default is the header's, or Mbit/s."""
     columns: Pairs = ()
-    """Choose the column, by name or number, for time and rate; or in a player's log, for playback,
-    bytes, start and end."""
+    """Choose columns by name or number for time and rate, or for playback, bytes, start and end."""
     scale: float = 1.0
     """Multiply every trace's bandwidth by this factor."""
     bitrates: str | None = None
