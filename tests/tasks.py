@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Discrete
 
 
 class Counter(gymnasium.Env):
-    """Observes its step number, in an array that it reuses, and pays 1 a step."""
+    """Observes its step number, in an array that it reuses, and gives a reward of 1 a step."""
 
     observation_space = Box(0, 1000, (1,))
     action_space = Discrete(2)
@@ -28,13 +28,13 @@ class Counter(gymnasium.Env):
 
     def step(self, action):
         self.buffer[0] += 1
-        over = self.buffer[0] >= self.length
+        done = self.buffer[0] >= self.length
         info = {"is_success": bool(action), "count": self.buffer[0], "note": "text"}
         return (
             self.buffer,
             1.0,
-            over and self.ending == "terminated",
-            over and self.ending == "truncated",
+            done and self.ending == "terminated",
+            done and self.ending == "truncated",
             info,
         )
 
@@ -47,7 +47,7 @@ class Blind(Counter):
 
 
 class Aim(gymnasium.Env):
-    """One step: see a target, and be paid for an action near it. Its units are far from 1."""
+    """One step: an action near the observed target is rewarded. Its units are far from 1."""
 
     observation_space = Box(1000, 3000, (1,))
     action_space = Box(100, 300, (1,))
@@ -87,12 +87,13 @@ class Faulty(Counter):
 
     def __init__(self, fault, at=20, marker=None, worker_index=0):
         super().__init__()
-        self.fault, self.left, self.marker = fault, at if worker_index == 1 else -1, marker
+        self.fault, self.marker = fault, marker
+        self.steps_left = at if worker_index == 1 else -1
 
     def step(self, action):
         observation, reward, *rest = super().step(action)
-        self.left -= 1
-        if self.left == 0 and not (self.marker and Path(self.marker).exists()):
+        self.steps_left -= 1
+        if self.steps_left == 0 and not (self.marker and Path(self.marker).exists()):
             if self.marker:
                 Path(self.marker).write_text(str(os.getpid()))
             if self.fault == "raise":
@@ -106,8 +107,24 @@ class Faulty(Counter):
         return observation, reward, *rest
 
 
+class Scripted(gymnasium.Env):
+    """Returns `step` from every step, and each of `resets` in turn. Neither need be valid."""
+
+    observation_space = Box(0, 9, (2,))
+    action_space = Discrete(2)
+
+    def __init__(self, step, resets=()):
+        self.step_result, self.resets = step, iter(resets)
+
+    def reset(self, *, seed=None, options=None):
+        return next(self.resets, (np.zeros(2, np.float32), {}))
+
+    def step(self, action):
+        return self.step_result
+
+
 class Reporter(Counter):
-    """Observes its worker index, its process, and whether JAX is loaded there; and chatters."""
+    """Observes its worker index, its process id and whether JAX is loaded. It prints when made."""
 
     observation_space = Box(0, 1e9, (3,))
 
@@ -119,12 +136,12 @@ class Reporter(Counter):
 
     def reset(self, **options):
         super().reset(**options)
-        return self.facts(), {}
+        return self.observe(), {}
 
     def step(self, action):
-        return self.facts(), *super().step(action)[1:]
+        return self.observe(), *super().step(action)[1:]
 
-    def facts(self):
+    def observe(self):
         return np.array([self.index, os.getpid(), "jax" in sys.modules], np.float32)
 
 
@@ -132,11 +149,8 @@ class Anything(gymnasium.Env):
     """Random observations and masks in any spaces. It fails on an invalid or a masked action."""
 
     def __init__(self, observation_space, action_space, masks=None):
-        self.observation_space, self.action_space, self.masks = (
-            observation_space,
-            action_space,
-            masks,
-        )
+        self.observation_space, self.action_space = observation_space, action_space
+        self.masks = masks
         if masks == "method":
             self.action_masks = lambda: self.mask
 
@@ -144,23 +158,22 @@ class Anything(gymnasium.Env):
         super().reset(seed=seed)
         self.observation_space = copy.deepcopy(self.observation_space)
         self.observation_space.seed(int(self.np_random.integers(2**31)))
-        return self.look()
+        return self.observe()
 
     def step(self, action):
         assert self.action_space.contains(action), action
         assert not self.masks or (self.mask >= self.options_of(action)).all()
-        observation, info = self.look()
+        observation, info = self.observe()
         return observation, self.np_random.normal(), self.np_random.random() < 0.1, False, info
 
-    def look(self):
+    def observe(self):
         if self.masks:
             self.action_space = copy.deepcopy(self.action_space)
             self.action_space.seed(int(self.np_random.integers(2**31)))
             one_way = self.options_of(self.action_space.sample())
             self.mask = one_way | (self.np_random.random(one_way.size) < 0.3)
-        return self.observation_space.sample(), {
-            "action_mask": self.mask
-        } if self.masks == "info" else {}
+        info = {"action_mask": self.mask} if self.masks == "info" else {}
+        return self.observation_space.sample(), info
 
     def options_of(self, action, space=None):
         """Which options an action takes, by Gymnasium's own one-hot flattening."""
@@ -186,11 +199,11 @@ class Recall(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        over = self.time == 4
+        done = self.time == 4
         return (
             np.array([0, self.time == 3], np.float32),
-            float(over and action == self.sign),
-            over,
+            float(done and action == self.sign),
+            done,
             False,
             {},
         )
@@ -205,14 +218,20 @@ class Television(gymnasium.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.angle, self.time, self.watched = 0.0, 0, 0
-        return self.look(0), {}
+        return self.observe(0), {}
 
     def step(self, action):
         self.angle += (0, 0.5, -0.5)[action]
         self.time, self.watched = self.time + 1, self.watched + (action == 0)
-        return self.look(action == 0), 0.0, False, self.time == 32, {"watched": self.watched / 32}
+        return (
+            self.observe(action == 0),
+            0.0,
+            False,
+            self.time == 32,
+            {"watched": self.watched / 32},
+        )
 
-    def look(self, static):
+    def observe(self, static):
         return np.array(
             [np.cos(self.angle), np.sin(self.angle), *self.np_random.normal(size=2) * static],
             np.float32,

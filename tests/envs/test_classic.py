@@ -24,25 +24,25 @@ def pumping(env_id, state, space):
 
 
 @pytest.mark.parametrize(("env_id", "kwargs"), [(env_id, {}) for env_id in IDS] + VARIANTS)
-def test_a_twin_follows_its_original_step_by_step(env_id, kwargs):
+def test_a_jax_port_follows_its_original_step_by_step(env_id, kwargs):
     original = gymnasium.make(env_id, **kwargs)
-    twin = AsGymnasium(find_jax_port(gymnasium.spec(env_id), kwargs))
-    assert (twin.observation_space, twin.action_space) == (
+    port = AsGymnasium(find_jax_port(gymnasium.spec(env_id), kwargs))
+    assert (port.observation_space, port.action_space) == (
         original.observation_space,
         original.action_space,
     )
-    assert twin.compiled.max_episode_steps == original.spec.max_episode_steps
+    assert port.compiled.max_episode_steps == original.spec.max_episode_steps
     original.reset(seed=0)
     original.action_space.seed(0)
     endings = 0
     for step in range(2500):
-        twin.state = np.array(original.unwrapped.state, np.float32)
+        port.state = np.array(original.unwrapped.state, np.float32)
         space = original.action_space
-        action = space.sample() if step % 7 == 0 else pumping(env_id, twin.state, space)
+        action = space.sample() if step % 7 == 0 else pumping(env_id, port.state, space)
         observation, reward, terminated, truncated, _ = original.step(action)
-        found = twin.step(action)
+        found = port.step(action)
         np.testing.assert_allclose(
-            found[0], observation, rtol=1e-4, atol=1e-6 * np.abs(twin.state).max() + 2e-6
+            found[0], observation, rtol=1e-4, atol=1e-6 * np.abs(port.state).max() + 2e-6
         )
         assert found[1:3] == (pytest.approx(reward, rel=1e-4, abs=1e-4), terminated)
         endings += terminated
@@ -52,7 +52,7 @@ def test_a_twin_follows_its_original_step_by_step(env_id, kwargs):
 
 
 @pytest.mark.parametrize("env_id", IDS)
-def test_a_twin_starts_where_its_original_does(env_id):
+def test_a_jax_port_starts_where_its_original_does(env_id):
     envs = gymnasium.make(env_id), gymnasium.make(f"surefoot/{env_id[:-3]}-v0")
     theirs, ours = (np.array([env.reset(seed=seed)[0] for seed in range(400)]) for env in envs)
     assert stats.ks_2samp(theirs, ours).pvalue.min() > 1e-3
@@ -70,7 +70,7 @@ def test_our_ids_pass_gymnasiums_checker(env_id):
         assert find_jax_port(env.spec, {}).max_episode_steps == env.spec.max_episode_steps
 
 
-def test_there_is_no_twin_for_arguments_that_it_cannot_honour():
+def test_there_is_no_jax_port_for_arguments_that_it_cannot_honour():
     assert find_jax_port(gymnasium.spec("CartPole-v1"), {"render_mode": "rgb_array"}) is None
     assert (
         find_jax_port(gymnasium.spec("CartPole-v1"), {"max_episode_steps": 9}).max_episode_steps

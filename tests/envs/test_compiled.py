@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 
+import gymnasium
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +8,11 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import surefoot
-from surefoot.base.errors import NonFiniteError
+from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.envs.actions import ActionLayout
+from surefoot.envs.as_gymnasium import as_key
+from surefoot.envs.classic import CartPole
+from surefoot.envs.registry import find_jax_port
 
 from helpers import first_rollout, rows, same, train
 
@@ -68,3 +73,57 @@ def test_a_state_that_changes_shape_is_explained():
         ValueError, match="must return a state with the shapes and dtypes of reset's"
     ):
         train(Growing())
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "philox4x32"])
+def test_a_key_of_two_words_is_the_raw_data(generator):
+    env, data = Corridor(), np.array([1, 2], np.uint32)
+    env.generator = generator
+    np.testing.assert_array_equal(jax.random.key_data(as_key(env, data)), data)
+
+
+@pytest.mark.parametrize("generator", ["rbg", "unsafe_rbg", "threefry4x32", "philox2x32"])
+def test_a_key_of_another_size_depends_on_both_words(generator):
+    env = Corridor()
+    env.generator = generator
+    keys = [as_key(env, np.array(data, np.uint32)) for data in ([1, 2], [1, 2], [1, 3], [0, 2])]
+    assert {key.dtype for key in keys} == {jax.random.key(0, impl=generator).dtype}
+    data = [tuple(jax.random.key_data(key).tolist()) for key in keys]
+    assert data[0] == data[1]
+    assert len(set(data)) == 3
+
+
+@pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
+def test_copies_start_apart_with_keys_of_four_words(backend):
+    env = CartPole()
+    env.generator = "rbg"
+    assert len(np.unique(first_rollout(env, backend=backend).observation[0], axis=0)) == 4
+
+
+def test_an_unknown_generator_is_refused():
+    env = Corridor()
+    env.generator = "mersenne"
+    with pytest.raises(InputError, match=r"Corridor\.generator='mersenne' must name one of JAX's"):
+        first_rollout(env)
+
+
+@pytest.mark.parametrize(
+    "env_id",
+    [
+        name
+        for name, spec in gymnasium.registry.items()
+        if "envs." in spec.kwargs.get("compiled", "")
+    ],
+)
+def test_a_built_in_state_keeps_its_dtype_in_64_bit_mode(env_id):
+    env = find_jax_port(gymnasium.spec(env_id), {})
+    actions = ActionLayout(env.action_space, rescale=True)
+
+    def reset_and_step(key, row, params):
+        state, _ = env.reset(as_key(env, key), params)
+        return state, env.step(as_key(env, key), state, actions.decode(row, jnp), params).state
+
+    with jax.enable_x64():
+        key, row = np.zeros(2, np.uint32), np.zeros(actions.size, np.float32)
+        before, after = jax.eval_shape(reset_and_step, key, row, env.params)
+    assert before.dtype == after.dtype

@@ -30,7 +30,7 @@ def test_a_masked_action_is_never_chosen(source, how):
         return gymnasium.wrappers.TimeLimit(Anything(*SPACES, source), 7)
 
     env = SyncVectorEnv([make] * 4, autoreset_mode=how) if isinstance(how, AutoresetMode) else make
-    policy = train(env, 256, workers=2 * (how == "workers"), eval_episodes=4)
+    policy = train(env, 256, workers=2 if how == "workers" else 0, eval_episodes=4)
     assert policy.agent.spec.masked
     assert (
         len(surefoot.evaluate(policy, env, 4, deterministic=False, baseline=True).random.returns)

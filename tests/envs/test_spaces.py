@@ -85,10 +85,10 @@ def test_packing_equals_gymnasiums_flattening_alone_and_in_a_batch(space):
 
 
 @given(nested(plain), st.booleans(), st.sampled_from([0.1, 3, 1e30]))
-def test_any_sample_decodes_to_a_valid_action(space, rescale, spread):
+def test_any_sample_decodes_to_a_valid_action(space, rescale, std):
     layout, rng = ActionLayout(space, rescale=rescale), np.random.default_rng(0)
     rows = layout.draw_uniform(rng, 5, None)
-    rows[:, : layout.continuous] = rng.normal(0, spread, (5, layout.continuous))
+    rows[:, : layout.continuous] = rng.normal(0, std, (5, layout.continuous))
     assert all(space.contains(action) for action in layout.decode_each(rows))
     again = layout.decode(layout.encode(layout.decode(rows), (5,)))
     assert gymnasium.vector.utils.batch_space(space, 5).contains(again)

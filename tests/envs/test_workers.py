@@ -75,7 +75,7 @@ def test_restarts_run_out():
         train(FAULTY, env_kwargs={"fault": "die", "at": 2}, workers=1, worker_restarts=1)
 
 
-def test_a_factory_that_cannot_travel_is_refused():
+def test_a_factory_that_cannot_be_pickled_is_refused():
     lock = threading.Lock()
     with pytest.raises(ValueError, match="cannot be sent to a worker"):
         train(lambda: lock and gymnasium.make("CartPole-v1"), workers=1)
@@ -96,3 +96,9 @@ def test_a_script_needs_no_main_guard_and_may_register_its_own_id():
 def test_an_id_that_a_file_registers_reaches_the_workers():
     Path("own.py").write_text(Path(TASKS).read_text() + "gymnasium.register('Own-v0', Counter)")
     assert first_rollout("own.py:Own-v0", workers=1).reward.all()
+
+
+def test_no_module_that_a_worker_needs_imports_jax():
+    modules = "surefoot.envs.make, surefoot.envs.previous_step, surefoot.envs.task_distribution"
+    code = f"import sys, {modules}; print({{'jax', 'jaxtyping'}} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], timeout=120) == b"set()\n"

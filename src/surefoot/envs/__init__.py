@@ -1,1 +1,1 @@
-"""Spaces, and the ways to step environments: in process, in workers, vectorised, compiled."""
+"""Spaces, vector environments, environments written in JAX, and task distributions."""

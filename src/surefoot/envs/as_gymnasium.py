@@ -1,4 +1,4 @@
-"""A compiled environment played as an ordinary Gymnasium one."""
+"""A compiled environment behind Gymnasium's interface, and the keys that it is given."""
 
 from collections.abc import Hashable
 from functools import lru_cache
@@ -6,12 +6,20 @@ from typing import Any
 
 import gymnasium
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from surefoot.base.errors import InputError
 from surefoot.base.user_code import load_object
+from surefoot.core.arrays import Array, PyTree
+from surefoot.envs.checks import checked_compiled_reset, checked_outcome
 from surefoot.envs.compiled import CompiledEnv, Outcome
-from surefoot.envs.masks import INFO_KEY
-from surefoot.envs.spaces import get_leaf, leaves, unflatten
+from surefoot.envs.masks import MASK_KEY
+from surefoot.envs.observations import leaf_array
+from surefoot.envs.spaces import KeyPath, leaves, unflatten
+
+KEY_WORDS = 2
+"""How many 32-bit words are drawn for each key."""
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
@@ -21,71 +29,86 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.compiled = compiled
         self.observation_space = compiled.observation_space
         self.action_space = compiled.action_space
-        self.state: Any = None
-        self._parts = dict(leaves(self.observation_space, "observation"))
+        self.state: PyTree = None
+        self._leaves = dict(leaves(self.observation_space, "observation"))
         self._params = jax.device_put(compiled.params)
         if hasattr(compiled, "sample_tasks"):
+            self._compiled_sample_tasks = compiled.sample_tasks
             self.sample_tasks, self.set_task = self._sample_tasks, self._set_task
 
     def reset(
         self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    ) -> tuple[PyTree, dict[str, Any]]:
         super().reset(seed=seed)
-        self.state, observation, mask = _reset(_Static(self.compiled), self._key(), self._params)
-        return self._observation(observation), _info(None, mask)
+        key = draw_keys(self.np_random, ())
+        self.state, observation, mask = _reset(_ByIdentity(self.compiled), key, self._params)
+        return self._to_numpy(observation), _info(None, mask)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        outcome, mask = _step(_Static(self.compiled), self._key(), self.state, action, self._params)
+    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, dict[str, Any]]:
+        key = draw_keys(self.np_random, ())
+        outcome, mask = _step(_ByIdentity(self.compiled), key, self.state, action, self._params)
         self.state = outcome.state
         return (
-            self._observation(outcome.observation),
+            self._to_numpy(outcome.observation),
             float(np.asarray(outcome.reward)),
             bool(np.asarray(outcome.terminated)),
             bool(np.asarray(outcome.truncated)),
             _info(outcome.info, mask),
         )
 
-    def _sample_tasks(self, count: int) -> Any:
-        return self.compiled.sample_tasks(count, self.np_random)  # type: ignore[attr-defined]
+    def _sample_tasks(self, count: int) -> object:
+        return self._compiled_sample_tasks(count, self.np_random)
 
-    def _set_task(self, task: Any) -> None:
+    def _set_task(self, task: object) -> None:
         self._params = jax.device_put(self.compiled.task_params(task))
 
-    def _key(self) -> np.ndarray:
-        return draw_keys(self.np_random, ())
-
-    def _observation(self, observation: Any) -> Any:
-        def convert(path: Any) -> Any:
-            part = self._parts[path]
-            array = np.array(get_leaf(observation, path), part.dtype)
-            return array[()] if isinstance(part, gymnasium.spaces.Discrete) else array
+    def _to_numpy(self, observation: PyTree) -> PyTree:
+        def convert(path: KeyPath) -> object:
+            space = self._leaves[path]
+            array = np.array(leaf_array(observation, path), space.dtype)
+            return array[()] if isinstance(space, gymnasium.spaces.Discrete) else array
 
         return unflatten(self.observation_space, convert)
 
 
-def make(compiled: str, **kwargs: Any) -> AsGymnasium:
-    """The entry point of the `surefoot/` ids."""
-    shareable = all(isinstance(value, Hashable) for value in kwargs.values())
-    return AsGymnasium((_built if shareable else _built.__wrapped__)(compiled, **kwargs))
-
-
-@lru_cache(maxsize=32)
-def _built(name: str, **kwargs: Any) -> CompiledEnv:
-    env: CompiledEnv = load_object(name)(**kwargs)
-    return env
+def make(compiled: str, **kwargs: object) -> AsGymnasium:
+    """The entry point of the `surefoot/` ids. Equal arguments share their compiled code."""
+    cacheable = all(isinstance(value, Hashable) for value in kwargs.values())
+    build = _build_cached if cacheable else _build
+    return AsGymnasium(build(compiled, **kwargs))
 
 
 def draw_keys(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
     """The raw data of JAX keys, for `as_key`."""
-    return rng.integers(2**32, size=(*shape, 2), dtype=np.uint32)
+    return rng.integers(2**32, size=(*shape, KEY_WORDS), dtype=np.uint32)
 
 
-def as_key(env: CompiledEnv, data: Any) -> Any:
-    return jax.random.wrap_key_data(data, impl=env.generator)
+def as_key(env: CompiledEnv, data: Array) -> jax.Array:
+    """A key of the PRNG implementation that `env` asks for, from the raw data of one key."""
+    try:
+        words = jax.random.key_dtype(env.generator).itemsize // 4
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"{type(env).__name__}.generator={env.generator!r} must name one of JAX's PRNG "
+            f"implementations. Try generator='threefry2x32'. JAX says: {error}"
+        ) from None
+    bits = jnp.asarray(data)
+    if words != KEY_WORDS:
+        bits = jax.random.bits(
+            jax.random.wrap_key_data(bits, impl="threefry2x32"), (words,), "uint32"
+        )
+    return jax.random.wrap_key_data(bits, impl=env.generator)
 
 
-class _Static:
-    """An environment compared by identity, so that all views of it share their compiled code."""
+def _build(name: str, **kwargs: object) -> CompiledEnv:
+    return load_object(name)(**kwargs)
+
+
+_build_cached = lru_cache(maxsize=32)(_build)
+
+
+class _ByIdentity:
+    """Makes an environment a static argument of `jit`, even if its class is not hashable."""
 
     def __init__(self, env: CompiledEnv) -> None:
         self.env = env
@@ -94,23 +117,27 @@ class _Static:
         return id(self.env)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Static) and other.env is self.env
+        return isinstance(other, _ByIdentity) and other.env is self.env
 
 
 @jax.jit(static_argnums=0)
-def _reset(static: _Static, key: Any, params: Any) -> tuple[Any, Any, Any]:
+def _reset(static: _ByIdentity, key: Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
     env = static.env
-    state, observation = env.reset(as_key(env, key), params)
+    state, observation = checked_compiled_reset(env, env.reset(as_key(env, key), params))
     return state, observation, env.action_masks(state, params)
 
 
 @jax.jit(static_argnums=0)
-def _step(static: _Static, key: Any, state: Any, action: Any, params: Any) -> tuple[Outcome, Any]:
+def _step(
+    static: _ByIdentity, key: Array, state: PyTree, action: PyTree, params: PyTree
+) -> tuple[Outcome, PyTree]:
     env = static.env
-    outcome = Outcome(*env.step(as_key(env, key), state, action, params))
+    outcome = checked_outcome(env, env.step(as_key(env, key), state, action, params))
     return outcome, env.action_masks(outcome.state, params)
 
 
-def _info(info: Any, mask: Any) -> dict[str, Any]:
-    entries = dict(info or {}) | ({} if mask is None else {INFO_KEY: mask})
-    return dict(jax.tree.map(lambda array: np.asarray(array)[()], entries))
+def _info(info: PyTree, mask: PyTree) -> dict[str, Any]:
+    entries = dict(info or {})
+    if mask is not None:
+        entries[MASK_KEY] = mask
+    return jax.tree.map(lambda array: np.asarray(array)[()], entries)

@@ -1,22 +1,30 @@
-"""The protocol for environments written in JAX."""
+"""The interface of environments written in JAX. This module itself imports no JAX."""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gymnasium import Space
+
+if TYPE_CHECKING:
+    import jax
+    from jax.typing import ArrayLike
+
+    from surefoot.core.arrays import PyTree
 
 
 class Outcome(NamedTuple):
     """What one step of a compiled environment returns."""
 
-    state: Any
-    observation: Any
-    reward: Any
-    terminated: Any
-    truncated: Any = False
-    """For cuts of the environment's own; `max_episode_steps` is applied for it."""
-    info: Mapping[str, Any] | None = None
+    state: PyTree
+    observation: PyTree
+    reward: ArrayLike
+    terminated: ArrayLike
+    truncated: ArrayLike = False
+    """Whether the environment cut the episode short. `max_episode_steps` applies in any case."""
+    info: Mapping[str, PyTree] | None = None
 
 
 class CompiledEnv(ABC):
@@ -29,22 +37,23 @@ class CompiledEnv(ABC):
     observation_space: Space[Any]
     action_space: Space[Any]
     max_episode_steps: int | None = None
-    params: Any = None
+    params: PyTree = None
     generator: str = "threefry2x32"
-    """The kind of the keys. "philox4x32" compiles a second sooner, but lacks a few samplers."""
+    """The PRNG implementation of the keys. "philox4x32" compiles a second sooner than the default,
+    but lacks a few samplers."""
 
     @abstractmethod
-    def reset(self, key: Any, params: Any) -> tuple[Any, Any]:
-        """The first state and observation of an episode."""
+    def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        """Return the first state and observation of an episode."""
 
     @abstractmethod
-    def step(self, key: Any, state: Any, action: Any, params: Any) -> Outcome:
+    def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
         """Apply an action, which always lies in `action_space`. Do not reset when done."""
 
-    def action_masks(self, state: Any, params: Any) -> Any:
-        """Flags for the options that are allowed in `state`; None if all always are."""
+    def action_masks(self, state: PyTree, params: PyTree) -> PyTree:
+        """Return the action mask for `state`, or None if every action is always allowed."""
         return None
 
-    def task_params(self, task: Any) -> Any:
-        """In a family, which also has `sample_tasks(count, rng)`: the `params` for one task."""
+    def task_params(self, task: Any) -> PyTree:
+        """Return the `params` for one of the tasks that `sample_tasks(count, rng)` draws."""
         return task

@@ -1,54 +1,54 @@
-"""From whatever a user calls an environment to instances of it."""
+"""Making environments from an id, the name of some code, a factory or an instance."""
 
 import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self, TypeGuard
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 from gymnasium.vector import VectorEnv
 
 from surefoot.base.arguments import arguments_to_json
-from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError, MissingExtraError, did_you_mean
 from surefoot.base.extras import missing_extra
 from surefoot.base.user_code import import_source, importable_name, is_code_name, load_object
 from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.registry import checked_time_limit
+from surefoot.envs.spaces import GymEnv, GymVectorEnv
+from surefoot.envs.vec_env import close_on_error
 
-Instance = gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any] | CompiledEnv
-EnvLike = str | Callable[..., Instance] | Instance
-"""A Gymnasium id, `file.py:name`, `package.module:name`, a factory or a live environment."""
-
-_INSTANCES = (gymnasium.Env, VectorEnv, CompiledEnv)
+EnvInstance = GymEnv | GymVectorEnv | CompiledEnv
+EnvLike = str | Callable[..., EnvInstance] | EnvInstance
+"""A Gymnasium id, `file.py:name`, `package.module:name`, a factory or an environment instance."""
 
 
 @dataclass(frozen=True)
 class EnvFactory:
     """How to make an environment, in this process or another."""
 
-    source: Any
-    """An `EnvSpec`, the name of some code, a factory or an instance."""
+    source: EnvSpec | EnvLike
+    """A string here is the name of some code, as an id has become its `EnvSpec`."""
     kwargs: dict[str, Any]
     label: str
     """What to call it in messages and reports."""
     name: str | None
-    """What a later process can rebuild it from, with `kwargs`; None if nothing."""
-    wrapper: Callable[[Instance], Instance] | None = None
-    """Applied to each instance."""
+    """The name from which a later process can rebuild it with `kwargs`, if it has one."""
+    wrapper: Callable[[EnvInstance], EnvInstance] | None = None
+    """A function that is applied to each instance."""
 
     @classmethod
     def of(
-        cls, env: "EnvLike | EnvFactory", kwargs: Mapping[str, Any] | None = None
+        cls, env: "EnvLike | EnvFactory", kwargs: Mapping[str, object] | None = None
     ) -> "EnvFactory":
         if isinstance(env, EnvFactory):
             return env
         kwargs = dict(kwargs or {})
-        source: Any = env
+        source: EnvSpec | EnvLike = env
         name = None
-        if isinstance(env, _INSTANCES):
+        if is_instance(env):
             if kwargs:
                 raise InputError(
                     f"env_kwargs={kwargs} cannot apply to an environment that is already built. "
@@ -58,7 +58,7 @@ class EnvFactory:
             label = spec.id if spec else type(getattr(env, "unwrapped", env)).__name__
         elif isinstance(env, str) and is_code_name(env):
             label, name = env, importable_name(env)
-            source = name
+            source = name or env
         elif isinstance(env, str):
             source, name = _find_spec(env), importable_name(env)
             label = source.id
@@ -77,61 +77,87 @@ class EnvFactory:
 
     @property
     def task(self) -> str:
-        """The id that presets go by; empty for a factory, which could make anything."""
+        """The id that selects a preset. It is empty for a factory, which could make anything."""
         return self.label if self.spec or is_instance(self.source) else ""
 
     @property
-    def live(self) -> Instance | None:
+    def live(self) -> EnvInstance | None:
         """The instance, if the user gave one rather than a way to make them."""
-        source = load_object(self.source) if isinstance(self.source, str) else self.source
-        return source if isinstance(source, _INSTANCES) else None
+        source = None if self.spec else self.load_source()
+        return source if is_instance(source) else None
 
-    def make(self, index: int, **extra: Any) -> Instance:
-        """An instance. A factory with a `worker_index` parameter is given `index`."""
-        env = self._make(index, self.kwargs | extra)
-        return env if self.wrapper is None else self.wrapper(env)
+    @property
+    def makes_copies(self) -> bool:
+        """False for the user's own Gymnasium instance, which is used alone and never closed."""
+        return isinstance(self.live, CompiledEnv | None)
 
-    def _make(self, index: int, kwargs: dict[str, Any]) -> Instance:
-        if (live := self.live) is not None:
-            return live
-        if self.spec is not None:
-            return self._make_registered(self.spec, kwargs, index)
-        factory = load_object(self.source) if isinstance(self.source, str) else self.source
-        env = factory(**self._arguments(factory, kwargs, index)) if callable(factory) else factory
-        if not isinstance(env, _INSTANCES):
-            raise InputError(
-                f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
-                "environment or a surefoot.CompiledEnv."
-            )
-        return env
+    def load_source(self) -> Any:
+        """The class, function or instance that `source` names."""
+        if isinstance(self.source, EnvSpec):
+            entry_point = self.source.entry_point
+            return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        return load_object(self.source) if isinstance(self.source, str) else self.source
 
-    def make_gymnasium(self, indices: Iterable[int]) -> list[gymnasium.Env[Any, Any]]:
-        """Separate, single Gymnasium environments."""
-        envs = []
-        with contextlib.ExitStack() as on_failure:
+    def with_kwargs(self, kwargs: Mapping[str, object]) -> Self:
+        return dataclasses.replace(self, kwargs={**self.kwargs, **kwargs})
+
+    def make(self, index: int, **extra: object) -> EnvInstance:
+        """Make an instance. A factory with a `worker_index` parameter is given `index`."""
+        env = self._make_unwrapped(index, self.kwargs | extra)
+        if self.wrapper is None:
+            return env
+        with self.close_on_error([env]):
+            return self.wrapper(env)
+
+    def make_gymnasium(self, indices: Iterable[int]) -> list[GymEnv]:
+        """Make a separate, single Gymnasium environment for each of `indices`."""
+        envs: list[GymEnv] = []
+        with self.close_on_error(envs):
             for index in indices:
                 env = as_gymnasium(self.make(index))
-                on_failure.callback(env.close)
-                if not isinstance(env, gymnasium.Env):
-                    raise InputError(
-                        f"{self.label} is a vector environment, which steps its own copies. "
-                        "Try workers=0, or give a factory of single environments."
-                    )
+                if isinstance(env, VectorEnv):
+                    with self.close_on_error([env]):
+                        raise InputError(
+                            f"{self.label} is a vector environment, which steps its own copies. "
+                            "Try workers=0, or give a factory of single environments."
+                        )
                 envs.append(env)
-            on_failure.pop_all()
+            self.require_distinct(envs)
         return envs
+
+    def require_distinct(self, envs: Sequence[GymEnv]) -> None:
+        if len({id(env.unwrapped) for env in envs}) < len(envs):
+            raise InputError(
+                f"{self.label} returns the same environment on every call. Build a new one "
+                "each time, or pass the environment itself."
+            )
+
+    def close_on_error(self, envs: Sequence[object]) -> contextlib.AbstractContextManager[None]:
+        """If the block raises, close `envs`, unless they are the user's own instance."""
+        return close_on_error(envs if self.makes_copies else ())
 
     def to_json(self) -> dict[str, Any]:
         return {"label": self.label, "name": self.name, "kwargs": arguments_to_json(self.kwargs)}
 
-    def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> Instance:
-        limit = kwargs.pop("max_episode_steps", None)
-        if limit not in (None, -1):
-            limit = whole_number("max_episode_steps", limit, least=1)
+    def _make_unwrapped(self, index: int, kwargs: dict[str, Any]) -> EnvInstance:
+        if self.spec is not None:
+            return self._make_registered(self.spec, kwargs, index)
+        env = self.load_source()
+        if callable(env) and not is_instance(env):
+            env = env(**self._arguments(env, kwargs, index))
+        if not is_instance(env):
+            with close_on_error([] if isinstance(env, type) else [env]):
+                raise InputError(
+                    f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
+                    "environment or a surefoot.CompiledEnv."
+                )
+        return env
+
+    def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> EnvInstance:
+        limit = checked_time_limit(kwargs.pop("max_episode_steps", None))
         try:
-            entry: Any = spec.entry_point
-            creator = load_env_creator(entry) if isinstance(entry, str) else entry
-            kwargs = self._arguments(creator, spec.kwargs | kwargs, index)
+            constructor = self.load_source()
+            kwargs = self._arguments(constructor, spec.kwargs | kwargs, index)
             # Our own checks are cheaper than Gymnasium's, and name the step.
             return gymnasium.make(spec, limit, disable_env_checker=True, **kwargs)
         except gymnasium.error.DependencyNotInstalled as error:
@@ -146,17 +172,18 @@ class EnvFactory:
                 f"{spec.id} cannot be made: {error} Try {spec.name}-v{latest}."
             ) from None
         except TypeError as error:  # A class that takes **kwargs gets past the check on signatures.
-            unknown = next(
-                (k for k in self.kwargs if f"keyword argument {k!r}" in str(error)), None
-            )
-            if unknown is None:
-                raise
-            near = did_you_mean(unknown, inspect.signature(creator).parameters)
-            raise InputError(f"{self.label} takes no argument {unknown!r}.{near}") from None
+            for name in self.kwargs:
+                if f"keyword argument {name!r}" in str(error):
+                    hint = did_you_mean(name, inspect.signature(constructor).parameters)
+                    raise InputError(f"{self.label} takes no argument {name!r}.{hint}") from None
+            raise
 
-    def _arguments(self, factory: Any, kwargs: dict[str, Any], index: int) -> dict[str, Any]:
+    def _arguments(
+        self, constructor: Callable[..., object], kwargs: dict[str, Any], index: int
+    ) -> dict[str, Any]:
+        """The keyword arguments for `constructor`, checked against its signature."""
         try:
-            signature = inspect.signature(factory)
+            signature = inspect.signature(constructor)
         except (TypeError, ValueError):  # Some extension types have none.
             return kwargs
         if "worker_index" in signature.parameters:
@@ -172,17 +199,19 @@ class EnvFactory:
         return kwargs
 
 
-def is_instance(env: object) -> bool:
-    return isinstance(env, _INSTANCES)
+def is_instance(env: object) -> TypeGuard[EnvInstance]:
+    return isinstance(env, gymnasium.Env | VectorEnv | CompiledEnv)
 
 
-def as_gymnasium(env: Instance) -> gymnasium.Env[Any, Any] | VectorEnv[Any, Any, Any]:
+def as_gymnasium(env: EnvInstance) -> GymEnv | GymVectorEnv:
+    """Put a compiled environment behind Gymnasium's interface, and leave any other as it is."""
     if not isinstance(env, CompiledEnv):
         return env
-    from surefoot.envs.as_gymnasium import AsGymnasium  # Imports JAX.
+    from surefoot.envs.as_gymnasium import AsGymnasium  # Here, as it imports JAX.
 
-    played, limit = AsGymnasium(env), env.max_episode_steps
-    return gymnasium.wrappers.TimeLimit(played, limit) if limit else played
+    if env.max_episode_steps:
+        return gymnasium.wrappers.TimeLimit(AsGymnasium(env), env.max_episode_steps)
+    return AsGymnasium(env)
 
 
 def _find_spec(name: str) -> EnvSpec:
@@ -200,6 +229,6 @@ def _find_spec(name: str) -> EnvSpec:
     spec = gymnasium.registry[env_id]
     if isinstance(spec.entry_point, str) and spec.entry_point.startswith("__main__:"):
         # A worker has another __main__, so it needs the class itself.
-        creator: Any = load_env_creator(spec.entry_point)
-        return dataclasses.replace(spec, entry_point=creator)
+        constructor: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=constructor)
     return spec

@@ -1,102 +1,144 @@
-"""A user's ready vector environment, in any of Gymnasium's three autoreset modes."""
+"""A user's Gymnasium vector environment as a `VecEnv`, in any of the three autoreset modes."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import AutoresetMode
 
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.masks import INFO_KEY, METHOD, mask_from_info, pack_mask, refuse_late_mask
+from surefoot.envs.checks import checked_vector_reset, checked_vector_step, explain_wrapper_error
+from surefoot.envs.masks import (
+    MASK_KEY,
+    MASK_METHOD,
+    mask_from_info,
+    pack_mask,
+    refuse_late_mask,
+)
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, numbers_in
+from surefoot.envs.spaces import GymVectorEnv
+from surefoot.envs.vec_env import Info, Observation, VecEnvOptions, VecStep, numeric_entries
 
 
 class GymVectorAdapter:
-    def __init__(
-        self, envs: VectorEnv[Any, Any, Any], options: VecEnvOptions, *, owned: bool
-    ) -> None:
+    """`close` closes `envs` only if it is `owned`."""
+
+    def __init__(self, envs: GymVectorEnv, options: VecEnvOptions, *, owned: bool) -> None:
         self.envs, self.size = envs, envs.num_envs
         self.observations = ObservationLayout(envs.single_observation_space)
         self.actions = ActionLayout(envs.single_action_space, rescale=options.rescale_actions)
         self._mode = _autoreset_mode(envs)
         self._owned = owned
         self.identities = {
-            id(envs.unwrapped),
-            *(id(env.unwrapped) for env in getattr(envs.unwrapped, "envs", ())),
+            id(env.unwrapped) for env in (envs, *getattr(envs.unwrapped, "envs", ()))
         }
+        self._call = getattr(envs.unwrapped, "call", None)
+        """Calls a method of every environment, in the vector environments that can."""
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_source: str | None = None
         self._last_masks: np.ndarray | None = None
-        self._pending = np.zeros(self.size, bool)
-        """In next-step mode: whose next call resets instead of stepping."""
+        self._pending_reset = np.zeros(self.size, bool)
+        """In next-step mode, the environments whose next call resets instead of stepping."""
 
     def reset(self, seed: int) -> Observation:
-        if self._pending.any() and getattr(self.envs.unwrapped, "shared_memory", None) is False:
+        unshared = getattr(self.envs.unwrapped, "shared_memory", None) is False
+        if unshared and self._pending_reset.any():
             # Such an AsyncVectorEnv keeps a pending reset across `reset`, and would swallow the
             # first action. Let it happen now.
             rows = self.actions.draw_uniform(rng_for(seed, "flush"), self.size, self._last_masks)
             self.envs.step(self.actions.decode(rows))
-        self._pending = np.zeros(self.size, bool)
-        observation, info = self.envs.reset(seed=derive_seed(seed, "environment"))
+        self._pending_reset = np.zeros(self.size, bool)
+        rows, info = self._reset(seed=derive_seed(seed, "environment"))
         if self._wants_masks:
-            self._mask_source = INFO_KEY if INFO_KEY in _info_of(info, 0) else self._mask_method()
-        return Observation(self._pack(observation), self._masks(info, self._pending))
+            self._mask_source = self._find_mask_source(info)
+        return Observation(rows, self._masks(info, skip=self._pending_reset))
 
     def step(self, rows: np.ndarray) -> VecStep:
-        observation, reward, terminated, truncated, info = self.envs.step(self.actions.decode(rows))
-        valid = ~self._pending
-        terminated, truncated = np.array(terminated, bool), np.array(truncated, bool)
+        action = self.actions.decode(rows)
+        try:
+            result = self.envs.step(action)
+        except (TypeError, ValueError, AttributeError) as error:
+            explain_wrapper_error(self.envs, "step", error)
+            raise
+        observation, reward, terminated, truncated, info = checked_vector_step(
+            self.envs, result, self.size
+        )
+        valid = ~self._pending_reset
         reward = np.where(valid, reward, 0.0).astype(np.float32)
-        ended = terminated | truncated
-        successor = following = self._pack(observation)
-        last = {int(i): _info_of(info, i) for i in np.flatnonzero(ended)}
-        final_info = {i: numbers_in(own.get("final_info", own)) for i, own in last.items()}
-        masks = self._masks(info, ended)
+        done = terminated | truncated
+        successor = next_rows = self._pack(observation)
+        done_infos = {int(index): _info_of(info, index) for index in np.flatnonzero(done)}
+        final_info = {
+            index: numeric_entries(own.get("final_info", own)) for index, own in done_infos.items()
+        }
+        masks = self._masks(info, skip=done)
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._pending, self._last_masks = ended, masks
-        elif ended.any():
+            self._pending_reset, self._last_masks = done, masks
+        elif done.any():
             if self._mode is AutoresetMode.SAME_STEP:
-                successor = following.copy()
-                successor[ended] = [self.observations.pack(o["final_obs"]) for o in last.values()]
+                successor = next_rows.copy()
+                successor[done] = [self._final_observation(own) for own in done_infos.values()]
             else:
-                observation, info = self.envs.reset(options={"reset_mask": ended.copy()})
-                following = np.where(ended[:, None], self._pack(observation), successor)
+                reset_rows, info = self._reset(options={"reset_mask": done.copy()})
+                next_rows = np.where(done[:, None], reset_rows, successor)
             if masks is not None:
-                masks[ended] = self._masks(info, ~ended)[ended]
-        view = Observation(following, masks)
+                masks = np.where(done[:, None], self._read_masks(info, skip=~done), masks)
+        view = Observation(next_rows, masks)
         return VecStep(view, successor, reward, terminated, truncated | ~valid, valid, final_info)
 
     def close(self) -> None:
         if self._owned:
             self.envs.close()
 
-    def _pack(self, observation: Any) -> np.ndarray:
+    def _reset(self, **arguments: Any) -> tuple[np.ndarray, Info | list[Info]]:
+        try:
+            result = self.envs.reset(**arguments)
+        except (TypeError, ValueError, AttributeError) as error:
+            explain_wrapper_error(self.envs, "reset", error)
+            raise
+        observation, info = checked_vector_reset(self.envs, result, self.size)
+        return self._pack(observation), info
+
+    def _pack(self, observation: object) -> np.ndarray:
         return np.asarray(self.observations.pack(observation, (self.size,)))
 
-    def _mask_method(self) -> str | None:
-        inner: Any = self.envs.unwrapped
-        offers = hasattr(inner, "call") and all(inner.call("has_wrapper_attr", METHOD))
-        return METHOD if offers else None
+    def _final_observation(self, info: Info) -> np.ndarray:
+        if "final_obs" not in info:
+            raise InputError(
+                f"{self.envs}.step must return info['final_obs'] when an episode ends, as its "
+                f"autoreset mode is SAME_STEP, but info is {info!r:.200}."
+            )
+        return np.asarray(self.observations.pack(info["final_obs"]))
 
-    def _masks(self, info: Any, skip: np.ndarray) -> Any:
-        """Each environment's mask; everything is allowed in those that `skip` marks."""
-        if self._mask_source is None:
-            if self._wants_masks:
-                refuse_late_mask(info if isinstance(info, Mapping) else info[0])
-            return None
-        inner: Any = self.envs.unwrapped
-        called = inner.call(METHOD) if self._mask_source == METHOD else None
+    def _find_mask_source(self, info: Info | list[Info]) -> str | None:
+        if MASK_KEY in _info_of(info, 0):
+            return MASK_KEY
+        if self._call is not None and all(self._call("has_wrapper_attr", MASK_METHOD)):
+            return MASK_METHOD
+        return None
+
+    def _masks(self, info: Info | list[Info], *, skip: np.ndarray) -> np.ndarray | None:
+        if self._mask_source is not None:
+            return self._read_masks(info, skip=skip)
+        if self._wants_masks:
+            refuse_late_mask(info[0] if isinstance(info, list) else info)
+        return None
+
+    def _read_masks(self, info: Info | list[Info], *, skip: np.ndarray) -> np.ndarray:
+        """Each environment's mask. Everything is allowed in those that `skip` marks."""
+        called = None
+        if self._call is not None and self._mask_source == MASK_METHOD:
+            called = self._call(MASK_METHOD)
         masks = np.ones((self.size, self.actions.options), bool)
         for index in np.flatnonzero(~skip):
-            mask = called[index] if called else mask_from_info(_info_of(info, index))
+            mask = mask_from_info(_info_of(info, index)) if called is None else called[index]
             masks[index] = pack_mask(mask, self.actions)
         return masks
 
 
-def _autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
+def _autoreset_mode(envs: GymVectorEnv) -> AutoresetMode:
     # The attribute comes first: some releases share one `metadata` among all vectors of a class.
     mode = getattr(envs.unwrapped, "autoreset_mode", envs.metadata.get("autoreset_mode"))
     if mode is None:
@@ -107,9 +149,9 @@ def _autoreset_mode(envs: VectorEnv[Any, Any, Any]) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _info_of(info: Any, index: Any) -> dict[str, Any]:
+def _info_of(info: Mapping[str, Any] | list[Info], index: int | np.integer) -> dict[str, Any]:
     """One environment's `info`, out of Gymnasium's arrays and their `_key` presence flags."""
-    if isinstance(info, list):  # As Gymnasium's DictInfoToList gives it.
+    if isinstance(info, list):
         return dict(info[index])
     own = {}
     for key, values in info.items():

@@ -1,79 +1,102 @@
-"""Showing a policy its previous action and reward, as two more parts of the observation."""
+"""The previous action and reward as two more parts of the observation.
 
-from typing import Any
+These are the inputs of RL² (Duan et al. 2016).
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import gymnasium
 import numpy as np
-from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
+from surefoot.envs.checks import (
+    checked_compiled_reset,
+    checked_outcome,
+    checked_reset,
+    checked_step,
+)
 from surefoot.envs.compiled import CompiledEnv, Outcome
+from surefoot.envs.factory import EnvInstance
+from surefoot.envs.spaces import GymEnv
+
+if TYPE_CHECKING:
+    from jax import Array
+
+    from surefoot.core.arrays import PyTree
 
 KEYS = ("observation", "previous_action", "previous_reward")
 
 
-def has_previous_step(space: Space[Any]) -> bool:
+def has_previous_step(space: gymnasium.Space[Any]) -> bool:
     return isinstance(space, Dict) and tuple(space) == KEYS
 
 
-def add_previous_step(env: Any) -> Any:
+def add_previous_step(env: EnvInstance) -> EnvInstance:
     """Before an episode's first step, the reward is 0 and the action the middle or first one."""
     if has_previous_step(env.observation_space):
         return env
     if isinstance(env, CompiledEnv):
-        return _Compiled(env)
+        return _CompiledPreviousStep(env)
     if not isinstance(env, gymnasium.Env):
         raise InputError(
             "A policy that sees its previous step needs single environments, not a vector of them."
         )
-    return _Wrapper(env)
+    return _PreviousStep(env)
 
 
-def _space(env: Any) -> Dict:
-    parts = env.observation_space, env.action_space, Box(-np.inf, np.inf, (1,))
-    return Dict(list(zip(KEYS, parts, strict=True)))
-
-
-def first_action(space: Space[Any]) -> Any:
-    layout = ActionLayout(space, rescale=True)
-    return layout.decode(np.zeros(layout.size, np.float32))
-
-
-def _joined(*parts: Any) -> dict[str, Any]:
-    return dict(zip(KEYS, parts, strict=True))
-
-
-class _Wrapper(gymnasium.Wrapper[Any, Any, Any, Any]):
-    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+class _PreviousStep(gymnasium.Wrapper[Any, Any, Any, Any]):
+    def __init__(self, env: GymEnv) -> None:
         super().__init__(env)
-        self.observation_space, self._first = _space(env), first_action(env.action_space)
+        self.observation_space = _augmented_space(env)
+        self._initial_action = _initial_action(env)
 
-    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(**options)
-        return _joined(observation, self._first, np.zeros(1, np.float32)), info
+    def reset(self, **options: Any) -> tuple[PyTree, dict[str, Any]]:
+        observation, info = checked_reset(self.env, self.env.reset(**options))
+        return _augment(observation, self._initial_action, np.zeros(1, np.float32)), dict(info)
 
-    def step(self, action: Any) -> Any:
-        observation, reward, *rest = self.env.step(action)
-        return _joined(observation, action, np.array(reward, np.float32).reshape(-1)), reward, *rest
+    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, dict[str, Any]]:
+        result = self.env.step(action)
+        observation, reward, terminated, truncated, info = checked_step(self.env, result)
+        observation = _augment(observation, action, np.array([reward], np.float32))
+        return observation, reward, terminated, truncated, dict(info)
 
 
-class _Compiled(CompiledEnv):
+class _CompiledPreviousStep(CompiledEnv):
     def __init__(self, env: CompiledEnv) -> None:
-        self.env, self._first = env, first_action(env.action_space)
-        self.observation_space, self.action_space = _space(env), env.action_space
-        self.max_episode_steps, self.params = env.max_episode_steps, env.params
+        self.env = env
+        self.observation_space = _augmented_space(env)
+        self.action_space = env.action_space
+        self.max_episode_steps = env.max_episode_steps
+        self.params = env.params
         self.generator = env.generator
+        self._initial_action = _initial_action(env)
 
-    def reset(self, key: Any, params: Any) -> tuple[Any, Any]:
-        state, observation = self.env.reset(key, params)
-        return state, _joined(observation, self._first, np.zeros(1, np.float32))
+    def reset(self, key: Array, params: PyTree) -> tuple[PyTree, PyTree]:
+        state, observation = checked_compiled_reset(self.env, self.env.reset(key, params))
+        return state, _augment(observation, self._initial_action, np.zeros(1, np.float32))
 
-    def step(self, key: Any, state: Any, action: Any, params: Any) -> Outcome:
-        outcome = Outcome(*self.env.step(key, state, action, params))
+    def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
+        outcome = checked_outcome(self.env, self.env.step(key, state, action, params))
         reward = outcome.reward + np.zeros(1, np.float32)
-        return outcome._replace(observation=_joined(outcome.observation, action, reward))
+        return outcome._replace(observation=_augment(outcome.observation, action, reward))
 
-    def action_masks(self, state: Any, params: Any) -> Any:
+    def action_masks(self, state: PyTree, params: PyTree) -> PyTree:
         return self.env.action_masks(state, params)
+
+
+def _augment(observation: PyTree, action: PyTree, reward: PyTree) -> dict[str, PyTree]:
+    return dict(zip(KEYS, (observation, action, reward), strict=True))
+
+
+def _augmented_space(env: GymEnv | CompiledEnv) -> Dict:
+    spaces = _augment(env.observation_space, env.action_space, Box(-np.inf, np.inf, (1,)))
+    return Dict(list(spaces.items()))
+
+
+def _initial_action(env: GymEnv | CompiledEnv) -> PyTree:
+    layout = ActionLayout(env.action_space, rescale=True)
+    return layout.decode(np.zeros(layout.size, np.float32))

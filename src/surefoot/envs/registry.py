@@ -1,7 +1,7 @@
-"""Surefoot's Gymnasium ids, and which ids have a compiled twin."""
+"""Surefoot's Gymnasium ids, and which of Gymnasium's tasks have a JAX implementation."""
 
 import inspect
-from typing import Any
+from collections.abc import Mapping
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -13,16 +13,16 @@ from surefoot.envs.compiled import CompiledEnv
 _ENTRY_POINT = "surefoot.envs.as_gymnasium:make"
 
 # Class name: (module, time limit). Each is registered as surefoot/<name>-v0.
-_OURS = {
+_COMPILED = {
     "CartPole": ("classic", 500),
     "Pendulum": ("classic", 200),
     "Acrobot": ("classic", 500),
     "MountainCar": ("classic", 200),
     "MountainCarContinuous": ("classic", 999),
-    "CartPoleNoVel": ("challenges", 500),
-    "PendulumNoVel": ("challenges", 200),
-    "SparsePendulum": ("challenges", 200),
-    "SparseMaze": ("challenges", 150),
+    "CartPoleNoVel": ("pomdp", 500),
+    "PendulumNoVel": ("pomdp", 200),
+    "SparsePendulum": ("sparse", 200),
+    "SparseMaze": ("sparse", 150),
     "Navigation": ("navigation", 100),
     "Corners": ("navigation", 100),
 }
@@ -38,9 +38,9 @@ FAMILIES = {
 """The built-in task families, by their short names."""
 
 # By entry point, not by id: someone may have registered their own class under a classic id.
-_TWINS = {
-    f"gymnasium.envs.classic_control.{original}": f"surefoot.envs.classic:{twin}"
-    for original, twin in {
+_JAX_PORTS = {
+    f"gymnasium.envs.classic_control.{original}": f"surefoot.envs.classic:{port}"
+    for original, port in {
         "cartpole:CartPoleEnv": "CartPole",
         "pendulum:PendulumEnv": "Pendulum",
         "acrobot:AcrobotEnv": "Acrobot",
@@ -52,13 +52,14 @@ _TWINS = {
 
 def register_compiled(name: str, compiled: str, limit: int | None = None) -> None:
     """Register the `CompiledEnv` named `compiled` as surefoot/<name>-v0."""
-    env_id, kwargs = f"surefoot/{name}-v0", {"compiled": compiled}
+    env_id = f"surefoot/{name}-v0"
     if env_id not in gymnasium.registry:
+        kwargs = {"compiled": compiled}
         gymnasium.register(env_id, _ENTRY_POINT, max_episode_steps=limit, kwargs=kwargs)
 
 
 def register_environments() -> None:
-    for name, (module, limit) in _OURS.items():
+    for name, (module, limit) in _COMPILED.items():
         register_compiled(name, f"surefoot.envs.{module}:{name}", limit)
     for name in _MUJOCO:
         if f"surefoot/{name}-v0" not in gymnasium.registry:
@@ -66,19 +67,25 @@ def register_environments() -> None:
             gymnasium.register(f"surefoot/{name}-v0", entry_point, max_episode_steps=100)
 
 
-def find_jax_port(spec: EnvSpec, kwargs: dict[str, Any]) -> CompiledEnv | None:
-    """The compiled equal of `gymnasium.make(spec, **kwargs)`, if there is one."""
-    kwargs = spec.kwargs | kwargs
-    limit = kwargs.pop("max_episode_steps", None) or spec.max_episode_steps
+def checked_time_limit(limit: object) -> int | None:
+    """A user's `max_episode_steps`. As in Gymnasium, None is the id's own and -1 is no limit."""
+    if limit is None:
+        return None
+    return -1 if limit == -1 else whole_number("max_episode_steps", limit, least=1)
+
+
+def find_jax_port(spec: EnvSpec, kwargs: Mapping[str, object]) -> CompiledEnv | None:
+    """The JAX implementation of `gymnasium.make(spec, **kwargs)`, if there is one."""
+    arguments = {**spec.kwargs, **kwargs}
+    limit = arguments.pop("max_episode_steps", None) or spec.max_episode_steps
     entry_point = str(spec.entry_point)
-    name = kwargs.pop("compiled") if entry_point == _ENTRY_POINT else _TWINS.get(entry_point)
+    name = arguments.pop("compiled") if entry_point == _ENTRY_POINT else _JAX_PORTS.get(entry_point)
     if name is None or spec.additional_wrappers:
         return None
-    build = load_object(name)
-    if limit not in (None, -1):
-        limit = whole_number("max_episode_steps", limit, least=1)
-    if not kwargs.keys() <= inspect.signature(build).parameters.keys():
+    constructor = load_object(name)
+    limit = checked_time_limit(limit)
+    if not arguments.keys() <= inspect.signature(constructor).parameters.keys():
         return None
-    twin: CompiledEnv = build(**kwargs)
-    twin.max_episode_steps = None if limit == -1 else limit
-    return twin
+    env: CompiledEnv = constructor(**arguments)
+    env.max_episode_steps = None if limit == -1 else limit
+    return env

@@ -1,20 +1,30 @@
-"""Gymnasium spaces as JSON, and as a flat list of their parts."""
+"""Gymnasium spaces as JSON, and as a flat list of their leaves."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium import Space
+from gymnasium import Env, Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.vector import VectorEnv
 
 from surefoot.base.errors import InputError
 
-Path = tuple[str | int, ...]
+if TYPE_CHECKING:
+    from surefoot.core.arrays import PyTree
+
+GymEnv = Env[Any, Any]
+GymVectorEnv = VectorEnv[Any, Any, Any]
+KeyPath = tuple[str | int, ...]
+"""The keys and indices that lead to a leaf of a Dict or Tuple space."""
 Part = Box | Discrete | MultiDiscrete | MultiBinary
+"""A leaf of a space: one whose values are single arrays."""
 
 
-def leaves(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path, Part]]:
-    """The arrays that make up `space`, in order, each with the keys that lead to it."""
+def leaves(space: Space[Any], role: str, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Part]]:
+    """The leaves of `space` in order, each with its path. `role` names the space in an error."""
     if isinstance(space, Dict | Tuple):
         children = space.spaces.items() if isinstance(space, Dict) else enumerate(space.spaces)
         for key, child in children:
@@ -29,18 +39,18 @@ def leaves(space: Space[Any], role: str, path: Path = ()) -> Iterator[tuple[Path
         )
 
 
-def dotted(root: str, path: Path) -> str:
+def dotted(root: str, path: KeyPath) -> str:
     return ".".join(map(str, (root, *path)))
 
 
-def get_leaf(value: Any, path: Path) -> Any:
+def get_leaf(value: PyTree, path: KeyPath) -> PyTree:
     for key in path:
         value = value[key]
     return value
 
 
-def unflatten(space: Space[Any], make: Callable[[Path], Any], path: Path = ()) -> Any:
-    """A value nested as `space` is, with `make(path)` for each part."""
+def unflatten(space: Space[Any], make: Callable[[KeyPath], object], path: KeyPath = ()) -> PyTree:
+    """A value nested as `space` is, with `make(path)` for each leaf."""
     if isinstance(space, Dict):
         return {key: unflatten(child, make, (*path, key)) for key, child in space.spaces.items()}
     if isinstance(space, Tuple):
@@ -48,13 +58,13 @@ def unflatten(space: Space[Any], make: Callable[[Path], Any], path: Path = ()) -
     return make(path)
 
 
-def options(part: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
-    """For each choice in a discrete part, its first value and how many values it has."""
-    if isinstance(part, MultiBinary):
-        size = int(np.prod(part.shape))
+def options(leaf: Discrete | MultiDiscrete | MultiBinary) -> tuple[np.ndarray, np.ndarray]:
+    """For each choice in a discrete leaf, its first value and how many values it has."""
+    if isinstance(leaf, MultiBinary):
+        size = int(np.prod(leaf.shape))
         return np.zeros(size, np.int64), np.full(size, 2)
-    counts = part.n if isinstance(part, Discrete) else part.nvec
-    return np.ravel(part.start).astype(np.int64), np.ravel(counts).astype(np.int64)
+    counts = leaf.n if isinstance(leaf, Discrete) else leaf.nvec
+    return np.ravel(leaf.start).astype(np.int64), np.ravel(counts).astype(np.int64)
 
 
 def space_to_json(space: Space[Any]) -> dict[str, Any]:
@@ -99,7 +109,7 @@ def space_from_json(fields: dict[str, Any]) -> Space[Any]:
     return Box(low, high, tuple(fields["shape"]), fields["dtype"])
 
 
-def _bound_to_json(bound: np.ndarray) -> list[Any]:
+def _bound_to_json(bound: np.ndarray) -> list[float | str]:
     """A flat list, of one entry if all are equal. JSON has no infinity, so that is text."""
     flat = bound.ravel()
     entries = (flat[:1] if np.all(flat == flat[:1]) else flat).tolist()

@@ -1,30 +1,35 @@
 """Environments stepped one after another in this process."""
 
 from collections.abc import Sequence
-from typing import Any, Self
 
 import numpy as np
-from gymnasium import Env
 
-from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.factory import EnvFactory
+from surefoot.envs.checks import checked_reset, checked_reward, checked_step, explain_wrapper_error
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
-from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, numbers_in
+from surefoot.envs.spaces import GymEnv
+from surefoot.envs.vec_env import (
+    Info,
+    Observation,
+    VecEnvOptions,
+    VecStep,
+    close_all,
+    numeric_entries,
+)
+
+_BOOL_TYPES = (np.bool_, bool)
 
 
 class SyncVecEnv:
-    """`first` is the index of the first environment among all of a run's; it sets their seeds."""
+    """`first` is the index of the first environment among all of a run's, which sets the seeds.
+
+    `close` closes the environments only if they are `owned`.
+    """
 
     def __init__(
-        self,
-        envs: Sequence[Env[Any, Any]],
-        options: VecEnvOptions,
-        *,
-        first: int = 0,
-        owned: bool = True,
+        self, envs: Sequence[GymEnv], options: VecEnvOptions, *, first: int = 0, owned: bool = True
     ) -> None:
         self.envs, self.size = envs, len(envs)
         self.observations = ObservationLayout(envs[0].observation_space)
@@ -33,66 +38,77 @@ class SyncVecEnv:
         self._first, self._owned = first, owned
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_readers: list[MaskReader] = []
-        self._valid = np.ones(self.size, bool)
-
-    @classmethod
-    def open(
-        cls, env_factory: EnvFactory, indices: range, options: VecEnvOptions, *, first: int
-    ) -> Self:
-        return cls(env_factory.make_gymnasium(indices), options, first=first)
+        self._all_valid = np.ones(self.size, bool)
 
     def reset(self, seed: int) -> Observation:
-        rows, masks, self._mask_readers = [], [], []
+        rows, masks = [], []
+        self._mask_readers = []
         for index, env in enumerate(self.envs, self._first):
-            result = env.reset(seed=derive_seed(seed, "environment", index))
-            if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                raise InputError(f"{env}.reset must return (observation, info), not {result!r}.")
-            rows.append(self.observations.pack(result[0]))
-            if self._wants_masks and (reader := find_mask_reader(env, result[1])):
+            observation, info = _reset(env, seed=derive_seed(seed, "environment", index))
+            rows.append(self.observations.pack(observation))
+            if self._wants_masks and (reader := find_mask_reader(env, info)):
                 self._mask_readers.append(reader)
-                masks.append(pack_mask(reader(result[1]), self.actions))
+                masks.append(pack_mask(reader(info), self.actions))
         return Observation(np.array(rows), np.array(masks) if masks else None)
 
-    def step(self, rows: np.ndarray, playing: np.ndarray | None = None) -> VecStep:
-        """Given `playing`, only those environments take a step, and none is reset."""
-        pack, valid = self.observations.pack, self._valid if playing is None else playing
-        successor = following = np.zeros(
-            (self.size, self.observations.size), self.observations.dtype
-        )
-        reward = np.zeros(self.size, np.float32)
-        terminated, truncated = np.zeros(self.size, bool), np.zeros(self.size, bool)
+    def step(self, rows: np.ndarray, active: np.ndarray | None = None) -> VecStep:
+        """If `active` is given, only the environments that it marks step, and none is reset."""
+        pack = self.observations.pack
+        actions = self.actions.decode_each(rows)
+        successor = np.zeros((self.size, self.observations.size), self.observations.dtype)
+        rewards = np.zeros(self.size, np.float32)
+        terminations, truncations = np.zeros(self.size, bool), np.zeros(self.size, bool)
         masks = np.ones((self.size, self.actions.options), bool) if self._mask_readers else None
-        actions, restarts, final_info = self.actions.decode_each(rows), {}, {}
-        for index in range(self.size) if playing is None else playing.nonzero()[0].tolist():
+        reset_rows, final_info = {}, {}
+        info: Info
+        for index in range(self.size) if active is None else active.nonzero()[0].tolist():
             env = self.envs[index]
-            result: Any = env.step(actions[index])
             try:
-                observation, gain, terminal, cut, info = result
-                reward[index] = gain if isinstance(gain, float) else float(np.asarray(gain).item())
+                result = env.step(actions[index])
+            except (TypeError, ValueError, AttributeError) as error:
+                explain_wrapper_error(env, "step", error)
+                raise
+            # This is the hottest loop in training, so the usual types skip the full check.
+            try:
+                observation, reward, terminated, truncated, info = result
             except (TypeError, ValueError):
-                raise InputError(
-                    f"{env}.step must return (observation, reward, terminated, truncated, info) "
-                    f"with one number as the reward, not {result!r}."
-                ) from None
+                observation, reward, terminated, truncated, info = checked_step(env, result)
+            if not (
+                type(info) is dict
+                and (terminated is False or type(terminated) in _BOOL_TYPES)
+                and (truncated is False or type(truncated) in _BOOL_TYPES)
+            ):
+                observation, reward, terminated, truncated, info = checked_step(env, result)
+            rewards[index] = reward if isinstance(reward, float) else checked_reward(env, reward)
             successor[index] = pack(observation)  # Before the reset, which may reuse the array.
-            if terminal or cut:
-                terminated[index], truncated[index] = bool(terminal), bool(cut)
-                final_info[index] = numbers_in(info)
-                if playing is not None:
+            if terminated or truncated:
+                terminations[index], truncations[index] = terminated, truncated
+                final_info[index] = numeric_entries(info)
+                if active is not None:
                     continue
-                observation, info = env.reset()
-                restarts[index] = pack(observation)
+                observation, info = _reset(env)
+                reset_rows[index] = pack(observation)
             if masks is not None:
                 masks[index] = pack_mask(self._mask_readers[index](info), self.actions)
             elif self._wants_masks:
                 refuse_late_mask(info)
-        if restarts:
-            following = successor.copy()
-            following[list(restarts)] = list(restarts.values())
-        view = Observation(following, masks)
-        return VecStep(view, successor, reward, terminated, truncated, valid, final_info)
+        next_rows = successor
+        if reset_rows:
+            next_rows = successor.copy()
+            next_rows[list(reset_rows)] = list(reset_rows.values())
+        view = Observation(next_rows, masks)
+        valid = self._all_valid if active is None else active
+        return VecStep(view, successor, rewards, terminations, truncations, valid, final_info)
 
     def close(self) -> None:
         if self._owned:
-            for env in self.envs:
-                env.close()
+            close_all(self.envs)
+
+
+def _reset(env: GymEnv, seed: int | None = None) -> tuple[object, Info]:
+    try:
+        result = env.reset() if seed is None else env.reset(seed=seed)
+    except (TypeError, ValueError, AttributeError) as error:
+        explain_wrapper_error(env, "reset", error)
+        raise
+    return checked_reset(env, result)

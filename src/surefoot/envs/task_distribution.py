@@ -1,36 +1,48 @@
-"""Task families: what users name as one, drawing its tasks, and putting environments on a task."""
+"""Task distributions for meta-RL: sampling tasks, and setting environments to them.
+
+The public interface calls a task distribution a family.
+"""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
 import inspect
 import random
-from collections.abc import Iterator, Mapping
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import gymnasium
 import numpy as np
-from gymnasium.envs.registration import load_env_creator
 
 from surefoot.base.checks import finite_number, require
 from surefoot.base.errors import InputError, did_you_mean
-from surefoot.base.user_code import is_code_name, resolve
+from surefoot.base.user_code import is_code_name, load_object
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.factory import EnvFactory, EnvLike, as_gymnasium
+from surefoot.envs.factory import EnvFactory, EnvInstance, EnvLike, as_gymnasium
 from surefoot.envs.registry import FAMILIES, find_jax_port
+from surefoot.envs.spaces import GymEnv
+from surefoot.envs.vec_env import close_all
+
+if TYPE_CHECKING:
+    from surefoot.core.arrays import PyTree
 
 Task = Any
-"""Whatever the family draws. None stands for the environment as it was made."""
+"""Whatever the user's `sample_tasks` returns. None stands for the environment as it was made."""
 
-_HOW = (
+T = TypeVar("T")
+_HOW_TO_DEFINE_TASKS = (
     "A family has sample_tasks(count) and set_task(task). Or give ranges for its keyword "
     "arguments or attributes: vary={'g': (5, 15)} in Python, or --vary g=5,15."
 )
+_GLOBAL_RNG_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
 class TaskDistribution:
-    """How to make a family's environments, in this process or another."""
+    """How to make the environments of a task distribution, in this process or another."""
 
     env_factory: EnvFactory
     vary: dict[str, tuple[float, float]]
@@ -40,107 +52,119 @@ class TaskDistribution:
     def of(
         cls,
         family: EnvLike | EnvFactory,
-        kwargs: Mapping[str, Any] | None = None,
-        vary: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, object] | None = None,
+        vary: Mapping[str, object] | None = None,
     ) -> Self:
         if not isinstance(vary, Mapping | None):
             raise InputError(f"vary={vary!r} must map names to ranges, such as {{'g': (5, 15)}}.")
-        ranges = {name: _range(name, ends) for name, ends in (vary or {}).items()}
+        ranges = {name: _checked_range(name, bounds) for name, bounds in (vary or {}).items()}
         family = cls.resolve_id(family)
-        unknown = isinstance(family, str) and not is_code_name(family)
-        if (
-            unknown
-            and family not in gymnasium.registry
-            and (near := did_you_mean(family, FAMILIES))
-        ):
-            raise InputError(f"There is no family {family!r}.{near}")
-        env_factory = EnvFactory.of(family, kwargs)
-        short = {full: name for name, full in FAMILIES.items()}.get(
-            env_factory.task, env_factory.label
-        )
-        return cls(dataclasses.replace(env_factory, label=short), ranges)
+        if isinstance(family, str) and not is_code_name(family):
+            suggestion = did_you_mean(family, FAMILIES)
+            if suggestion and family not in gymnasium.registry:
+                raise InputError(f"There is no family {family!r}.{suggestion}")
+        factory = EnvFactory.of(family, kwargs)
+        short_names = {env_id: name for name, env_id in FAMILIES.items()}
+        label = short_names.get(factory.task, factory.label)
+        return cls(dataclasses.replace(factory, label=label), ranges)
 
     @staticmethod
-    def resolve_id(family: Any) -> Any:
-        """The Gymnasium id for a built-in family's short name; anything else as it is."""
+    def resolve_id(family: T) -> T | str:
+        """The Gymnasium id for a built-in family's short name, and anything else unchanged."""
         return FAMILIES.get(family, family) if isinstance(family, str) else family
 
     @property
     def label(self) -> str:
         return self.env_factory.label
 
-    def open(self, backend: str) -> "CompiledTasks | GymnasiumTasks":
-        env_factory = self.env_factory
-        first: Any = self.twin({}) if backend != "gymnasium" and self._twin_can_vary() else None
-        first = env_factory.make(0) if first is None else first
+    def open(self, backend: str) -> CompiledTasks | GymnasiumTasks:
+        """Make the first environment. The caller closes the result."""
+        factory = self.env_factory
+        first: EnvInstance | None = None
+        if backend != "gymnasium" and self._jax_port_can_vary():
+            first = self.jax_port({})
+        if first is None:
+            first = factory.make(0)
         if isinstance(first, CompiledEnv) and backend != "gymnasium":
-            if env_factory.spec is not None or not self.vary:
+            if factory.spec is not None or not self.vary:
                 return CompiledTasks(self, first)
         elif backend == "compiled":
-            raise InputError(
-                f"backend='compiled' needs a compiled family, and {self.label} is not one. "
-                "Try backend='auto'."
-            )
-        return GymnasiumTasks(self, as_gymnasium(first))
+            with factory.close_on_error([first]):
+                raise InputError(
+                    f"backend='compiled' needs a compiled family, and {self.label} is not one. "
+                    "Try backend='auto'."
+                )
+        return GymnasiumTasks(self, first)
 
     def with_task(self, task: Task) -> Self:
-        """For an environment that is no family, a mapping sets keyword arguments or attributes."""
+        """A distribution that accepts `task`.
+
+        If the environment has no `set_task`, a mapping gives keyword arguments or attributes.
+        """
         if self.vary or not isinstance(task, Mapping):
             return self
-        with contextlib.closing(self.open("gymnasium")) as tasks:
-            if tasks.env.has_wrapper_attr("set_task"):  # type: ignore[union-attr]
+        with contextlib.closing(GymnasiumTasks(self, self.env_factory.make(0))) as tasks:
+            if tasks.env.has_wrapper_attr("set_task"):
                 return self
-        return self.of(
-            self.env_factory, vary={name: (value, value) for name, value in task.items()}
-        )
-
-    def twin(self, task: Mapping[str, Any]) -> CompiledEnv | None:
-        spec = self.env_factory.spec
-        return None if spec is None else find_jax_port(spec, self.env_factory.kwargs | dict(task))
+        return self.of(self.env_factory, vary={name: (x, x) for name, x in task.items()})
 
     def on_task(self, task: Task) -> EnvFactory:
-        """A env_factory for environments that are on `task`."""
+        """A factory of environments that are set to `task`."""
         if task is None:
             return self.env_factory
 
-        def make(**kwargs: Any) -> Any:
-            env_factory = dataclasses.replace(
-                self.env_factory, kwargs=self.env_factory.kwargs | kwargs
-            )
-            return TaskDistribution(env_factory, self.vary).open("gymnasium").at(task, 1)[0]  # type: ignore[union-attr]
+        def make(**kwargs: object) -> GymEnv:
+            factory = self.env_factory.with_kwargs(kwargs)
+            tasks = GymnasiumTasks(TaskDistribution(factory, self.vary), factory.make(0))
+            with factory.close_on_error([tasks]):
+                return tasks.at(task, 1)[0]
 
-        return EnvFactory(make, {}, self.label, None)
+        return EnvFactory(source=make, kwargs={}, label=self.label, name=None)
+
+    def jax_port(self, task: Mapping[str, float]) -> CompiledEnv | None:
+        """The JAX implementation with `task` as keyword arguments, if there is one."""
+        spec = self.env_factory.spec
+        return None if spec is None else find_jax_port(spec, {**self.env_factory.kwargs, **task})
 
     def draw(self, count: int, rng: np.random.Generator) -> list[Task]:
-        """Tasks from the ranges."""
-        return [{k: rng.uniform(*ends) for k, ends in self.vary.items()} for _ in range(count)]
+        """Sample tasks uniformly from the ranges in `vary`."""
+        return [
+            {name: rng.uniform(low, high) for name, (low, high) in self.vary.items()}
+            for _ in range(count)
+        ]
 
-    def _twin_can_vary(self) -> bool:
-        """Compiled code sees a task only through `params`, so each range must move those."""
-        for name, ends in self.vary.items():
-            low, high = (self.twin({name: end}) for end in ends)
+    def _jax_port_can_vary(self) -> bool:
+        """Compiled code sees a task only through `params`, so each range must change those."""
+        for name, bounds in self.vary.items():
+            low, high = (self.jax_port({name: bound}) for bound in bounds)
             if low is None or high is None or repr(low.params) == repr(high.params):
                 return False
         return True
 
 
 class CompiledTasks:
-    def __init__(self, family: TaskDistribution, env: CompiledEnv) -> None:
-        self.family, self.env = family, env
+    """The tasks of a compiled environment, each of which is a value of its `params`."""
+
+    def __init__(self, distribution: TaskDistribution, env: CompiledEnv) -> None:
+        self._distribution, self.env = distribution, env
         self.limit = env.max_episode_steps
 
     def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        if self.family.vary:
-            return self.family.draw(count, rng)
-        return _sample(getattr(self.env, "sample_tasks", None), self.family.label, count, rng)
+        if self._distribution.vary:
+            return self._distribution.draw(count, rng)
+        sampler = getattr(self.env, "sample_tasks", None)
+        return _sample_tasks(sampler, self._distribution.label, count, rng)
 
-    def params(self, task: Task) -> Any:
+    def params(self, task: Task) -> PyTree:
+        distribution = self._distribution
         if task is None:
             return self.env.params
-        if self.family.vary:
-            return self.family.twin(_checked(task, self.family)).params  # type: ignore[union-attr]
+        if distribution.vary:
+            env = distribution.jax_port(_checked_task(task, distribution))
+            assert env is not None  # `open` has tried every name.
+            return env.params
         if not hasattr(self.env, "sample_tasks"):
-            raise InputError(f"{self.family.label} has no tasks to set. {_HOW}")
+            raise InputError(f"{distribution.label} has no tasks to set. {_HOW_TO_DEFINE_TASKS}")
         return self.env.task_params(task)
 
     def close(self) -> None:
@@ -148,73 +172,76 @@ class CompiledTasks:
 
 
 class GymnasiumTasks:
-    """Copies of an environment, made as they are needed. A live one is its only copy."""
+    """Copies of an environment, made as they are needed. An instance is its own only copy."""
 
-    def __init__(self, family: TaskDistribution, first: Any) -> None:
-        self.family, self._envs = family, [first]
-        self.copyable = isinstance(family.env_factory.live, CompiledEnv | None)
-        if not isinstance(first, gymnasium.Env):
-            raise InputError(
-                f"{family.label} is a vector environment, whose copies cannot each be held to "
-                "whole episodes. Give a single environment, or a factory of them."
-            )
-        self.limit = _time_limit(first)
-        self._keywords = _keywords(family.env_factory) & family.vary.keys()
-        for name in family.vary.keys() - self._keywords:
-            _owner(first, name, family.label)
+    def __init__(self, distribution: TaskDistribution, first: EnvInstance) -> None:
+        factory = distribution.env_factory
+        self._distribution, self._label = distribution, distribution.label
+        self._makes_copies = factory.makes_copies
+        with factory.close_on_error([first]):
+            env = as_gymnasium(first)
+            if not isinstance(env, gymnasium.Env):
+                raise InputError(
+                    f"{self._label} is a vector environment, whose copies cannot each be held to "
+                    "whole episodes. Give a single environment, or a factory of them."
+                )
+            self._envs = [env]
+            self.limit = _time_limit(env)
+            self._varied_kwargs = _keyword_names(factory) & distribution.vary.keys()
+            for name in distribution.vary.keys() - self._varied_kwargs:
+                _find_attribute(env, name, self._label)
 
     @property
-    def env(self) -> gymnasium.Env[Any, Any]:
+    def env(self) -> GymEnv:
         return self._envs[0]
 
     def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        if self.family.vary:
-            return self.family.draw(count, rng)
+        if self._distribution.vary:
+            return self._distribution.draw(count, rng)
         self._method(self.env, "set_task")
         self.env.np_random = rng
-        return _sample(self._method(self.env, "sample_tasks"), self.family.label, count, rng)
+        return _sample_tasks(self._method(self.env, "sample_tasks"), self._label, count, rng)
 
-    def at(self, task: Task, count: int) -> list[gymnasium.Env[Any, Any]]:
-        """Up to `count` copies, all on `task`. They still have to be reset."""
-        env_factory, varied = self.family.env_factory, task is not None and self.family.vary
+    def at(self, task: Task, count: int) -> list[GymEnv]:
+        """Up to `count` copies, all set to `task`. They still have to be reset."""
+        factory = self._distribution.env_factory
+        varied = task is not None and bool(self._distribution.vary)
         if varied:
-            task = _checked(task, self.family)
-            if self._keywords:  # Only the constructor knows what follows from its arguments.
-                self.close()
-                kwargs = env_factory.kwargs | {name: task[name] for name in self._keywords}
-                env_factory, self._envs = dataclasses.replace(env_factory, kwargs=kwargs), []
-        if self.copyable:
-            self._envs += env_factory.make_gymnasium(range(len(self._envs), count))
+            task = _checked_task(task, self._distribution)
+            if self._varied_kwargs:  # Only the constructor knows what follows from its arguments.
+                stale, self._envs = self._envs, []
+                close_all(stale)
+                factory = factory.with_kwargs({name: task[name] for name in self._varied_kwargs})
+        if self._makes_copies:
+            self._envs += factory.make_gymnasium(range(len(self._envs), count))
         envs = self._envs[:count]
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise InputError(
-                f"{env_factory.label} returns the same environment on every call. Build a new one "
-                "each time, or pass the environment itself."
-            )
+        factory.require_distinct(envs)
         for env in envs:
             if varied:
-                for name in task.keys() - self._keywords:
-                    setattr(*_owner(env, name, env_factory.label), task[name])
+                for name in task.keys() - self._varied_kwargs:
+                    owner, attribute = _find_attribute(env, name, self._label)
+                    setattr(owner, attribute, task[name])
             elif task is not None:
                 self._method(env, "set_task")(task)
         return envs
 
     def close(self) -> None:
-        for env in self._envs if self.copyable else ():
-            env.close()
+        if self._makes_copies:
+            close_all(self._envs)
 
-    def _method(self, env: gymnasium.Env[Any, Any], name: str) -> Any:
+    def _method(self, env: GymEnv, name: str) -> Callable[..., object]:
         if not env.has_wrapper_attr(name):
-            raise InputError(f"{self.family.label} has no method {name}. {_HOW}")
+            raise InputError(f"{self._label} has no method {name}. {_HOW_TO_DEFINE_TASKS}")
         return env.get_wrapper_attr(name)
 
 
-def _sample(sampler: Any, label: str, count: int, rng: np.random.Generator) -> list[Task]:
+def _sample_tasks(sampler: object, label: str, count: int, rng: np.random.Generator) -> list[Task]:
+    """Call the user's `sample_tasks`, and check what it returns."""
     if not callable(sampler):
-        raise InputError(f"{label} has no method sample_tasks. {_HOW}")
+        raise InputError(f"{label} has no method sample_tasks. {_HOW_TO_DEFINE_TASKS}")
     with _seeded_globals(int(rng.integers(2**31))):
-        wants_rng = "rng" in inspect.signature(sampler).parameters
-        tasks = sampler(count, rng=rng) if wants_rng else sampler(count)
+        takes_rng = "rng" in inspect.signature(sampler).parameters
+        tasks = sampler(count, rng=rng) if takes_rng else sampler(count)
     if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
         raise InputError(
             f"{label}.sample_tasks({count}) must return {count} tasks, not {tasks!r:.200}."
@@ -224,59 +251,60 @@ def _sample(sampler: Any, label: str, count: int, rng: np.random.Generator) -> l
 
 @contextlib.contextmanager
 def _seeded_globals(seed: int) -> Iterator[None]:
-    """Most families draw tasks from the global generators. They are seeded, and then put back."""
-    saved = np.random.get_state(), random.getstate()
-    np.random.seed(seed)
-    random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(saved[0])
-        random.setstate(saved[1])
+    """Seed the global generators, which most users' samplers draw from, and then restore them."""
+    with _GLOBAL_RNG_LOCK:
+        numpy_state, python_state = np.random.get_state(), random.getstate()
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            yield
+        finally:
+            np.random.set_state(numpy_state)
+            random.setstate(python_state)
 
 
-def _range(name: str, ends: Any) -> tuple[float, float]:
-    pair = isinstance(ends, tuple | list | np.ndarray) and len(ends) == 2
-    require(pair, name, ends, "be a range of two numbers", (5, 15))
-    low, high = (finite_number(name, end) for end in ends)
-    require(low <= high, name, ends, "go from low to high", (high, low))
+def _checked_range(name: str, bounds: Any) -> tuple[float, float]:
+    is_pair = isinstance(bounds, tuple | list | np.ndarray) and len(bounds) == 2
+    require(is_pair, name, bounds, "be a range of two numbers", (5, 15))
+    low, high = (finite_number(name, bound) for bound in bounds)
+    require(low <= high, name, bounds, "go from low to high", (high, low))
     return low, high
 
 
-def _checked(task: Task, family: TaskDistribution) -> dict[str, float]:
-    fits = isinstance(task, Mapping) and task.keys() == family.vary.keys()
-    example = {name: low for name, (low, _) in family.vary.items()}
-    require(fits, "task", task, f"give a value to each of {', '.join(family.vary)}", example)
+def _checked_task(task: Task, distribution: TaskDistribution) -> dict[str, float]:
+    vary = distribution.vary
+    complete = isinstance(task, Mapping) and task.keys() == vary.keys()
+    example = {name: low for name, (low, _) in vary.items()}
+    require(complete, "task", task, f"give a value to each of {', '.join(vary)}", example)
     return {name: finite_number(name, value) for name, value in task.items()}
 
 
-def _keywords(env_factory: EnvFactory) -> set[str]:
-    if env_factory.live is not None:
+def _keyword_names(factory: EnvFactory) -> set[str]:
+    """The keyword arguments that the environment's constructor is known to take."""
+    if factory.live is not None:
         return set()
-    maker: Any = (
-        resolve(env_factory.source) if env_factory.spec is None else env_factory.spec.entry_point
-    )
-    maker = load_env_creator(maker) if isinstance(maker, str) else maker
-    if env_factory.spec is not None and "compiled" in env_factory.spec.kwargs:
-        maker = resolve(env_factory.spec.kwargs["compiled"])
-    return {*inspect.signature(maker).parameters, *env_factory.kwargs}
+    if factory.spec is not None and "compiled" in factory.spec.kwargs:
+        constructor = load_object(factory.spec.kwargs["compiled"])
+    else:
+        constructor = factory.load_source()
+    return {*inspect.signature(constructor).parameters, *factory.kwargs}
 
 
-def _owner(env: gymnasium.Env[Any, Any], name: str, label: str) -> tuple[Any, str]:
+def _find_attribute(env: GymEnv, name: str, label: str) -> tuple[object, str]:
     """The object that holds the attribute `name`, which may be dotted, and its last part."""
-    found: Any = getattr(env.unwrapped, "compiled", env.unwrapped)
+    found = getattr(env.unwrapped, "compiled", env.unwrapped)
     if isinstance(found, CompiledEnv):
         raise InputError(
             f"{label} is compiled, so only its keyword arguments can vary, and {name!r} is not one."
         )
-    for part in name.split("."):
-        if not hasattr(found, part):
-            near = did_you_mean(part, dir(found))
-            raise InputError(f"{label} has no keyword argument or attribute {name!r}.{near}")
-        owner, found = found, getattr(found, part)
-    return owner, part
+    for attribute in name.split("."):
+        if not hasattr(found, attribute):
+            suggestion = did_you_mean(attribute, dir(found))
+            raise InputError(f"{label} has no keyword argument or attribute {name!r}.{suggestion}")
+        owner, found = found, getattr(found, attribute)
+    return owner, attribute
 
 
-def _time_limit(env: gymnasium.Env[Any, Any]) -> int | None:
+def _time_limit(env: GymEnv) -> int | None:
     name = "_max_episode_steps"
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

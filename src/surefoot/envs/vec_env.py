@@ -1,13 +1,17 @@
-"""What every way of stepping Gymnasium environments from Python has in common."""
+"""The vector environment: many copies of an environment, stepped together from Python."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Real
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout
+
+Info = Mapping[str, object]
+"""The `info` that one environment returns from `reset` or `step`."""
 
 
 class VecEnvOptions(NamedTuple):
@@ -17,18 +21,18 @@ class VecEnvOptions(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """What the policy acts on next, one row an environment."""
+    """What the policy acts on next, with one row for each environment."""
 
     observation: np.ndarray
     action_mask: np.ndarray | None
 
 
 class VecStep(NamedTuple):
-    """One step of every environment. One that ended has been reset, or is by its next step."""
+    """One step of every environment. One that is done has been reset, or is by its next step."""
 
     view: Observation
     successor: np.ndarray
-    """The observation that the action led to; never the first of a new episode."""
+    """The observation that the action led to, which is never the first of a new episode."""
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -45,7 +49,7 @@ class VecEnv(Protocol):
     observations: ObservationLayout
     actions: ActionLayout
     identities: set[int]
-    """The `id` of each environment in this process, to notice when two pools share one."""
+    """The `id` of each environment in this process, to notice when two `VecEnv`s share one."""
 
     def reset(self, seed: int) -> Observation: ...
 
@@ -54,20 +58,34 @@ class VecEnv(Protocol):
     def close(self) -> None: ...
 
 
-def numbers_in(info: Mapping[str, Any] | None) -> dict[str, float]:
-    def is_number(value: Any) -> bool:
+def numeric_entries(info: Info | None) -> dict[str, float]:
+    """The entries of `info` that are single numbers."""
+    numbers = {}
+    for key, value in (info or {}).items():
         if isinstance(value, Real):
-            return True
-        return isinstance(value, np.ndarray | np.generic) and (
-            value.size == 1 and value.dtype.kind in "biuf"
-        )
+            numbers[key] = float(value)
+        elif (
+            isinstance(value, np.ndarray | np.generic)
+            and value.size == 1
+            and value.dtype.kind in "biuf"
+        ):
+            numbers[key] = float(value.item())
+    return numbers
 
-    return {
-        key: float(np.ravel(value)[0]) for key, value in (info or {}).items() if is_number(value)
-    }
+
+def close_all(envs: Sequence[object]) -> None:
+    """Close every environment, even if some raise. A compiled one has nothing to close."""
+    with contextlib.ExitStack() as stack:
+        for env in reversed(envs):
+            if hasattr(env, "close"):
+                stack.callback(env.close)
 
 
-def lost_step(view: Observation) -> VecStep:
-    """The step of environments that crashed and were reset to `view`."""
-    no = np.zeros(len(view.observation), bool)
-    return VecStep(view, view.observation, no.astype(np.float32), no, ~no, no, {})
+@contextlib.contextmanager
+def close_on_error(envs: Sequence[object]) -> Iterator[None]:
+    """If the block raises, close the environments that `envs` holds by then."""
+    try:
+        yield
+    except BaseException:
+        close_all(envs)
+        raise

@@ -27,7 +27,7 @@ def test_an_id_takes_keyword_arguments_on_both_backends():
         assert rows(backend)[0]["episode_length"] == 7
 
 
-def test_a_live_environment_is_used_alone_and_left_open():
+def test_an_environment_instance_is_used_alone_and_left_open():
     env = Counter()
     env.close = lambda: pytest.fail("closed")
     train(env, 64, out="run", rollout_steps=32, eval_episodes=2, eval_every=1)
