@@ -52,8 +52,8 @@ def checked_step(env: object, result: object) -> tuple[object, float, bool, bool
     return (
         observation,
         checked_reward(env, reward),
-        _checked_flag(env, "terminated", terminated),
-        _checked_flag(env, "truncated", truncated),
+        checked_flag(env, "terminated", terminated),
+        checked_flag(env, "truncated", truncated),
         checked_info(env, "step", info),
     )
 
@@ -67,6 +67,16 @@ def checked_reward(env: object, reward: object) -> float:
     except _CONVERSION_ERRORS:
         pass
     raise _wrong_field(env, "step", "one number as the reward", reward)
+
+
+def checked_flag(env: object, field: str, value: object) -> bool:
+    try:
+        flag = value if isinstance(value, int) else _item(value)
+        if _is_flag(flag):
+            return bool(flag)
+    except _CONVERSION_ERRORS:
+        pass
+    raise _wrong_field(env, "step", f"one bool as {field}", value)
 
 
 def checked_info(env: object, method: str, info: object) -> Info:
@@ -213,15 +223,6 @@ def _item(value: object) -> Any:
 def _is_flag(value: object) -> bool:
     """A count and None have one reading as a flag. Other numbers are likely a misplaced reward."""
     return value >= 0 if isinstance(value, int) else value in (0.0, 1.0, None)
-
-
-def _checked_flag(env: object, field: str, value: object) -> bool:
-    try:
-        if _is_flag(flag := value if isinstance(value, int) else _item(value)):
-            return bool(flag)
-    except _CONVERSION_ERRORS:
-        pass
-    raise _wrong_field(env, "step", f"one bool as {field}", value)
 
 
 def _checked_batch(env: object, field: str, value: object, size: int) -> np.ndarray:

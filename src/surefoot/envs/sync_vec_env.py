@@ -6,7 +6,14 @@ import numpy as np
 
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.checks import checked_reset, checked_reward, checked_step, explain_wrapper_error
+from surefoot.envs.checks import (
+    checked_flag,
+    checked_info,
+    checked_reset,
+    checked_reward,
+    checked_step,
+    explain_wrapper_error,
+)
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
@@ -19,7 +26,7 @@ from surefoot.envs.vec_env import (
     numeric_entries,
 )
 
-_BOOL_TYPES = (np.bool_, bool)
+_NUMPY_FALSE = np.False_
 
 
 class SyncVecEnv:
@@ -68,17 +75,17 @@ class SyncVecEnv:
             except (TypeError, ValueError, AttributeError) as error:
                 explain_wrapper_error(env, "step", error)
                 raise
-            # This is the hottest loop in training, so the usual types skip the full check.
+            # This is the hottest loop in training, so the usual values skip their checks.
             try:
                 observation, reward, terminated, truncated, info = result
             except (TypeError, ValueError):
                 observation, reward, terminated, truncated, info = checked_step(env, result)
-            if not (
-                type(info) is dict
-                and (terminated is False or type(terminated) in _BOOL_TYPES)
-                and (truncated is False or type(truncated) in _BOOL_TYPES)
-            ):
-                observation, reward, terminated, truncated, info = checked_step(env, result)
+            if terminated is not False and terminated is not _NUMPY_FALSE:
+                terminated = checked_flag(env, "terminated", terminated)
+            if truncated is not False and truncated is not _NUMPY_FALSE:
+                truncated = checked_flag(env, "truncated", truncated)
+            if type(info) is not dict:
+                info = checked_info(env, "step", info)
             rewards[index] = reward if isinstance(reward, float) else checked_reward(env, reward)
             successor[index] = pack(observation)  # Before the reset, which may reuse the array.
             if terminated or truncated:

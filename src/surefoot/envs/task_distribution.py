@@ -177,7 +177,7 @@ class GymnasiumTasks:
     def __init__(self, distribution: TaskDistribution, first: EnvInstance) -> None:
         factory = distribution.env_factory
         self._distribution, self._label = distribution, distribution.label
-        self._makes_copies = factory.makes_copies
+        self.copyable = factory.makes_copies
         with factory.close_on_error([first]):
             env = as_gymnasium(first)
             if not isinstance(env, gymnasium.Env):
@@ -212,7 +212,7 @@ class GymnasiumTasks:
                 stale, self._envs = self._envs, []
                 close_all(stale)
                 factory = factory.with_kwargs({name: task[name] for name in self._varied_kwargs})
-        if self._makes_copies:
+        if self.copyable:
             self._envs += factory.make_gymnasium(range(len(self._envs), count))
         envs = self._envs[:count]
         factory.require_distinct(envs)
@@ -226,7 +226,7 @@ class GymnasiumTasks:
         return envs
 
     def close(self) -> None:
-        if self._makes_copies:
+        if self.copyable:
             close_all(self._envs)
 
     def _method(self, env: GymEnv, name: str) -> Callable[..., object]:
