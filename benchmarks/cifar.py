@@ -17,9 +17,11 @@ class Block(nn.Module):
     def __init__(self, inputs, width):
         super().__init__()
         self.padding = (width - inputs) // 2
-        self.conv1 = nn.Conv2d(inputs, width, 3, 2 if self.padding else 1, 1, bias=False)
+        self.conv1 = nn.Conv2d(
+            inputs, width, 3, stride=2 if self.padding else 1, padding=1, bias=False
+        )
         self.bn1 = nn.BatchNorm2d(width)
-        self.conv2 = nn.Conv2d(width, width, 3, 1, 1, bias=False)
+        self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(width)
         self.shortcut = None
 
@@ -35,7 +37,7 @@ class Block(nn.Module):
 class ResNet(nn.Module):
     def __init__(self, depth=20):
         super().__init__()
-        self.conv1 = nn.Conv2d(3, 16, 3, 1, 1, bias=False)
+        self.conv1 = nn.Conv2d(3, 16, 3, padding=1, bias=False)
         self.bn1 = nn.BatchNorm2d(16)
         self.layer1, self.layer2, self.layer3 = (
             nn.Sequential(
@@ -51,12 +53,14 @@ class ResNet(nn.Module):
 
 
 def trained(depth, streams=False):
-    """With `streams`, equal 1×1 convolutions replace the padding, so the streams can be pruned."""
+    """With `streams`, 1×1 convolutions replace the padding, so residual streams can be pruned."""
     model = ResNet(depth)
     model.load_state_dict(load_file(DATA / "pruning" / f"resnet{depth}_cifar10.safetensors"))
-    for block in (model.layer2[0], model.layer3[0]) if streams else ():
+    if not streams:
+        return model.eval()
+    for block in (model.layer2[0], model.layer3[0]):
         inputs = 2 * block.padding
-        block.shortcut = nn.Conv2d(inputs, 2 * inputs, 1, 2, bias=False)
+        block.shortcut = nn.Conv2d(inputs, 2 * inputs, 1, stride=2, bias=False)
         weight = functional.pad(torch.eye(inputs), (0, 0, block.padding, block.padding))
         block.shortcut.weight.data = weight[:, :, None, None]
     return model.eval()

@@ -24,7 +24,8 @@ def measure(bench, function, **job):
     return bench.once([name, job], lambda: harness.measure(name, harness.CORES, **job))
 
 
-def right(run):
+def correct(run):
+    """For each test image, 100 if it was classified correctly, and otherwise 0."""
     return 100 * np.array([*run["right"]], float)
 
 
@@ -36,10 +37,10 @@ def against_peer(case, bench):
     runs = measure(bench, "ours", seconds=seconds, seed=0, **job), measure(bench, "peer", **job)
     yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Faster, 1 / 64", "Seconds", "Peak MB"]
     for run in runs:
-        shares = (f"{run[key]:.1%}" for key in ("params", "macs"))
-        scores = f"{right(run).mean():.2f}", f"{run['dense']:.2f}"
+        fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))
+        scores = f"{correct(run).mean():.2f}", f"{run['dense']:.2f}"
         faster = " / ".join(f"{ratio:.2f}" for ratio in run["faster"])
-        yield [run["solver"], *shares, *scores, faster, f"{run['seconds']:.0f}", run["peak_mb"]]
+        yield [run["solver"], *fractions, *scores, faster, f"{run['seconds']:.0f}", run["peak_mb"]]
 
 
 def searches(bench):
@@ -51,18 +52,19 @@ def searches(bench):
         for search in SEARCHES
     }
     by_image = {
-        search: np.mean([right(run) for run in own], axis=0) for search, own in runs.items()
+        search: np.mean([correct(run) for run in repeats], axis=0)
+        for search, repeats in runs.items()
     }
     yield ["Search", "Accuracy by seed", "Mean", "Against uniform, 95%", "MACs", "Seconds"]
-    for search, own in runs.items():
+    for search, repeats in runs.items():
         gain, margin = mean_and_margin(by_image[search] - by_image["uniform"])
         yield [
             search,
-            ", ".join(f"{right(run).mean():.2f}" for run in own),
+            ", ".join(f"{correct(run).mean():.2f}" for run in repeats),
             f"{by_image[search].mean():.2f}",
             f"{gain - margin:+.2f} to {gain + margin:+.2f}",
-            f"{np.mean([run['macs'] for run in own]):.0%}",
-            f"{np.mean([run['seconds'] for run in own]):.0f}",
+            f"{np.mean([run['macs'] for run in repeats]):.0%}",
+            f"{np.mean([run['seconds'] for run in repeats]):.0f}",
         ]
 
 

@@ -41,19 +41,20 @@ def ours(name, budget, split, timed=True, **settings):
 
 
 def peer(name, budget, finetune_seconds, split):
-    """Each recipe is bisected to the budget and has BatchNorm repaired; validation picks one."""
+    """Each recipe is bisected to the budget and has BatchNorm re-estimated. The best is kept."""
     model, (images, labels), test = problem(name, split)
-    start, held = time.perf_counter(), len(images) // 5
-    wanted = predictions(model, images[:held]) if labels is None else labels[:held]
+    start = time.perf_counter()
+    held = len(images) // 5
+    targets = predictions(model, images[:held]) if labels is None else labels[:held]
     forms = {"": (model, [model.classifier[1]])} if labels is None else cifar_forms(name)
-    found = []
+    candidates = []
     for form, (dense, ignored) in forms.items():
         for recipe, options in RECIPES.items():
             small = to_budget(dense, ignored, options, images[:1], budget, sizes(model, images[:1]))
             reestimate(small, images[held : held + 1000])
-            score = (predictions(small, images[:held]) == wanted).float().mean()
-            found.append((score, f"Torch-Pruning, {recipe}{form}", small))
-    _, solver, small = max(found, key=lambda each: each[0])
+            score = (predictions(small, images[:held]) == targets).float().mean()
+            candidates.append((score, f"Torch-Pruning, {recipe}{form}", small))
+    _, solver, small = max(candidates, key=lambda each: each[0])
     if finetune_seconds:
         finetune(small, images, labels, finetune_seconds)
     seconds = time.perf_counter() - start
@@ -79,7 +80,7 @@ def problem(name, split):
 
 
 def cifar_forms(name):
-    """Only inside the blocks; or everywhere, which needs the shortcuts rewritten."""
+    """Prune only inside the blocks, or everywhere, which needs the shortcuts rewritten."""
     plain, rewritten = (cifar.trained(int(name[6:]), streams) for streams in (False, True))
     streams = [layer for key, layer in plain.named_modules() if key.endswith("conv2")]
     return {
@@ -88,22 +89,24 @@ def cifar_forms(name):
     }
 
 
-def to_budget(dense, ignored, recipe, example, budget, whole):
-    low, high, best = 0.0, 0.8, None
+def to_budget(dense, ignored, recipe, example, budget, dense_sizes):
+    importance, global_pruning = recipe
+    low, high = 0.0, 0.8
+    best = None
     for _ in range(7):
         ratio = (low + high) / 2
         model, skipped = copy.deepcopy((dense, ignored))
         tp.pruner.BasePruner(
             model,
             example,
-            recipe[0],
-            global_pruning=recipe[1],
+            importance,
+            global_pruning=global_pruning,
             pruning_ratio=ratio,
             ignored_layers=skipped,
             output_transform=logits,
         ).step()
         kept = sizes(model, example)
-        if all(kept[key] <= share * whole[key] for key, share in budget.items()):
+        if all(kept[key] <= fraction * dense_sizes[key] for key, fraction in budget.items()):
             high, best = ratio, model
         else:
             low = ratio
@@ -126,13 +129,16 @@ def reestimate(model, images):
 
 def finetune(model, images, labels, seconds):
     """As Torch-Pruning's CIFAR scripts do: SGD from 0.01 with decay, crops and flips."""
-    optimizer = torch.optim.SGD(model.train().parameters(), 0.01, 0.9, weight_decay=5e-4)
-    padded, start = functional.pad(images, (4, 4, 4, 4)), time.perf_counter()
+    optimizer = torch.optim.SGD(
+        model.train().parameters(), lr=0.01, momentum=0.9, weight_decay=5e-4
+    )
+    padded = functional.pad(images, (4, 4, 4, 4))
+    start = time.perf_counter()
     while (progress := (time.perf_counter() - start) / seconds) < 1:
         optimizer.param_groups[0]["lr"] = 0.005 * (1 + math.cos(math.pi * progress))
         rows = torch.randint(len(images), (64,))
-        moves = zip(rows, torch.randint(9, (64, 2)).tolist(), strict=True)
-        batch = torch.stack([padded[row, :, y : y + 32, x : x + 32] for row, (y, x) in moves])
+        crops = zip(rows, torch.randint(9, (64, 2)).tolist(), strict=True)
+        batch = torch.stack([padded[row, :, y : y + 32, x : x + 32] for row, (y, x) in crops])
         batch[:32] = batch[:32].flip(3)
         outputs = model(batch.contiguous(memory_format=torch.channels_last))
         functional.cross_entropy(outputs, labels[rows]).backward()
@@ -145,12 +151,12 @@ def scored(small, dense, test, timed):
     """Accuracy, or without labels agreement with the dense model."""
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024
     images, labels = test
-    theirs = predictions(dense, images) if timed else labels
-    wanted = theirs if labels is None else labels
-    kept, whole = sizes(small, images[:1]), sizes(dense, images[:1])
-    return {key: kept[key] / whole[key] for key in kept} | {
-        "right": "".join(map(str, (predictions(small, images) == wanted).int().tolist())),
-        "dense": 100 * (theirs == wanted).float().mean().item(),
+    dense_predictions = predictions(dense, images) if timed else labels
+    targets = dense_predictions if labels is None else labels
+    kept, dense_sizes = sizes(small, images[:1]), sizes(dense, images[:1])
+    return {key: kept[key] / dense_sizes[key] for key in kept} | {
+        "right": "".join(map(str, (predictions(small, images) == targets).int().tolist())),
+        "dense": 100 * (dense_predictions == targets).float().mean().item(),
         "faster": speed_ups(small, dense, images) if timed else [],
         "peak_mb": peak,
     }
@@ -166,15 +172,16 @@ def logits(output):
 
 
 def sizes(model, example):
-    """By PyTorch's own counter, apart from Surefoot's."""
+    """Count with PyTorch's own counter, independently of Surefoot's."""
     with FlopCounterMode(display=False) as counter:
         model(example)
     return {"params": sum(p.numel() for p in model.parameters()), "macs": counter.get_total_flops()}
 
 
 def speed_ups(small, dense, images):
-    """In onnxruntime on two threads, for batches of 1 and 64. The models take turns."""
-    options, sessions = onnxruntime.SessionOptions(), []
+    """Time the models in turn in onnxruntime, on two threads, for batches of 1 and 64."""
+    sessions = []
+    options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 2
     # An idle session's spinning threads would slow the other one.
     options.add_session_config_entry("session.force_spinning_stop", "1")
@@ -190,7 +197,8 @@ def speed_ups(small, dense, images):
             session.run(None, {"x": batch})
             return time.perf_counter() - start
 
-        ratios, start = [], time.perf_counter()
+        ratios = []
+        start = time.perf_counter()
         while len(ratios) < 3 or time.perf_counter() - start < 3:
             ratios.append(once(sessions[0]) / once(sessions[1]))
         return statistics.median(ratios)

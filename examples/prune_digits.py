@@ -6,7 +6,7 @@ Needs the prune extra and scikit-learn, and downloads nothing. The digits are Al
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset, random_split
 
 import surefoot
 
@@ -21,7 +21,7 @@ def network():
 
 
 def train(model, loader):
-    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
     for _ in range(12):
         for images, labels in loader:
             optimizer.zero_grad()
@@ -33,9 +33,10 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     pixels, digits = load_digits(return_X_y=True)
     images = torch.tensor(pixels / 16, dtype=torch.float32).reshape(-1, 1, 8, 8)
-    sets = torch.utils.data.random_split(TensorDataset(images, torch.tensor(digits)), [0.8, 0.2])
-    loader, validation = (DataLoader(each, 64, shuffle=True) for each in sets)
-    train(model := network(), loader)
+    splits = random_split(TensorDataset(images, torch.tensor(digits)), [0.8, 0.2])
+    loader, validation = (DataLoader(split, 64, shuffle=True) for split in splits)
+    model = network()
+    train(model, loader)
 
     result = surefoot.pruning.prune(
         model, loader, params=0.2, validation=validation, seconds=20, finetune_seconds=5

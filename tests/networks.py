@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import surefoot
 from surefoot.pruning.job import Job
-from surefoot.pruning.preparation import prepare
+from surefoot.pruning.setup import set_up
 
 torch.set_num_threads(1)  # Tests run side by side, and PyTorch's threads wait by spinning.
 
@@ -90,7 +90,7 @@ def flattened():
     return nn.Sequential(conv(3, 8, stride=2), *tail, nn.Linear(12, 4))
 
 
-SOUND = {
+PRUNABLE = {
     "plain": plain,
     "residual": residual,
     "concatenated": concatenated,
@@ -174,13 +174,13 @@ def trained():
     return fit(model, lambda x: functional.cross_entropy(model(x), classes(x)))
 
 
-def bench(model, data=None, **settings):
+def make_context(model, data=None, **settings):
     config = surefoot.pruning.PruneConfig(**{"params": 0.999} | settings)
     with torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(0)
-        workbench = prepare(Job(model=model, batches=data or batches(), config=config)).bench
-        assert workbench.orders
-    return workbench
+        context = set_up(Job(model=model, batches=data or batches(), config=config)).context
+        assert context.rankings  # They are lazy, and draw from the seeded generator.
+    return context
 
 
 def prune(model, data=None, **settings):

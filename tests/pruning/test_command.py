@@ -1,5 +1,6 @@
 """`surefoot prune`, and the files that it reads."""
 
+import errno
 import json
 import random
 from pathlib import Path
@@ -10,6 +11,7 @@ import safetensors.torch
 import torch
 from PIL import Image
 
+import surefoot
 from surefoot.base.errors import InputError
 from surefoot.cli.main import run
 from surefoot.pruning.sources import arrays, folders, models
@@ -20,7 +22,7 @@ import networks
 FACTORY = f"{networks.__file__}:plain"
 PIXELS = (networks.images(96) * 32 + 128).byte().permute(0, 2, 3, 1).numpy()
 LABELS = networks.classes(networks.images(96)).numpy()
-STATED = Preprocessing((128 / 255,), (32 / 255,))
+PREPROCESSING = Preprocessing((128 / 255,), (32 / 255,))
 FLAGS = f"--mean {128 / 255} --std {32 / 255} --params 50% --search uniform --curve 2".split()
 
 
@@ -29,10 +31,10 @@ def files():
     safetensors.torch.save_file(networks.trained().state_dict(), "net.safetensors")
     np.savez("data.npz", images=PIXELS, labels=LABELS)
     for index, (pixels, label) in enumerate(zip(PIXELS, LABELS, strict=True)):
-        (folder := Path("pictures", "ABCD"[label])).mkdir(parents=True, exist_ok=True)
+        (folder := Path("images", "ABCD"[label])).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels).save(folder / f"{index}.PNG", "png")
-    Path("pictures/A/._0.PNG").write_text("Left by macOS.")
-    Path("pictures/notes.txt").write_text("Not a picture.")
+    Path("images/A/._0.PNG").write_text("Left by macOS.")
+    Path("images/notes.txt").write_text("Not an image.")
 
 
 def command(capsys, *words):
@@ -45,12 +47,12 @@ def command(capsys, *words):
 def test_a_file_and_a_folder_give_the_same_run_which_resumes_and_reports(capsys, monkeypatch):
     line = ["prune", FACTORY, "--weights", "net.safetensors", *FLAGS]
     first = command(capsys, *line, "--data", "data.npz", "--out", "<b>run")
-    second = command(capsys, *line, "--data", "pictures")
+    second = command(capsys, *line, "--data", "images")
     for key in ("params", "macs", "accuracy_before", "accuracy_after"):
         assert first[key] == second[key]
     assert first["params"] <= 0.5 < 0.8 < first["accuracy_after"]
     assert "<h2>&lt;b&gt;run</h2>" in Path("<b>run/report.html").read_text()
-    monkeypatch.chdir("pictures")
+    monkeypatch.chdir("images")
     assert command(capsys, "resume", "../<b>run")["widths"] == first["widths"]
     assert "not a policy" in command(capsys, "evaluate", "../<b>run")[1]
 
@@ -67,19 +69,27 @@ def test_flags_win_over_the_config_file(capsys):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("files")
-def test_a_hugging_face_classifier_is_pruned_with_its_own_preprocessing_and_exported(capsys):
+def test_a_hugging_face_classifier_is_pruned_with_its_own_preprocessing_and_exported(
+    capsys, monkeypatch
+):
     import transformers
 
+    monkeypatch.setenv("HOME", str(Path.cwd()))
     sizes = {"embedding_size": 8, "hidden_sizes": [16, 32], "depths": [1, 1]}
     config = transformers.ResNetConfig(**sizes, id2label=dict(enumerate("DCBA")))
     transformers.ResNetForImageClassification(config).save_pretrained("hub")
     Path("hub/preprocessor_config.json").write_text(
         '{"image_processor_type": "ConvNextImageProcessor", "size": {"shortest_edge": 32}}'
     )
-    found = command(capsys, "prune", "hub", "--data", "pictures", *FLAGS[4:], "--out", "run")
+    found = command(capsys, "prune", "~/hub", "--data", "images", *FLAGS[4:], "--out", "run")
     assert found["params"] <= 0.5
     assert list(found["left_alone"]) == ["classifier.1"]
     assert command(capsys, "export", "run", "small.onnx")["max_error"] < 1e-4
+
+    Path("hub/config.json").unlink()
+    Path("hub/config.json").symlink_to("unmounted")
+    with pytest.raises(InputError, match=r"Cannot read hub/config\.json"):
+        models.load("hub", None)
 
 
 @pytest.mark.usefixtures("files")
@@ -101,6 +111,70 @@ def test_bad_input_exits_2_with_its_cause(capsys, words, message):
     assert code == 2
     assert message in said
     assert not Path("runs").exists()
+
+
+@pytest.mark.usefixtures("files")
+def test_the_home_folder_is_expanded_in_every_path(capsys, monkeypatch):
+    home = Path.cwd()
+    Path("net.py").write_text("from networks import plain")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.chdir("images")
+    paths = "--weights ~/net.safetensors --data ~/data.npz --validation ~/images --out ~/run"
+    assert command(capsys, "prune", "~/net.py:plain", *paths.split(), *FLAGS)["held_out"] == 96
+    sources = json.loads((home / "run/run.json").read_text())["sources"]
+    recorded = [sources[name] for name in ("model", "weights", "data", "validation")]
+    names = ["net.py:plain", "net.safetensors", "data.npz", "images"]
+    assert recorded == [str(home / name) for name in names]
+
+    state = torch.get_rng_state()
+    surefoot.resume(home / "run")  # This builds the model again.
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def deny(monkeypatch, method, denied):
+    """Make a method of `Path` refuse one path. File modes would not stop root."""
+    original = getattr(Path, method)
+
+    def refusing(path, *args, **kwargs):
+        if path == Path(denied):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return original(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, method, refusing)
+
+
+@pytest.mark.usefixtures("files")
+@pytest.mark.parametrize(
+    ("method", "denied"),
+    [
+        ("open", "net.safetensors"),
+        ("open", "data.npz"),
+        ("stat", "data.npz"),
+        ("iterdir", "images"),
+        ("iterdir", "images/B"),
+        ("open", f"images/{'ABCD'[LABELS[0]]}/0.PNG"),
+    ],
+)
+def test_what_may_not_be_read_is_named(capsys, monkeypatch, method, denied):
+    deny(monkeypatch, method, denied)
+    paths = ["--weights", "net.safetensors", "--data", "data.npz", "--validation", "images"]
+    code, said = command(capsys, "prune", FACTORY, *paths, *FLAGS)
+    assert code == 2
+    assert f"Cannot read {denied}: Permission denied." in said
+
+
+def test_a_result_that_may_not_be_read_is_not_called_damaged(monkeypatch):
+    Path("small.safetensors").touch()
+    deny(monkeypatch, "open", "small.safetensors")
+    with pytest.raises(InputError, match=r"Cannot read small\.safetensors: Permission denied"):
+        surefoot.pruning.load("small.safetensors", networks.plain())
+
+
+@pytest.mark.usefixtures("files")
+def test_a_broken_link_to_a_class_folder_is_named():
+    Path("images/E").symlink_to("unmounted")
+    with pytest.raises(InputError, match="Cannot read images/E: No such file"):
+        folders.class_indices([Path("images")], None)
 
 
 def test_checkpoints_as_people_save_them_load_but_never_run_code():
@@ -127,7 +201,7 @@ def test_arrays_as_people_save_them_read_like_clean_ones(saved):
     np.savez("clean.npz", images=PIXELS, labels=LABELS)
     np.savez_compressed("other.npz", **saved)
     clean, other = (
-        next(iter(arrays.read(Path(f"{n}.npz"), STATED, 0))) for n in ("clean", "other")
+        next(iter(arrays.read_npz(Path(f"{n}.npz"), PREPROCESSING, 0))) for n in ("clean", "other")
     )
     torch.testing.assert_close(other[0], clean[0])
     assert other[1].flatten().tolist() == clean[1].tolist()
@@ -138,7 +212,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes():
     torch.save({"w": torch.ones(3)}, "net.pt")
     rng, refused = random.Random(0), 0
     for name, read in {
-        "data.npz": lambda p: arrays.read(p, STATED, 0),
+        "data.npz": lambda p: arrays.read_npz(p, PREPROCESSING, 0),
         "net.pt": models.read_weights,
     }.items():
         whole = Path(name).read_bytes()
@@ -167,18 +241,18 @@ def test_folders_become_classes_only_where_they_can_be(names, known, numbers):
     for name in names:
         Path(name).mkdir()
         Path(name, "a.jpg").touch()
-    assert folders.class_numbers([Path()], known) == numbers
+    assert folders.class_indices([Path()], known) == numbers
 
 
-def test_pictures_of_any_size_and_mode_are_scaled_and_a_broken_one_is_named():
+def test_images_of_any_size_and_mode_are_scaled_and_a_broken_one_is_named():
     Image.new("P", (30, 20)).save("a.gif")
     Image.fromarray(np.full((9, 40), 0x8000, np.uint16)).save("b.png")
     with pytest.raises(InputError, match="differ in size"):
-        list(folders.Folder(Path(), STATED, {}, 0))
+        list(folders.ImageFolder(Path(), PREPROCESSING, {}, 0))
     sized = Preprocessing((0,), (1,), size=8, resize=10)
-    ((x, labels),) = folders.Folder(Path(), sized, {}, 0)
+    ((x, labels),) = folders.ImageFolder(Path(), sized, {}, 0)
     assert (x.shape, labels) == ((2, 3, 8, 8), None)
     assert x.unique().tolist() == pytest.approx([0, 128 / 255])
     Path("c.jpg").write_text("<html>")
-    with pytest.raises(InputError, match=r"c\.jpg cannot be read as a picture"):
-        list(folders.Folder(Path(), sized, {}, 0))
+    with pytest.raises(InputError, match=r"c\.jpg cannot be read as an image"):
+        list(folders.ImageFolder(Path(), sized, {}, 0))

@@ -8,8 +8,8 @@ from torch.nn import functional
 import surefoot
 from surefoot.base.errors import InputError
 from surefoot.pruning.data import read_samples
-from surefoot.pruning.repair.refit import damped_factor
-from surefoot.pruning.structure.cost import count
+from surefoot.pruning.reconstruction import damped_cholesky
+from surefoot.pruning.structure.cost import model_stats
 
 from networks import Net, batches, between, conv, fixed, head, images, made
 
@@ -79,12 +79,12 @@ def test_attention_and_recurrent_weights_count_as_work():
         return n.gru(n.attention(x, key=x[:, :2], value=x[:, :2])[0])[0]
 
     model = Net(wiring, attention=nn.MultiheadAttention(4, 2, batch_first=True), gru=nn.GRU(4, 3))
-    census = count(model, lambda model: model(torch.ones(3, 5, 4)), 3)
-    assert census.macs == 16 * (5 + 2 + 2 + 5) + 5 * 3 * (4 * 3 + 3 * 3)
+    stats = model_stats(model, lambda model: model(torch.ones(3, 5, 4)), 3)
+    assert stats.macs == 16 * (5 + 2 + 2 + 5) + 5 * 3 * (4 * 3 + 3 * 3)
 
 
 def test_rounding_errors_of_a_constant_input_can_be_factored():
-    assert damped_factor(-1e-3 * torch.ones(50, 50), 1000).isfinite().all()
+    assert damped_cholesky(-1e-3 * torch.ones(50, 50), 1000).isfinite().all()
 
 
 def test_the_order_of_samples_follows_every_input_and_names_are_dropped():
@@ -110,10 +110,11 @@ def test_samples_keep_their_labels_however_they_are_gathered(block, monkeypatch)
 def test_without_labels_a_shifted_output_is_at_a_distance():
     result = prune(fixed(), [images()])
     assert "taken for class scores" in result.report.notes[0]
-    assert result._task.distance(torch.ones(1, 4) + 2, torch.ones(1, 4)).item() == pytest.approx(2)
+    loss = result._task.distillation_loss(torch.ones(1, 4) + 2, torch.ones(1, 4))
+    assert loss.item() == pytest.approx(2)
 
 
-def test_a_users_loss_may_pass_over_samples():
+def test_a_users_loss_may_ignore_samples():
     data = [(x, y.where(y == 0, -100)) for x, y in batches()]
     assert prune(fixed(), data, loss=functional.cross_entropy).report.params <= 0.7
 
@@ -136,6 +137,6 @@ def with_one_bad_label():
         ({"data": batches()[0]}, "Put one batch in a list"),
     ],
 )
-def test_a_fault_is_named_before_the_search(options, message):
+def test_bad_input_is_named_before_the_search(options, message):
     with pytest.raises(InputError, match=message):
         prune(fixed(), **options)

@@ -2,6 +2,8 @@
 
 import copy
 import itertools
+import logging
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import surefoot
 from surefoot.pruning import data
-from surefoot.pruning.workbench import Workbench
+from surefoot.pruning.context import PruningContext
 
 import networks
 from data import shared
@@ -42,6 +44,41 @@ def test_the_callers_model_and_generator_are_untouched_and_a_seed_repeats():
     assert same_weights(*(prune(model, each, params=0.4).model for each in (loader, batches())))
 
 
+def test_calls_from_several_threads_give_their_own_results_and_restore_the_generator():
+    model = trained()
+
+    def run(seed):
+        return prune(model, params=0.4, seed=seed).model
+
+    expected = [run(seed) for seed in range(3)]
+    state = torch.get_rng_state()
+    with ThreadPoolExecutor(3) as threads:
+        assert all(map(same_weights, threads.map(run, range(3)), expected))
+    assert torch.equal(state, torch.get_rng_state())
+
+
+def test_the_home_folder_is_expanded_for_out_save_and_load(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    result = prune(trained(), params=0.5, out="~/run")
+    result.save("~/small.safetensors")
+    for name in ("run", "small.safetensors"):
+        assert (tmp_path / name).exists()
+        assert same_weights(surefoot.pruning.load(f"~/{name}", trained()), result.model)
+    assert not Path("~").exists()
+
+
+@pytest.mark.slow
+def test_export_expands_the_home_folder_and_leaves_the_exporters_logger_alone(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+    monkeypatch.setattr(logger, "level", logging.INFO)
+    assert prune(trained(), params=0.5).export("~/small.onnx") < 1e-4
+    assert (tmp_path / "small.onnx").is_file()
+    assert (logger.level, logger.filters) == (logging.INFO, [])
+
+
 def test_the_result_trains_saves_reloads_and_keeps_its_type():
     model = made(networks.concatenated).to(torch.bfloat16)
     result = prune(model, params=0.5)
@@ -57,8 +94,10 @@ def test_the_result_trains_saves_reloads_and_keeps_its_type():
 
 
 def test_reported_accuracy_is_on_samples_that_nothing_was_fitted_to(monkeypatch):
-    seen, scored, build = [], [], Workbench.__init__
-    monkeypatch.setattr(Workbench, "__init__", lambda *a: (seen.append(a[2].labels), build(*a))[1])
+    seen, scored, build = [], [], PruningContext.__init__
+    monkeypatch.setattr(
+        PruningContext, "__init__", lambda *a: (seen.append(a[2].labels), build(*a))[1]
+    )
 
     def score(_, labels):
         scored.append(labels)
@@ -133,17 +172,17 @@ def test_keyword_inputs_and_ignored_patterns():
 
 
 @pytest.mark.parametrize("search", ["agent", "minimize"])
-def test_an_interrupted_search_goes_on_to_the_same_candidates(search, monkeypatch):
+def test_an_interrupted_search_resumes_with_the_same_candidates(search, monkeypatch):
     options = {"params": 0.3, "search": search, "candidates": 6, "agent_updates": 4}
     prune(trained(), out="whole", **options)
-    calls, trial = itertools.count(), Workbench.trial
+    calls, trial = itertools.count(), PruningContext.trial_loss
 
     def interrupted(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
         return trial(*arguments)
 
-    monkeypatch.setattr(Workbench, "trial", interrupted)
+    monkeypatch.setattr(PruningContext, "trial_loss", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prune(trained(), out="run", **options)
     assert "has not finished" in Path("run/report.html").read_text()
@@ -188,7 +227,7 @@ class Once:
         ({"ignore": ["0.O"]}, "no layer of the model. Did you mean .*0.0"),
         ({"ignore": [nn.ReLU()]}, "no layer of the model"),
         ({"params": None}, "no budget"),
-        ({"params": 1.5}, "a share up to 1, or a whole count"),
+        ({"params": 1.5}, "a fraction up to 1, or a whole count"),
         ({"param": 0.5}, "Did you mean params"),
         ({"cost": len}, "cost and its limit go together"),
         ({"loss": 3}, "must be a function"),

@@ -5,14 +5,18 @@ import torch
 from torch import nn
 
 from surefoot.pruning.pipeline import Pipeline
-from surefoot.pruning.search import agent, proposers
-from surefoot.pruning.search.coach import Coach
-from surefoot.pruning.search.masks import Masks
-from surefoot.pruning.search.rewards import LossScale, budget_penalty, paired_rewards
-from surefoot.pruning.search.search import Search
+from surefoot.pruning.search.agent import (
+    AgentSearch,
+    LossScale,
+    budget_penalty,
+    paired_rewards,
+    range_penalty,
+)
+from surefoot.pruning.search.masks import MaskedModel
+from surefoot.pruning.search.search import WidthSearch, lamp_ratios, uniform_ratios
 
 import networks
-from networks import SOUND, bench, made, prune, trained
+from networks import PRUNABLE, made, make_context, prune, trained
 
 
 def test_the_loss_scale_is_a_plain_mean_and_then_a_running_one():
@@ -36,22 +40,25 @@ def test_a_samples_difficulty_is_not_in_its_reward():
 
 
 def test_the_range_penalty_pulls_only_from_outside():
-    slopes = jax.grad(agent.range_penalty)(np.array([-0.1, 0.5, 1.3, 9], np.float32), 0.1)
-    np.testing.assert_allclose(4 * slopes, [-0.2, 0, 0.3, 1], atol=1e-6)
+    gradients = jax.grad(range_penalty)(np.array([-0.1, 0.5, 1.3, 9], np.float32), 0.1)
+    np.testing.assert_allclose(4 * gradients, [-0.2, 0, 0.3, 1], atol=1e-6)
+
+
+def masked_model(context):
+    structure = context.dense, context.task, context.groups, context.rankings
+    return MaskedModel(*structure, context.config.repair, context.search_set)
 
 
 @pytest.mark.parametrize("name", ["residual", "concatenated", "grouped", "flattened"])
 @torch.no_grad()
 def test_each_sample_gets_the_loss_of_its_own_narrower_model(name):
-    work = bench(made(SOUND[name]), repair="none", params=0.5)
-    samples, masks = (
-        work.pool.first(5),
-        Masks(work.dense, work.task, work.groups, work.orders, "none", work.pool),
-    )
-    widths = work.budget.fit_many(np.random.default_rng(0).random((5, len(work.groups))))
+    context = make_context(made(PRUNABLE[name]), repair="none", params=0.5)
+    samples = context.search_set.first(5)
+    masks = masked_model(context)
+    widths = context.budget.fit_many(np.random.default_rng(0).random((5, len(context.groups))))
     expected = [
-        work.task.losses(work.narrow(own)(samples.inputs), samples)[row]
-        for row, own in enumerate(widths)
+        context.task.sample_losses(context.prune(row)(samples.inputs), samples)[index]
+        for index, row in enumerate(widths)
     ]
     np.testing.assert_allclose(masks.losses(samples, widths), expected, rtol=1e-2, atol=1e-5)
 
@@ -69,31 +76,34 @@ def lopsided():
 
 
 @torch.no_grad()
-def test_a_mask_costs_nothing_where_the_repair_would_make_up_for_it():
-    work = bench(*lopsided())
-    masks = Masks(work.dense, work.task, work.groups, work.orders, "least-squares", work.pool)
+def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
+    context = make_context(*lopsided())
+    masks = masked_model(context)
     copies, real = (
-        masks.losses(work.pool, np.tile(w, (480, 1))).mean() for w in ([4, 24], [2, 24])
+        masks.losses(context.search_set, np.tile(w, (480, 1))).mean() for w in ([4, 24], [2, 24])
     )
     assert copies < real / 20
 
 
 @torch.no_grad()
-def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_cut():
-    work = bench(*lopsided(), params=0.45)
-    coach = Coach(work, [0.7, 1.4], 0)
-    np.testing.assert_allclose(coach.ratios(), proposers.uniform(work), atol=0.02)
-    noise = np.zeros((2, coach.episodes))
+def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
+    context = make_context(*lopsided(), params=0.45)
+    search = AgentSearch(context, [0.7, 1.4], 0)
+    np.testing.assert_allclose(search.ratios(), uniform_ratios(context), atol=0.02)
+    noise = np.zeros((2, search.num_episodes))
     noise[0, 0] = 1
-    more, usual = coach.play(np.ones(coach.episodes), noise)[0].observation[1, :2]
+    more, usual = search.rollout(np.ones(search.num_episodes), noise)[0].observation[1, :2]
     assert more[1] > usual[1]  # Its last choice.
     assert more[2] < usual[2]  # The budget left.
     for update in range(150):
-        coach.train(update / 150)
-    widths = work.budget.fit(coach.ratios())
+        search.train(update / 150)
+    widths = context.budget.fit(search.ratios())
     assert widths[0] <= 8
-    assert work.trial(widths) < work.trial(work.budget.fit(proposers.uniform(work))) / 2
-    sizes = [work.budget.use(coach.ratios(scale) * 24) for scale in (0.7, 1, 1.4)]
+    assert (
+        context.trial_loss(widths)
+        < context.trial_loss(context.budget.fit(uniform_ratios(context))) / 2
+    )
+    sizes = [context.budget.usage(search.ratios(scale) * 24) for scale in (0.7, 1, 1.4)]
     assert sizes == sorted(sizes)
 
 
@@ -112,12 +122,12 @@ def test_lamp_keeps_the_layer_whose_weights_are_even():
     model[2][0].weight.data[4:] *= 0.01
     model[2][1].weight.data[4:] *= 0.01
     model[3][2].weight.data[:, 4:] *= 0.01
-    ratios = proposers.lamp(bench(model, params=0.7))
+    ratios = lamp_ratios(make_context(model, params=0.7))
     assert ratios[2] < 0.5 < 0.9 < min(ratios[:2])
 
 
 def test_a_search_that_does_worse_on_validation_gives_way_to_uniform(monkeypatch):
-    monkeypatch.setattr(Search, "widths", lambda *_: np.array([2, 2, 2]))
+    monkeypatch.setattr(WidthSearch, "widths", lambda *_: np.array([2, 2, 2]))
     report = prune(trained(), params=0.5).report
     assert all(uniform == pruned for _, uniform, pruned in report.widths.values())
     assert "uniform was kept" in report.notes[0]

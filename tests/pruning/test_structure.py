@@ -12,7 +12,7 @@ from torch.nn import functional
 import surefoot
 
 import networks
-from networks import SOUND, Net, batches, bench, between, conv, head, images, made, prune
+from networks import PRUNABLE, Net, batches, between, conv, head, images, made, make_context, prune
 
 GROUPS = {
     "plain": {"0.0": 16, "1.0": 16, "2.0": 16},
@@ -27,29 +27,29 @@ GROUPS = {
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
-def test_every_group_is_found_in_order_and_its_cost_foretold(name):
-    work = bench(made(SOUND[name]))
-    assert [(group.name, group.size) for group in work.groups] == list(GROUPS[name].items())
-    assert list(work.left_alone.values()) == ["its channels are part of the output"]
-    rng, budget = np.random.default_rng(0), work.budget
+@pytest.mark.parametrize("name", PRUNABLE)
+def test_every_group_is_found_in_order_and_its_cost_predicted(name):
+    context = make_context(made(PRUNABLE[name]))
+    assert [(group.name, group.size) for group in context.groups] == list(GROUPS[name].items())
+    assert list(context.skipped.values()) == ["its channels are part of the output"]
+    rng, budget = np.random.default_rng(0), context.budget
     for _ in range(4):
-        parts = np.array([group.parts for group in work.groups])
-        widths = rng.integers(1, budget.sizes // parts + 1) * parts
-        small = work.narrow(widths)
+        blocks = np.array([group.num_blocks for group in context.groups])
+        widths = rng.integers(1, budget.sizes // blocks + 1) * blocks
+        small = context.prune(widths)
         assert budget.costs(widths).tolist() == [networks.params(small), networks.macs(small)]
 
 
 @pytest.mark.parametrize("name", ["plain", "residual", "concatenated", "grouped", "flattened"])
 def test_channels_that_nothing_reads_go_first_and_change_no_output(name):
-    model = made(SOUND[name])
+    model = made(PRUNABLE[name])
     first = next(layer for layer in model.modules() if isinstance(layer, nn.BatchNorm2d))
     dead = [0, 5, 10, 15] if name == "grouped" else [0, 5]  # Another place in each group.
     first.weight.data[dead] = first.bias.data[dead] = 0
-    work = bench(model)
-    assert sorted(work.orders[0][-len(dead) :].tolist()) == dead
-    widths = work.budget.sizes - np.eye(len(work.groups), dtype=int)[0] * len(dead)
-    small = work.build(widths, thorough=True)
+    context = make_context(model)
+    assert sorted(context.rankings[0][-len(dead) :].tolist()) == dead
+    widths = context.budget.sizes - np.eye(len(context.groups), dtype=int)[0] * len(dead)
+    small = context.prune_and_repair(widths, full=True)
     torch.testing.assert_close(small(images(8, 1)), model(images(8, 1)), atol=2e-2, rtol=0)
 
 
@@ -87,7 +87,7 @@ def tied():
         (tied, "shared"),
     ],
 )
-def test_a_group_that_cannot_be_cut_safely_is_left_alone_with_a_reason(factory, why):
+def test_a_group_that_cannot_be_pruned_safely_is_left_alone_with_a_reason(factory, why):
     model = made(factory)
     result = prune(model, params=0.95, repair="none")
     assert re.search(why, result.report.left_alone["a.0"])
@@ -98,25 +98,29 @@ def test_a_group_that_cannot_be_cut_safely_is_left_alone_with_a_reason(factory, 
 
 
 def test_the_cost_of_the_research_codes_chain_is_the_true_one():
-    """Its own formula gave 0.251, 0.251 and 0.435. The true shares are of the kernels alone."""
+    """Its own formula gave 0.251, 0.251 and 0.435. The true fractions are of the kernels alone."""
     sizes = [3, 64, 64, 128, 128, 128, 192, 192, 192]
     chain = (nn.Conv2d(a, b, 3, padding=1, bias=False) for a, b in pairwise(sizes))
     model = nn.Sequential(*chain, head(192))
-    costs = bench(model, batches(8), importance="magnitude").budget.costs
-    for ratios, share in ([0.5] * 7 + [0.1], 0.199), ([0.5] * 7 + [1], 0.315), ([0.1, 1] * 4, 0.1):
+    costs = make_context(model, batches(8), importance="magnitude").budget.costs
+    for ratios, fraction in (
+        ([0.5] * 7 + [0.1], 0.199),
+        ([0.5] * 7 + [1], 0.315),
+        ([0.1, 1] * 4, 0.1),
+    ):
         widths = np.multiply(ratios, sizes[1:])
         kernels = costs(widths)[0] - 4 * widths[-1] - 4
-        assert kernels / 1_291_968 == pytest.approx(share, abs=6e-4)
+        assert kernels / 1_291_968 == pytest.approx(fraction, abs=6e-4)
 
 
 def test_any_ratios_become_widths_that_fill_the_budget_and_never_pass_it():
-    budget = bench(made(networks.residual), params=0.4, macs=0.5, round_to=2).budget
+    budget = make_context(made(networks.residual), params=0.4, macs=0.5, round_to=2).budget
     for ratios in np.random.default_rng(0).uniform(-0.5, 1.5, (200, 3)):
         widths = budget.fit(ratios)
-        assert budget.use(widths) <= 1
+        assert budget.usage(widths) <= 1
         assert not (widths % 2).any()
         wider = (widths + 2 * np.eye(3))[widths < budget.sizes]
-        assert (budget.use(wider) > 1).all()
+        assert (budget.usage(wider) > 1).all()
 
 
 @pytest.mark.parametrize(
@@ -133,7 +137,7 @@ def test_the_budget_holds_on_the_real_model(budget):
 
 def test_rounding_goes_to_a_multiple_and_not_down_to_half():
     widths = prune(made(networks.plain), params=0.95, round_to=4).report.widths
-    assert sorted(own[2] for own in widths.values()) == [12, 16, 16]
+    assert sorted(row[2] for row in widths.values()) == [12, 16, 16]
 
 
 def test_a_budget_for_speed_gets_widths_that_suit_a_processor_while_it_can():
@@ -141,9 +145,9 @@ def test_a_budget_for_speed_gets_widths_that_suit_a_processor_while_it_can():
         made(lambda: between(conv(32, 32), 32, 32)),
         np.random.default_rng(0).random((99, 3)),
     )
-    assert set(bench(model, macs=0.4).budget.fit_many(ratios).flat) == {4, 8, 16, 32}
-    assert len(set(bench(model, params=0.4).budget.fit_many(ratios).flat)) > 20
-    assert bench(model, macs=0.02, min_ratio=0).budget.least.max() < 4
+    assert set(make_context(model, macs=0.4).budget.fit_many(ratios).flat) == {4, 8, 16, 32}
+    assert len(set(make_context(model, params=0.4).budget.fit_many(ratios).flat)) > 20
+    assert make_context(model, macs=0.02, min_ratio=0).budget.min_widths.max() < 4
 
 
 def test_a_budget_out_of_reach_names_the_smallest_model():

@@ -26,7 +26,7 @@ LINES = {
     "prune": f"prune {NETWORKS}:fixed --data data.npz --params 0.5 --search random "
     "--candidates 1000 --seconds 3000 --curve 0",
 }
-SAVERS = {"stream": "streaming.training", "prune": "pruning.running"}
+SAVERS = {"stream": "streaming.training", "prune": "pruning.api"}
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", LINES)]
 
 

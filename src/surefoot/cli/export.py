@@ -34,9 +34,9 @@ class Export(Command):
         return Output({"max_error": error, "path": str(self.file)}, text)
 
     def _export_model(self) -> float:
-        from surefoot.pruning import running
+        from surefoot.pruning.api import export_run
 
-        return running.export_run(self.path, self.file)
+        return export_run(self.path, self.file)
 
     def _export_policy(self) -> float:
         notes = read_policy(self.path, best=self.best).metadata

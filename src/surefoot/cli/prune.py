@@ -9,6 +9,7 @@ from typing import Annotated
 import tyro
 
 from surefoot.base.checks import convert_fields, whole_number
+from surefoot.base.paths import user_path
 from surefoot.cli.common import Amount, Command, Output, parse_as, read_settings
 from surefoot.cli.summary import pruned
 from surefoot.pruning.config import PruneConfig
@@ -18,55 +19,55 @@ from surefoot.runs.folder import new_folder
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(PruneConfig):
-    """Flags win over --config, and that over these defaults."""
+    """Flags override --config, which overrides these defaults."""
 
     params: Amount = None
-    """The most parameters to keep: a share such as 0.5 or 50%, or a count such as 100k."""
+    """The most parameters to keep, as a fraction such as 0.5 or 50%, or a count such as 100k."""
     macs: Amount = None
-    """The most multiply-accumulates for one sample: a share, or a count such as 20M."""
+    """The most multiply-accumulates for one sample, as a fraction or a count such as 20M."""
 
     def __post_init__(self) -> None:
-        """Unchecked, since only file and flags together need to make sense."""
+        """Skip the checks, since only the file and the flags together need to be valid."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Prune(Command):
-    """Shrink a PyTorch network to a budget."""
+    """Prune channels from a PyTorch network until it is within a budget."""
 
     model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
-    """file.py:factory, or the name or the folder of a Hugging Face image classifier."""
+    """The model, as file.py:factory or the name or folder of a Hugging Face image classifier."""
     data: Annotated[str, tyro.conf.arg(metavar="PATH")]
-    """An .npz file with images and labels, or a folder of pictures."""
+    """The data, as an .npz file with images and labels, or a folder of images."""
     weights: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """A safetensors file or a weights-only checkpoint, unless the factory loads its own."""
+    """Load weights from this safetensors file or weights-only checkpoint."""
     validation: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
-    """Data to report on. By default a part of --data is held out."""
+    """The data to report on. By default a part of --data is held out."""
     mean: tuple[float, ...] = ()
-    """Subtracted from each channel, after 8-bit pixels are divided by 255."""
+    """The mean to subtract from each channel, after 8-bit pixels are divided by 255."""
     std: tuple[float, ...] = ()
-    """What each channel is then divided by."""
+    """The standard deviation by which each channel is then divided."""
     size: int | None = None
-    """Scale pictures, and cut out a central square with this side."""
+    """Resize images, and crop a central square with this side."""
     resize: int | None = None
-    """What their short side is scaled to first. By default --size."""
+    """The length to which an image's short side is resized. It defaults to --size."""
     gray: bool = False
-    """Read pictures with one channel."""
+    """Convert images to greyscale, with one channel."""
     ignore: tuple[str, ...] = ()
-    """Layers that keep their output channels, by name or pattern."""
+    """Keep all output channels of these layers, given by name or pattern."""
     forward: str | None = None
-    """forward(model, inputs), as file.py:name."""
+    """Call the model through this forward(model, inputs), given as file.py:name."""
     loss: str | None = None
-    """loss(outputs, labels), as file.py:name."""
+    """Minimise this loss(outputs, labels), given as file.py:name."""
     score: str | None = None
-    """score(outputs, labels), as file.py:name. Higher is better."""
+    """Report this score(outputs, labels), given as file.py:name. Higher is better."""
     cost: str | None = None
-    """cost(model), as file.py:name, for --cost-share or --cost-limit."""
+    """Hold this cost(model), given as file.py:name, to --cost-share or --cost-limit."""
     seed: int = 0
-    """Fixes every random choice. How far the search gets still depends on the clock."""
+    """The seed of every random choice. How far the search gets still depends on the clock."""
     out: Path | None = None
-    """A new or empty folder for the run. By default runs/MODEL-N."""
+    """Write the run to this new or empty folder. It defaults to runs/MODEL-N."""
     config: Path | None = None
-    """A TOML file of pruning settings. It may also hold seed."""
+    """Read hyperparameters, and optionally the seed, from this TOML file."""
     pruning: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
         Settings()
     )
@@ -74,31 +75,37 @@ class Prune(Command):
     def run(self) -> Output:
         config = PruneConfig(**dataclasses.asdict(self.pruning))
         seed = whole_number("seed", self.seed, least=0)
-        with new_folder(self.out, self.model.rpartition(":")[2]) as out:
-            from surefoot.pruning import running
+        given = None if self.out is None else user_path(self.out)
+        with new_folder(given, self.model.rpartition(":")[2]) as out:
+            from surefoot.pruning import api
 
-            return pruned(running.start(self._job(config, seed), out, shown=True).summary)
+            return pruned(api.start(self._job(config, seed), out, progress=True).summary)
 
     def _job(self, config: PruneConfig, seed: int) -> Job:
         from surefoot.pruning.sources.sources import Sources
-        from surefoot.pruning.subject import ignored_names
+        from surefoot.pruning.working_copy import ignored_names
 
         sources = Sources(**{f.name: getattr(self, f.name) for f in dataclasses.fields(Sources)})
-        opened = sources.open(seed)
+        inputs = sources.open(seed)
         return Job(
+            model=inputs.model,
+            batches=inputs.batches,
+            validation=inputs.validation,
             config=config,
             seed=seed,
-            ignore=ignored_names(opened["model"], self.ignore),
+            ignore=ignored_names(inputs.model, self.ignore),
             sources=sources.to_json(),
-            **opened,
             **{name: getattr(self, name) for name in FUNCTIONS},
         )
 
 
 def parse(arguments: Sequence[str]) -> Prune:
-    """Once to learn the config file, and again with that as the defaults."""
+    """Parse once to find the config file, and again with its values as the defaults."""
     first = parse_as(Prune, "prune", arguments)
     file, counts, _ = read_settings(first.config, PruneConfig.names(), {"seed": 0})
-    convert_fields(settings := Settings(**file))
-    default = Prune(model=first.model, data=first.data, pruning=settings, **counts)  # type: ignore[arg-type]
+    settings = Settings(**file)
+    convert_fields(settings)
+    default = Prune(
+        model=first.model, data=first.data, pruning=settings, seed=counts.get("seed", 0)
+    )
     return parse_as(Prune, "prune", arguments, default=default)

@@ -7,7 +7,7 @@ from typing import Any
 from surefoot import api
 from surefoot.base.text import format_number, format_table
 from surefoot.cli.common import Output
-from surefoot.pruning.figures import Report
+from surefoot.pruning.summary import Report
 from surefoot.runs.folder import PRUNED, REPORT
 from surefoot.runs.intervals import mean_and_margin
 

@@ -1,3 +1,3 @@
+from .api import load as load
+from .api import prune as prune
 from .config import PruneConfig as PruneConfig
-from .running import load as load
-from .running import prune as prune

@@ -1,16 +1,21 @@
 """All that defines a pruning run, and its form in `run.json`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import code_name, recorded, resolve
 from surefoot.pruning.config import PruneConfig
 from surefoot.runs.folder import RECORD, Record, read_record, versions
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from surefoot.pruning.task import ForwardFn, MetricFn
 
 KIND = "prune"
 FUNCTIONS = ("forward", "loss", "score", "cost")
@@ -19,18 +24,18 @@ _KEYS = ("model", "seed", "config", "ignore", "sources", "validates", "versions"
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    model: Any
-    batches: Any
-    validation: Any = None
+    model: "nn.Module"
+    batches: Iterable[object]
+    validation: Iterable[object] | None = None
     config: PruneConfig
     seed: int = 0
     ignore: Sequence[str] = ()
-    """By their full names."""
-    forward: Any = None
-    loss: Any = None
-    score: Any = None
-    cost: Any = None
-    """These four are functions, or their names."""
+    """The full names of the layers and parameters that keep their output channels."""
+    forward: "ForwardFn | str | None" = None
+    loss: "MetricFn | str | None" = None
+    score: "MetricFn | str | None" = None
+    cost: "Callable[[nn.Module], float] | str | None" = None
+    """Each of these four is a function, or its name as file.py:name."""
     sources: Record | None = None
     """How the command line named the model and the data."""
 
@@ -45,6 +50,7 @@ class Job:
             )
 
     def function(self, name: str) -> Any:
+        """The user's function in the field `name`, imported if need be, or None."""
         return resolve(getattr(self, name))
 
     @property
@@ -64,11 +70,11 @@ class Job:
         } | {name: code_name(getattr(self, name)) for name in FUNCTIONS}
 
     @classmethod
-    def from_record(cls, record: Record, **given: Any) -> Self:
-        """The job again. What is `given` stands in for what the record names, or could not."""
+    def from_record(cls, record: Record, **overrides: Any) -> Self:
+        """Rebuild the job. `overrides` replace what the record names, or could not name."""
         check_names(record["config"], PruneConfig.names(), where=f"The config in {RECORD}")
-        needed = ["model", "batches", *["validation"] * record["validates"]]
-        if any(given.get(name) is None for name in needed):
+        needed = ["model", "batches", "validation"] if record["validates"] else ["model", "batches"]
+        if any(overrides.get(name) is None for name in needed):
             raise InputError(
                 "This run was started from Python, so pass its inputs again: "
                 f"surefoot.resume(path, {', '.join(f'{name}=...' for name in needed)})."
@@ -76,8 +82,8 @@ class Job:
         return cls(
             config=PruneConfig(**record["config"]),
             **{name: record[name] for name in ("seed", "ignore", "sources")},
-            **{name: given[name] for name in needed},
-            **{name: recorded(record[name], given.get(name), name) for name in FUNCTIONS},
+            **{name: overrides[name] for name in needed},
+            **{name: recorded(record[name], overrides.get(name), name) for name in FUNCTIONS},
         )
 
 

@@ -4,145 +4,165 @@ import dataclasses
 import hashlib
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from surefoot.base.errors import RunError
 from surefoot.base.text import format_number
-from surefoot.pruning.figures import Figures, Report
+from surefoot.pruning.distillation import Distiller
+from surefoot.pruning.evaluate import TIMING_SECONDS, Candidate, Evaluator
 from surefoot.pruning.job import Job
-from surefoot.pruning.judging import TIMING_SECONDS, Entry, Judge
-from surefoot.pruning.preparation import Prepared
-from surefoot.pruning.repair.finetune import Tuner
-from surefoot.pruning.result import Pruned, rebuilt, saved_weights, weight_arrays
-from surefoot.pruning.search import proposers
-from surefoot.pruning.search.search import Search
-from surefoot.pruning.structure import twin
-from surefoot.pruning.structure.layers import copied
+from surefoot.pruning.result import Pruned, rebuild, saved_weights, weight_arrays
+from surefoot.pruning.search.search import WidthSearch, uniform_ratios
+from surefoot.pruning.setup import Setup
+from surefoot.pruning.structure.layers import copy_model
+from surefoot.pruning.structure.verify import check_masked_equivalence
+from surefoot.pruning.summary import ModelMetrics, Report
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
 
-CURVE_SHARE = 0.15
-"""The most of the time that the other sizes may take."""
-FIRST = Checkpoint({}, {"steps": 0, "allowed": None, "search": 0.0, "fine-tuning": 0.0})
-"""Where a new run stands: its rows, the search's seconds, and the seconds spent on each stage."""
+CURVE_FRACTION = 0.15
+"""The largest fraction of the time that the other sizes on the curve may take."""
+INITIAL_CHECKPOINT = Checkpoint(
+    arrays={}, metadata={"steps": 0, "allowed": None, "search": 0.0, "fine-tuning": 0.0}
+)
+"""The steps logged, the seconds allowed for the search, and the seconds spent on each stage."""
+_STATUS_METRICS = ("best_loss", "masked_loss", "finetune_loss")
 
 
 class Pipeline:
-    def __init__(self, job: Job, prepared: Prepared, began: float, saved: Checkpoint) -> None:
-        self._job, self._config, self._began = job, job.config, began
-        self._bench, held_out, self._lessons, self._notes = prepared
-        self._judge = Judge(self._bench, held_out)
+    def __init__(self, job: Job, setup: Setup, start_time: float, saved: Checkpoint) -> None:
+        self._job = job
+        self._config = job.config
+        self._start_time = start_time
+        self._context = setup.context
+        self._finetune_batches = setup.finetune_batches
+        self._notes = setup.notes
+        self._evaluator = Evaluator(setup.context, setup.held_out)
         self._scales = self._curve_scales()
-        self._search = Search(self._bench, self._scales, job.seed)
+        self._search = WidthSearch(setup.context, self._scales, job.seed)
         if "trials" in saved.metadata:
             self._search.restore(saved)
-        self._place = {name: saved.metadata[name] for name in FIRST.metadata}
-        digest = hashlib.sha1(b"".join(held_out.digests())).hexdigest()
-        self._place["held_out"] = saved.metadata.get("held_out", digest)
-        if self._place["held_out"] != digest:
+        self._state = {name: saved.metadata[name] for name in INITIAL_CHECKPOINT.metadata}
+        digest = hashlib.sha1(b"".join(setup.held_out.digests())).hexdigest()
+        self._state["held_out"] = saved.metadata.get("held_out", digest)
+        if self._state["held_out"] != digest:
             self._notes.append(
                 "The samples changed since the run began, so it may have seen those held out."
             )
         self._earlier_seconds = saved.metadata.get("seconds", 0.0)
-        self._tuned = saved_weights(saved)
-        self._tuner: Tuner | None = None
+        self._saved_weights = saved_weights(saved)
+        self._distiller: Distiller | None = None
 
-    def run(self, recorder: Recorder | None, shown: bool) -> Pruned:
-        """However it ends, its progress is saved."""
-        self._recorder, self._shown = recorder, shown
-        with saving(recorder, self._checkpoint) as self._interrupts:
+    def run(self, recorder: Recorder | None, progress: bool) -> Pruned:
+        """Run every stage. However it ends, a checkpoint is saved."""
+        self._recorder = recorder
+        self._show_progress = progress
+        with saving(recorder, self._checkpoint) as interrupts:
+            self._interrupts = interrupts
             return self._run()
 
     def _run(self) -> Pruned:
-        bench, budget = self._bench, self._bench.budget
+        budget = self._context.budget
         with self._interrupts.allowed():
-            uniform = self._repaired(budget.fit(proposers.uniform(bench)))
-        if self._place["allowed"] is None:
-            self._place["allowed"] = self._seconds_for_search()
+            uniform = self._repair(budget.fit(uniform_ratios(self._context)))
+        if self._state["allowed"] is None:
+            self._state["allowed"] = self._seconds_for_search()
         if (uniform.widths < budget.sizes).any():
-            self._spend("search", self._place["allowed"], self._search_step)
+            self._spend("search", self._state["allowed"], self._search_step)
         with self._interrupts.allowed():
             repaired = self._choose(uniform)
             curve = self._curve()
-        pruned = self._finetuned(repaired) if self._config.finetune_seconds else repaired
+        pruned = self._finetune(repaired) if self._config.finetune_seconds else repaired
         with self._interrupts.allowed():
             return self._result(uniform, repaired, pruned, curve)
 
-    def _repaired(self, widths: np.ndarray) -> Entry:
-        bench = self._bench
-        if why := twin.fault(bench.dense, bench.cuts(widths), bench.subject.run):
+    def _repair(self, widths: np.ndarray) -> Candidate:
+        """Verify `widths`, and evaluate them after a full repair."""
+        context = self._context
+        kept = context.keep_indices(widths)
+        if reason := check_masked_equivalence(context.dense, kept, context.working_copy.run):
             raise RunError(
-                f"The groups can each be cut alone, but not together: {why}. "
+                f"The groups can each be pruned alone, but not together: {reason}. "
                 "Raise min_ratio, or ignore the layers concerned."
             )
-        bench.calibration(True)
+        context.calibrate(full=True)  # This happens only once, so it is not timed.
         start = time.monotonic()
-        entry = self._judge(widths, bench.build(widths, thorough=True))
+        candidate = self._evaluator.evaluate(widths, context.prune_and_repair(widths, full=True))
         self._repair_seconds = time.monotonic() - start
-        return entry
+        return candidate
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._start_time
 
     def _seconds_for_search(self) -> float:
         total = self._config.seconds
-        curve_seconds = min(CURVE_SHARE * total, 0.3 * self._repair_seconds * len(self._scales))
-        ahead = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
-        return max(0.98 * total - (time.monotonic() - self._began) - ahead, 0.0)
+        curve_seconds = min(CURVE_FRACTION * total, 0.3 * self._repair_seconds * len(self._scales))
+        reserved = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
+        return max(0.98 * total - self._elapsed() - reserved, 0.0)
 
     def _search_step(self, progress: float) -> Metrics | None:
         return None if self._search.finished else self._search.step(progress)
 
-    def _choose(self, uniform: Entry) -> Entry:
+    def _choose(self, uniform: Candidate) -> Candidate:
         """The search's best, unless the baseline does better on the held-out samples."""
-        if not (self._place["allowed"] or self._search.finished):
+        if not (self._state["allowed"] or self._search.finished):
             self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
             return uniform
-        if self._search.starved and (uniform.widths < self._bench.budget.sizes).any():
+        no_trials = not (self._search.trials or self._search.finished)
+        if no_trials and (uniform.widths < self._context.budget.sizes).any():
             self._notes.append("Time ran out before the search ranked any widths. Raise seconds.")
         widths = self._search.widths()
         if np.array_equal(widths, uniform.widths):
             return uniform
-        if (found := self._repaired(widths)).beats(uniform):
-            return found
-        self._notes.append(f"The search's best scored {found.accuracy:.4f}, so uniform was kept.")
+        best = self._repair(widths)
+        if best.is_as_good_as(uniform):
+            return best
+        self._notes.append(f"The search's best scored {best.accuracy:.4f}, so uniform was kept.")
         return uniform
 
     def _curve_scales(self) -> list[float]:
-        """Spread between the smallest model and the dense one, as multiples of the budget."""
-        budget = self._bench.budget
-        ends = budget.use(budget.least), budget.use(budget.sizes)
-        low, high = max(ends[0], min(0.5, ends[1] / 2)), min(ends[1] * 0.9, 3)
+        """Sizes between the smallest model and the dense one, as multiples of the budget."""
+        budget = self._context.budget
+        smallest, dense = float(budget.usage(budget.min_widths)), float(budget.usage(budget.sizes))
+        low = max(smallest, min(0.5, dense / 2))
+        high = min(0.9 * dense, 3)
         return np.linspace(low, max(high, low), self._config.curve).tolist()
 
-    def _curve(self) -> list[Figures]:
-        """As many of its points as time allows."""
-        points, last = [], 0.25 * self._repair_seconds
-        spare = self._config.seconds - TIMING_SECONDS - (time.monotonic() - self._began)
+    def _curve(self) -> list[ModelMetrics]:
+        """Evaluate as many of the other sizes as time allows."""
+        points = []
+        point_seconds = 0.25 * self._repair_seconds
+        remaining = self._config.seconds - TIMING_SECONDS - self._elapsed()
         for scale in self._scales:
-            if (spare := spare - last) < 0:
+            remaining -= point_seconds
+            if remaining < 0:
                 break
-            start, widths = time.monotonic(), self._search.widths(scale)
-            entry = self._judge(widths, self._bench.build(widths, thorough=False))
-            points.append(self._judge.figures(entry))
-            last = time.monotonic() - start
+            start = time.monotonic()
+            widths = self._search.widths(scale)
+            model = self._context.prune_and_repair(widths, full=False)
+            points.append(self._evaluator.metrics(self._evaluator.evaluate(widths, model)))
+            point_seconds = time.monotonic() - start
         return points
 
-    def _finetuned(self, repaired: Entry) -> Entry:
-        bench, model = self._bench, copied(repaired.model)
+    def _finetune(self, repaired: Candidate) -> Candidate:
+        model = copy_model(repaired.model)
         shapes = {name: x.shape for name, x in model.state_dict().items()}
-        if all(shapes.get(name) == x.shape for name, x in self._tuned.items()):
-            model.load_state_dict(self._tuned, strict=False)
-        else:  # The other allocation won last time.
-            self._place["fine-tuning"] = 0.0
-        tuner = self._tuner = Tuner(model, bench.dense, bench.task, self._config)
+        if all(shapes.get(name) == x.shape for name, x in self._saved_weights.items()):
+            model.load_state_dict(self._saved_weights, strict=False)
+        else:  # Other widths won before the run was resumed.
+            self._state["fine-tuning"] = 0.0
+        distiller = Distiller(model, self._context.dense, self._context.task, self._config)
+        self._distiller = distiller
 
         def step(progress: float) -> Metrics:
-            return {"finetune_loss": tuner.step(next(self._lessons), progress)}
+            return {"finetune_loss": distiller.step(next(self._finetune_batches), progress)}
 
         self._spend("fine-tuning", self._config.finetune_seconds, step)
-        if (tuned := self._judge(repaired.widths, model)).beats(repaired):
+        tuned = self._evaluator.evaluate(repaired.widths, model)
+        if tuned.is_as_good_as(repaired):
             return tuned
         self._notes.append(
             f"Fine-tuning scored {tuned.accuracy:.4f}, and was undone. "
@@ -151,61 +171,63 @@ class Pipeline:
         return repaired
 
     def _spend(self, stage: str, seconds: float, step: Callable[[float], Metrics | None]) -> None:
-        """Take steps until the stage's time is up, or a step gives nothing."""
-        place, recorder, last = self._place, self._recorder, 0.0
+        """Take steps until the stage's time is up, or a step returns None."""
+        state, recorder = self._state, self._recorder
+        step_seconds = 0.0
         total = max(round(seconds), 1)
-        with Progress(stage, int(place[stage]), total, shown=self._shown, unit="seconds") as bar:
-            while place[stage] + last / 2 < seconds:
+        bar = Progress(stage, int(state[stage]), total, shown=self._show_progress, unit="seconds")
+        with bar:
+            while state[stage] + step_seconds / 2 < seconds:
                 start = time.monotonic()
                 with self._interrupts.allowed():
-                    row = step(place[stage] / seconds)
-                if row is None:
+                    metrics = step(state[stage] / seconds)
+                if metrics is None:
                     return
-                place["steps"] += 1
+                state["steps"] += 1
                 if recorder is not None:
-                    recorder.log({"step": place["steps"]} | row)
+                    recorder.log({"step": state["steps"]} | metrics)
                     if recorder.checkpoint_due:
                         recorder.save(self._checkpoint())
-                last = time.monotonic() - start
-                place[stage] += last
-                name = next(
-                    name for name in ("best_loss", "masked_loss", "finetune_loss") if name in row
-                )
-                bar.advance(
-                    int(place[stage]), f"{name.replace('_', ' ')} {format_number(row[name])}"
-                )
-            place[stage] = seconds
+                step_seconds = time.monotonic() - start
+                state[stage] += step_seconds
+                name = next(name for name in _STATUS_METRICS if name in metrics)
+                status = f"{name.replace('_', ' ')} {format_number(metrics[name])}"
+                bar.advance(int(state[stage]), status)
+            state[stage] = seconds
 
     def _checkpoint(self) -> Checkpoint:
-        arrays, notes = self._search.to_checkpoint()
-        earlier: dict[str, Any] = {f"weights.{name}": x.numpy() for name, x in self._tuned.items()}
-        weights = earlier if self._tuner is None else weight_arrays(self._tuner.model)
-        return Checkpoint(arrays | weights, notes | self._place)
+        search = self._search.to_checkpoint()
+        student = None if self._distiller is None else self._distiller.student
+        weights = self._saved_weights if student is None else student.state_dict()
+        return Checkpoint(search.arrays | weight_arrays(weights), search.metadata | self._state)
 
-    def _result(self, uniform: Entry, repaired: Entry, pruned: Entry, curve: Any) -> Pruned:
-        bench, judge = self._bench, self._judge
-        entries = judge(bench.budget.sizes, bench.dense), uniform, pruned
-        latencies = judge.latencies([entry.model for entry in entries])
-        dense, baseline, ours = map(judge.figures, entries, latencies)
-        if ours.params > bench.budget.limits[0] or ours.macs > bench.budget.limits[1]:
+    def _result(
+        self, uniform: Candidate, repaired: Candidate, pruned: Candidate, curve: list[ModelMetrics]
+    ) -> Pruned:
+        context, evaluator = self._context, self._evaluator
+        candidates = (evaluator.evaluate(context.budget.sizes, context.dense), uniform, pruned)
+        latencies = evaluator.latencies([candidate.model for candidate in candidates])
+        dense, baseline, final = map(evaluator.metrics, candidates, latencies)
+        max_params, max_macs = context.budget.limits
+        if final.params > max_params or final.macs > max_macs:
             raise RunError(
-                f"The pruned model has {ours.params:,} parameters and {ours.macs:,} MACs, which is "
-                "over the budget: its work depends on its widths in a way that was not foreseen."
+                f"The pruned model has {final.params:,} parameters and {final.macs:,} MACs, which "
+                "is over the budget: its cost depends on its widths in an unexpected way."
             )
-        columns = np.column_stack([entry.widths for entry in entries]).tolist()
+        widths = np.column_stack([candidate.widths for candidate in candidates]).tolist()
         report = Report(
-            metric=bench.task.metric,
-            held_out=judge.samples.size,
+            metric=context.task.metric,
+            held_out=evaluator.held_out.size,
             dense=dense,
             uniform=baseline,
-            repaired=dataclasses.replace(ours, accuracy=repaired.accuracy),
-            pruned=ours,
-            widths={group.name: row for group, row in zip(bench.groups, columns, strict=True)},
-            left_alone=bench.left_alone,
+            repaired=dataclasses.replace(final, accuracy=repaired.accuracy),
+            pruned=final,
+            widths={group.name: row for group, row in zip(context.groups, widths, strict=True)},
+            left_alone=context.skipped,
             curve=curve,
             notes=self._notes,
-            seconds=round(self._earlier_seconds + time.monotonic() - self._began, 1),
+            seconds=round(self._earlier_seconds + self._elapsed(), 1),
         )
-        cuts = bench.cuts(pruned.widths)
-        model = rebuilt(self._job.model, cuts, pruned.model.state_dict(), "the result")
-        return Pruned(model, report, cuts, bench.task, bench.subject.example.inputs)
+        kept = context.keep_indices(pruned.widths)
+        model = rebuild(self._job.model, kept, pruned.model.state_dict(), "the result")
+        return Pruned(model, report, kept, context.task, context.working_copy.example.inputs)

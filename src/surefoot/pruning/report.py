@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from surefoot.pruning.figures import Figures, Report
 from surefoot.pruning.job import read_job_record
+from surefoot.pruning.summary import ModelMetrics, Report
 from surefoot.runs.charts import COLORS
 from surefoot.runs.checkpoint import read_checkpoint
 from surefoot.runs.comparison import Comparison, Run
@@ -19,11 +18,14 @@ from surefoot.runs.folder import PRUNED, Record
 from surefoot.runs.page import Drawing, Page
 
 _PROGRESS = {
-    "masked_loss": ("The agent's episodes", "Their loss under masks, at all budgets."),
-    "budget_use": ("Budget used", "By the agent's ratios, before they are fitted to it."),
-    "trial_loss": ("Candidates", "The loss of each after a quick repair."),
-    "best_loss": ("Best candidate", "The lowest of those so far."),
-    "finetune_loss": ("Fine-tuning", "The loss on each batch."),
+    "masked_loss": ("The agent's episodes", "The mean loss of the masked model, at all budgets."),
+    "budget_use": ("Budget used", "The fraction that the agent's ratios use, before rounding."),
+    "trial_loss": ("Candidates", "The loss of each candidate after a quick repair."),
+    "best_loss": ("Best candidate", "The lowest loss of any candidate so far."),
+    "finetune_loss": (
+        "Fine-tuning",
+        "The distillation loss on each batch, plus any loss of yours.",
+    ),
 }
 
 
@@ -33,9 +35,8 @@ def build_page(paths: Sequence[Path]) -> Page:
     for run in runs.runs:
         page.heading(run.path.name if len(paths) == 1 else str(run.path))
         if (run.path / PRUNED).exists():
-            _add_result(
-                page, Report.from_json(read_checkpoint(run.path / PRUNED).metadata["report"])
-            )
+            saved = read_checkpoint(run.path / PRUNED)
+            _add_result(page, Report.from_json(saved.metadata["report"]))
         else:
             page.paragraph("This run has not finished.")
     if any(run.curves for run in runs.runs):
@@ -50,7 +51,8 @@ def _by_seconds(path: Path) -> dict[str, Curve]:
     curves = read_curves(path)
     timed = {}
     for name in _PROGRESS.keys() & curves.keys():
-        seconds = np.interp(curves[name].steps, *curves["seconds"][:2])
+        clock = curves["seconds"]
+        seconds = np.interp(curves[name].steps, clock.steps, clock.values)
         timed[name] = curves[name]._replace(steps=seconds - seconds[0])
     return timed
 
@@ -60,39 +62,41 @@ def _add_result(page: Page, report: Report) -> None:
     page.table(header, rows)
     page.paragraph(
         f"Scored on {report.held_out:,} samples that the search did not see. Uniform keeps one "
-        "share of every group, with the same repair and no fine-tuning."
+        "fraction of every group, with the same repair and no fine-tuning."
     )
     for note in report.notes:
         page.paragraph(note)
     page.legend(["Pruned", "Uniform", "Other sizes, quickly repaired"])
-    drawings = [Drawing("Widths", "The share kept of each group.", partial(_paint_widths, report))]
+    drawings = [
+        Drawing("Widths", "The fraction of each group that is kept.", partial(_plot_widths, report))
+    ]
     for size, name in (("params", "parameters"), ("macs", "MACs")):
         title = f"{report.metric.capitalize()} against {name}"
-        paint = partial(_paint_curve, report, size, name)
-        drawings.append(Drawing(title, "The dotted line is the dense model's.", paint))
+        plot = partial(_plot_curve, report, size, name)
+        drawings.append(Drawing(title, "The dotted line marks the dense model.", plot))
     page.drawings(drawings)
-    rows = [
-        [f"{i}. {name}", *map(str, own)] for i, (name, own) in enumerate(report.widths.items(), 1)
-    ]
+    groups = enumerate(report.widths.items(), 1)
+    rows = [[f"{number}. {name}", *map(str, widths)] for number, (name, widths) in groups]
     page.table(["Group", "Dense", "Uniform", "Pruned"], rows)
-    for why, names in report.reasons().items():
-        page.paragraph(f"Left alone, as {why}: {', '.join(names)}.")
+    for reason, names in report.reasons().items():
+        page.paragraph(f"Left alone, as {reason}: {', '.join(names)}.")
 
 
-def _paint_widths(report: Report, axes: Axes) -> None:
+def _plot_widths(report: Report, axes: Axes) -> None:
     dense, uniform, pruned = np.array(list(report.widths.values())).T
-    places = np.arange(1, len(dense) + 1)
-    axes.bar(places, pruned / dense, color=COLORS[0], zorder=2)
-    axes.hlines(uniform / dense, places - 0.5, places + 0.5, color=COLORS[1], lw=2, zorder=3)
+    positions = np.arange(1, len(dense) + 1)
+    axes.bar(positions, pruned / dense, color=COLORS[0], zorder=2)
+    axes.hlines(uniform / dense, positions - 0.5, positions + 0.5, color=COLORS[1], lw=2, zorder=3)
     axes.set(xlabel="group, in the order of the table", ylim=(0, 1.02))
     axes.locator_params("x", integer=True)
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _paint_curve(report: Report, size: str, name: str, axes: Axes) -> None:
-    def plot(points: Sequence[Figures], color: str, **style: Any) -> None:
-        shares = [getattr(point, size) / getattr(report.dense, size) for point in points]
-        axes.plot(shares, [point.accuracy for point in points], "o-", color=color, **style)
+def _plot_curve(report: Report, size: str, name: str, axes: Axes) -> None:
+    def plot(points: Sequence[ModelMetrics], color: str, markersize: int) -> None:
+        fractions = [getattr(point, size) / getattr(report.dense, size) for point in points]
+        accuracies = [point.accuracy for point in points]
+        axes.plot(fractions, accuracies, "o-", color=color, markersize=markersize)
 
     plot(sorted(report.curve, key=lambda point: getattr(point, size)), COLORS[2], markersize=4)
     plot([report.uniform], COLORS[1], markersize=8)
@@ -102,6 +106,6 @@ def _paint_curve(report: Report, size: str, name: str, axes: Axes) -> None:
     axes.xaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _settings(record: Record) -> dict[str, Any]:
+def _settings(record: Record) -> dict[str, object]:
     sources = {name: value for name, value in (record["sources"] or {}).items() if value}
     return {"model": record["model"]["label"]} | sources | record["config"]

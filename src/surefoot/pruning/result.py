@@ -1,70 +1,72 @@
-"""The pruned model: its file, and putting it back onto the user's class."""
+"""The pruned model: its file, and loading that onto the user's class."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from os import PathLike
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from surefoot.base.errors import InputError
-from surefoot.pruning.figures import Report
+from surefoot.base.paths import StrPath, user_path
+from surefoot.pruning.export import export_onnx
 from surefoot.pruning.job import KIND
-from surefoot.pruning.structure.layers import Cuts, narrowed
+from surefoot.pruning.structure.layers import KeepIndices, apply_pruning
+from surefoot.pruning.summary import Report
 from surefoot.pruning.task import Task
+from surefoot.pruning.tree import TensorTree
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 
 
 @dataclass(frozen=True)
 class Pruned:
     model: nn.Module
-    """Of the class that was given, with narrower layers, in evaluation mode."""
+    """A network of the class that was given, with narrower layers, in evaluation mode."""
     report: Report
-    _cuts: Cuts = field(repr=False)
+    _kept: KeepIndices = field(repr=False)
     _task: Task = field(repr=False)
-    _example: Any = field(repr=False)
+    _example_inputs: TensorTree = field(repr=False)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Write one safetensors file, which `surefoot.pruning.load` opens."""
-        kept = {f"kept.{side}.{layer}": x.numpy() for (layer, side), x in self._cuts.items()}
-        notes = {"kind": KIND, "report": self.report.to_json()}
-        write_checkpoint(Path(path), Checkpoint(kept | weight_arrays(self.model), notes))
+        arrays = {f"kept.{side}.{layer}": x.numpy() for (layer, side), x in self._kept.items()}
+        arrays |= weight_arrays(self.model.state_dict())
+        metadata = {"kind": KIND, "report": self.report.to_json()}
+        write_checkpoint(user_path(path), Checkpoint(arrays, metadata))
 
-    def export(self, path: str | PathLike[str]) -> float:
+    def export(self, path: StrPath) -> float:
         """Write one ONNX file for any batch size. Returns its largest relative error."""
-        from surefoot.pruning.export import export
-
-        return export(self.model, self._task, self._example, Path(path))
+        return export_onnx(self.model, self._task, self._example_inputs, user_path(path))
 
 
-def weight_arrays(model: nn.Module) -> dict[str, np.ndarray]:
-    """NumPy has no bfloat16, and float32 holds it exactly."""
+def weight_arrays(state_dict: Mapping[str, object]) -> dict[str, np.ndarray]:
+    """The tensors as they are saved. NumPy has no bfloat16, and float32 holds it exactly."""
     return {
         f"weights.{name}": (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy().copy()
-        for name, x in model.state_dict().items()
+        for name, x in state_dict.items()
         if isinstance(x, Tensor)
     }
 
 
 def saved_weights(saved: Checkpoint) -> dict[str, Tensor]:
-    return _under("weights.", saved)
+    return _tensors_with_prefix("weights.", saved)
 
 
-def saved_cuts(saved: Checkpoint) -> Cuts:
-    parts = ((name.partition("."), keep) for name, keep in _under("kept.", saved).items())
-    return {(layer, side): keep for (side, _, layer), keep in parts}
+def saved_indices(saved: Checkpoint) -> KeepIndices:
+    kept = {}
+    for name, indices in _tensors_with_prefix("kept.", saved).items():
+        side, _, layer = name.partition(".")
+        kept[layer, side] = indices
+    return kept
 
 
-def rebuilt(
-    dense: nn.Module, cuts: Cuts, weights: Mapping[str, Tensor], source: object
+def rebuild(
+    dense: nn.Module, kept: KeepIndices, weights: Mapping[str, Tensor], source: StrPath
 ) -> nn.Module:
-    """A narrower copy of `dense` with `weights`, in its own types and on its own device."""
+    """A pruned copy of `dense` that holds `weights`, in its own dtypes and on its own device."""
     try:
-        model = narrowed(dense, cuts)
-    except (AttributeError, IndexError, RuntimeError, StopIteration) as error:
+        model = apply_pruning(dense, kept)
+    except (AttributeError, IndexError, RuntimeError) as error:
         raise InputError(
             f"{source} does not fit this {type(dense).__name__}: {error}. "
             "Pass the model as it was built before pruning."
@@ -73,22 +75,25 @@ def rebuilt(
     return model.eval()
 
 
-def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
-    ours = {k: x for k, x in model.state_dict().items() if isinstance(x, Tensor)}
-    counters = {k: x for k, x in ours.items() if k.endswith("num_batches_tracked")}
-    shapes = [
-        {k: tuple(x.shape) for k, x in each.items()} for each in (counters | dict(weights), ours)
-    ]
-    if wrong := [k for k in shapes[1] | shapes[0] if shapes[0].get(k) != shapes[1].get(k)]:
-        there, here = (each.get(wrong[0], "absent") for each in shapes)
-        more = f", and {len(wrong) - 1} more tensors differ" * (len(wrong) > 1)
+def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: StrPath) -> None:
+    """Every name and shape must match, except that BatchNorm's counters may be missing."""
+    expected = {k: tuple(x.shape) for k, x in model.state_dict().items() if isinstance(x, Tensor)}
+    given = {k: shape for k, shape in expected.items() if k.endswith("num_batches_tracked")}
+    given |= {k: tuple(x.shape) for k, x in weights.items()}
+    if mismatched := [k for k in expected | given if given.get(k) != expected.get(k)]:
+        name, *others = mismatched
+        more = f", and {len(others)} more tensors differ" if others else ""
         raise InputError(
-            f"The weights in {source} do not fit this {type(model).__name__}: {wrong[0]} is "
-            f"{there} there and {here} in the model{more}. Check that they belong together."
+            f"The weights in {source} do not fit this {type(model).__name__}: {name} is "
+            f"{given.get(name, 'absent')} there and {expected.get(name, 'absent')} in the "
+            f"model{more}. Check that they belong together."
         )
     model.load_state_dict(weights, strict=False)
 
 
-def _under(prefix: str, saved: Checkpoint) -> dict[str, Tensor]:
-    own = (name for name in saved.arrays if name.startswith(prefix))
-    return {name.removeprefix(prefix): torch.from_numpy(saved.arrays[name]) for name in own}
+def _tensors_with_prefix(prefix: str, saved: Checkpoint) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(prefix): torch.from_numpy(array)
+        for name, array in saved.arrays.items()
+        if name.startswith(prefix)
+    }

@@ -1,8 +1,8 @@
-"""What the model is for: how to run it, what counts as a loss, and what as accuracy."""
+"""What the model is for: how to run it, what its loss is, and how its accuracy is measured."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self, SupportsFloat, TypeAlias
 
 import numpy as np
 import torch
@@ -10,32 +10,38 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from surefoot.base.errors import InputError
-from surefoot.pruning import nests
+from surefoot.pruning import tree
 from surefoot.pruning.data import Samples
+from surefoot.pruning.tree import TensorTree
 
 TEMPERATURE = 4.0
-"""Softens a classifier's outputs, which are nearly certain on the data that trained it."""
+"""It softens a classifier's outputs, which are nearly certain on the data that trained it."""
+IGNORE_INDEX = -100
+
+ForwardFn: TypeAlias = Callable[[nn.Module, TensorTree], TensorTree]
+MetricFn: TypeAlias = Callable[[TensorTree, TensorTree], SupportsFloat]
+"""A loss or a score, as a function of the outputs and the labels."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
-    forward: Callable[[nn.Module, Any], Any] | None = None
-    loss: Callable[[Any, Any], Tensor] | None = None
-    score: Callable[[Any, Any], Any] | None = None
+    forward: ForwardFn | None = None
+    loss: MetricFn | None = None
+    score: MetricFn | None = None
     device: torch.device | str = "cpu"
     channels_last: bool = False
-    chunk: int = 16
-    """Samples in one forward pass."""
-    classes: int = 0
-    """Of a classifier, whose one output has a class on its second axis."""
+    chunk_size: int = 16
+    """The number of samples in one forward pass."""
+    num_classes: int = 0
+    """It is 0 unless the model is a classifier, whose one output has classes on its second axis."""
     labelled: bool = False
     variances: tuple[float, ...] = ()
-    """Of each dense output."""
+    """The variance of each output of the dense model."""
 
-    def run(self, model: nn.Module, inputs: Any) -> Any:
-        return self.call(model, nests.each(self._place, inputs))
+    def run(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
+        return self.call(model, tree.map_tensors(self._to_device, inputs))
 
-    def call(self, model: nn.Module, inputs: Any) -> Any:
+    def call(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
         if self.forward is not None:
             return self.forward(model, inputs)
         if isinstance(inputs, Mapping):
@@ -43,114 +49,123 @@ class Task:
         return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
     @torch.no_grad()
-    def outputs(self, model: nn.Module, samples: Samples) -> Any:
-        return nests.join([self.run(model, part.inputs) for part in samples.chunks(self.chunk)])
+    def predict(self, model: nn.Module, samples: Samples) -> TensorTree:
+        chunks = samples.chunks(self.chunk_size)
+        return tree.concatenate([self.run(model, chunk.inputs) for chunk in chunks])
 
-    def with_dense(self, model: nn.Module, samples: Samples) -> Samples:
-        labels = nests.each(lambda x: x.to(self.device), samples.labels)
-        return Samples(samples.inputs, labels, self.outputs(model, samples))
+    def with_dense_outputs(self, dense: nn.Module, samples: Samples) -> Samples:
+        labels = tree.map_tensors(lambda x: x.to(self.device), samples.labels)
+        return Samples(samples.inputs, labels, self.predict(dense, samples))
 
-    def fitted_to(self, samples: Samples) -> Self:
-        """Learn from the dense outputs whether this is a classifier, and their scale."""
-        outputs, labels = nests.floats(samples.dense), nests.tensors(samples.labels)
+    def inferred_from(self, samples: Samples) -> Self:
+        """Infer from the dense outputs whether the model is a classifier, and their variances."""
+        outputs = tree.float_leaves(samples.dense_outputs)
+        labels = tree.leaves(samples.labels)
         check_finite(outputs)
-        shape = outputs[0].shape
-        scores = len(outputs) == 1 and len(shape) > 1 and shape[1] > 1
-        if labels:
-            places = outputs[0][:, 0].numel() if scores else -1
-            whole = len(labels) == 1 and not labels[0].is_floating_point()
-            classifies = whole and labels[0].numel() == places
+        logits = outputs[0]
+        if len(outputs) > 1 or logits.ndim < 2 or logits.shape[1] < 2:
+            is_classifier = False
+        elif labels:
+            one_integer_label = len(labels) == 1 and not labels[0].is_floating_point()
+            is_classifier = one_integer_label and labels[0].numel() == logits[:, 0].numel()
         else:
-            classifies = scores and len(shape) == 2
-        variances = tuple(max(x.var(0).mean().item(), 1e-12) for x in outputs)
-        classes = shape[1] * classifies
-        return replace(self, classes=classes, labelled=bool(labels), variances=variances)
+            is_classifier = logits.ndim == 2
+        return replace(
+            self,
+            num_classes=logits.shape[1] if is_classifier else 0,
+            labelled=bool(labels),
+            variances=tuple(max(x.var(0).mean().item(), 1e-12) for x in outputs),
+        )
 
     def check_labels(self, samples: Samples, name: str) -> None:
-        if self.classes and self.labelled and not (self.loss or self.score):
-            labels = nests.tensors(samples.labels)[0].long()
-            wrong = labels[(labels < 0) | (labels >= self.classes)]
-            wrong = wrong[wrong != -100]
-            if len(wrong):
-                raise InputError(
-                    f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
-                    f"has {self.classes} classes, numbered 0 to {self.classes - 1}. "
-                    "Renumber the labels, and give -100 to those to pass over."
-                )
+        if not (self.num_classes and self.labelled) or self.loss or self.score:
+            return
+        labels = tree.leaves(samples.labels)[0].long()
+        wrong = labels[((labels < 0) | (labels >= self.num_classes)) & (labels != IGNORE_INDEX)]
+        if len(wrong):
+            raise InputError(
+                f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
+                f"has {self.num_classes} classes, numbered 0 to {self.num_classes - 1}. "
+                f"Renumber the labels, and give {IGNORE_INDEX} to those that should be ignored."
+            )
 
-    def distance(self, outputs: Any, dense: Any) -> Tensor:
-        """From the dense model's outputs, for each sample: a KL divergence or a squared error."""
-        ours, theirs = nests.floats(outputs), nests.floats(dense)
-        if self.classes:
-            own, wanted = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (ours, theirs))
-            gaps = functional.kl_div(own, wanted, reduction="none", log_target=True).sum(1)
-            # With no labels they may not be class scores, and a softmax is blind to their level.
-            level = 0 if self.labelled else (ours[0] - theirs[0]).mean(1) ** 2 / 2
-            return TEMPERATURE**2 * _by_sample(gaps) + level
-        errors = zip(ours, theirs, self.variances, strict=True)
-        return torch.stack([_by_sample((a - b) ** 2) / scale for a, b, scale in errors]).mean(0)
+    def distillation_loss(self, outputs: TensorTree, dense_outputs: TensorTree) -> Tensor:
+        """For each sample, the KL divergence or the squared error from the dense outputs."""
+        student, teacher = tree.float_leaves(outputs), tree.float_leaves(dense_outputs)
+        if not self.num_classes:
+            triples = zip(student, teacher, self.variances, strict=True)
+            errors = [_mean_per_sample((a - b) ** 2) / variance for a, b, variance in triples]
+            return torch.stack(errors).mean(0)
+        log_q, log_p = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (student, teacher))
+        kl = functional.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
+        # Without labels they may not be logits, and a softmax does not see a constant shift.
+        shift_error = 0 if self.labelled else (student[0] - teacher[0]).mean(1) ** 2 / 2
+        return TEMPERATURE**2 * _mean_per_sample(kl) + shift_error
 
-    def probe(self, outputs: Any) -> Tensor:
-        """A random sum whose gradient's covariance is the curvature of `distance`."""
-        ours = nests.floats(outputs)
-        if self.classes:
-            logs = functional.log_softmax(ours[0] / TEMPERATURE, 1)
-            return (logs * logs.detach().exp().sqrt() * torch.randn_like(logs)).sum()
-        scaled = (x / (v * x[0].numel()) ** 0.5 for x, v in zip(ours, self.variances, strict=True))
+    def fisher_probe(self, outputs: TensorTree) -> Tensor:
+        """A random projection whose gradient's covariance is `distillation_loss`'s curvature."""
+        values = tree.float_leaves(outputs)
+        if self.num_classes:
+            log_p = functional.log_softmax(values[0] / TEMPERATURE, 1)
+            return (log_p * log_p.detach().exp().sqrt() * torch.randn_like(log_p)).sum()
+        pairs = zip(values, self.variances, strict=True)
+        scaled = (x / (variance * x[0].numel()) ** 0.5 for x, variance in pairs)
         return torch.stack([(x * torch.randn_like(x)).sum() for x in scaled]).sum()
 
-    def mean_loss(self, outputs: Any, samples: Samples) -> Tensor:
+    def mean_loss(self, outputs: TensorTree, samples: Samples) -> Tensor:
         if self.loss is None:
-            return self.distance(outputs, samples.dense).mean()
-        return torch.as_tensor(self.loss(outputs, self.truth(samples))).mean()
+            return self.distillation_loss(outputs, samples.dense_outputs).mean()
+        return torch.as_tensor(self.loss(outputs, self.targets(samples))).mean()
 
-    def losses(self, outputs: Any, samples: Samples) -> np.ndarray:
-        """One for each sample. A user's loss may be a mean, so it gets them one at a time."""
+    def sample_losses(self, outputs: TensorTree, samples: Samples) -> np.ndarray:
+        """The loss of each sample. A user's loss may be a mean, so it gets them one at a time."""
         if self.loss is None:
-            return self.distance(outputs, samples.dense).cpu().numpy()
+            return self.distillation_loss(outputs, samples.dense_outputs).cpu().numpy()
         rows = (slice(row, row + 1) for row in range(samples.size))
-        return np.array([float(self.mean_loss(*nests.take((outputs, samples), r))) for r in rows])
+        losses = (self.mean_loss(tree.take(outputs, row), samples.take(row)) for row in rows)
+        return np.array([float(loss) for loss in losses])
 
-    def slope(self, outputs: Any, samples: Samples) -> Tensor:
-        """A loss with a gradient at the dense model, where `distance` is flat."""
+    def taylor_loss(self, outputs: TensorTree, samples: Samples) -> Tensor:
+        """A loss that has a gradient at the dense model, where `distillation_loss` is flat."""
         if self.loss is not None:
             return self.mean_loss(outputs, samples)
-        if self.classes and self.labelled and self.score is None:
-            return functional.cross_entropy(nests.floats(outputs)[0], self._classes(samples))
-        return self.probe(outputs)
+        if self.num_classes and self.labelled and self.score is None:
+            logits = tree.float_leaves(outputs)[0]
+            return functional.cross_entropy(logits, self._target_classes(samples))
+        return self.fisher_probe(outputs)
 
     @property
     def metric(self) -> str:
         if self.score is not None:
             return "score"
-        if self.classes and (self.labelled or self.loss is None):
+        if self.num_classes and (self.labelled or self.loss is None):
             return "accuracy" if self.labelled else "agreement"
         return "fidelity" if self.loss is None else "negated loss"
 
-    def accuracy(self, outputs: Any, samples: Samples) -> float:
-        """By `metric`; higher is better."""
+    def accuracy(self, outputs: TensorTree, samples: Samples) -> float:
+        """The value of `metric`, for which higher is better."""
         if self.score is not None:
-            return float(self.score(outputs, self.truth(samples)))
+            return float(self.score(outputs, self.targets(samples)))
         if self.metric in ("accuracy", "agreement"):
-            wanted = self._classes(samples)
-            right = nests.floats(outputs)[0].argmax(1) == wanted
-            return right[wanted >= 0].double().mean().item()
+            classes = self._target_classes(samples)
+            correct = tree.float_leaves(outputs)[0].argmax(1) == classes
+            return correct[classes >= 0].double().mean().item()
         loss = self.mean_loss(outputs, samples).item()
         return 1 - loss if self.metric == "fidelity" else -loss
 
-    def truth(self, samples: Samples) -> Any:
-        return samples.labels if self.labelled else samples.dense
+    def targets(self, samples: Samples) -> TensorTree:
+        return samples.labels if self.labelled else samples.dense_outputs
 
-    def _classes(self, samples: Samples) -> Tensor:
-        likeliest = nests.floats(samples.dense)[0].argmax(1)
+    def _target_classes(self, samples: Samples) -> Tensor:
+        predicted = tree.float_leaves(samples.dense_outputs)[0].argmax(1)
         if not self.labelled:
-            return likeliest
-        return nests.tensors(samples.labels)[0].long().reshape(likeliest.shape)
+            return predicted
+        return tree.leaves(samples.labels)[0].long().reshape(predicted.shape)
 
-    def _place(self, x: Tensor) -> Tensor:
-        """Always a copy, as some models write to their input."""
-        last = self.channels_last and x.ndim == 4
-        layout = torch.channels_last if last else torch.contiguous_format
+    def _to_device(self, x: Tensor) -> Tensor:
+        """This always copies, as some models write to their input."""
+        channels_last = self.channels_last and x.ndim == 4
+        layout = torch.channels_last if channels_last else torch.contiguous_format
         return x.to(self.device, memory_format=layout, copy=True)
 
 
@@ -162,5 +177,5 @@ def check_finite(outputs: list[Tensor]) -> None:
         )
 
 
-def _by_sample(values: Tensor) -> Tensor:
+def _mean_per_sample(values: Tensor) -> Tensor:
     return values.reshape(len(values), -1).mean(1)

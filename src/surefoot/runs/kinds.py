@@ -27,7 +27,7 @@ KINDS = {
     "minimize": Kind("blackbox.report", "blackbox.minimizing", "point"),
     "stream": Kind("streaming.report", "streaming.training", "controller"),
     "stream-adapt": Kind("streaming.report", None, "controller"),
-    "prune": Kind("pruning.report", "pruning.running", "model"),
+    "prune": Kind("pruning.report", "pruning.api", "model"),
 }
 _NO_POLICY = {
     "controller": "is a bitrate controller. See surefoot stream --help.",

@@ -1,1 +1,1 @@
-"""How wide each group should be."""
+"""The search for the number of channels that each group keeps."""

@@ -1,19 +1,25 @@
-"""The search for widths, a step at a time: candidates are ranked by their loss once repaired."""
+"""The search for widths: each method proposes keep ratios, which are ranked by their real loss."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from surefoot.base.seeds import rng_for
-from surefoot.pruning.search import proposers
-from surefoot.pruning.workbench import Workbench
+from surefoot.blackbox.optimizer import Optimizer
+from surefoot.pruning.context import PruningContext
+from surefoot.pruning.importance import magnitude
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 
-TRAINING_SHARE = 0.6
-"""Of the agent's time. The rest goes to ranking what it proposes."""
+if TYPE_CHECKING:
+    from surefoot.pruning.search.agent import AgentSearch
+
+TRAINING_FRACTION = 0.6
+"""The fraction of the time in which the agent trains. The rest goes to ranking its proposals."""
+RANDOM_RADIUS = 0.25
+"""How far random search's ratios may lie from the uniform one, before they meet the budget."""
 
 
 class Trial(NamedTuple):
@@ -22,84 +28,100 @@ class Trial(NamedTuple):
     loss: float
 
 
-class Search:
-    def __init__(self, bench: Workbench, scales: Sequence[float], seed: int) -> None:
-        self._bench, self._config, self._seed = bench, bench.config, seed
+class WidthSearch:
+    def __init__(self, context: PruningContext, scales: Sequence[float], seed: int) -> None:
+        self._context = context
+        self._config = context.config
+        self._seed = seed
         self.trials: list[Trial] = []
-        self._coach: Any = None
-        self._minimizer = proposers.Minimizer(bench, seed) if self._is("minimize") else None
-        if self._is("agent"):
-            from surefoot.pruning.search.coach import Coach  # JAX takes a second to import.
+        self._optimizer: Optimizer | None = None
+        self._agent: AgentSearch | None = None
+        if self._config.search == "minimize":
+            start = uniform_ratios(context)
+            self._optimizer = Optimizer(start, [(0, 1)] * len(start), seed, noisy=True)
+        elif self._config.search == "agent":
+            from surefoot.pruning.search import agent  # JAX takes a second to import.
 
-            self._coach = Coach(bench, scales, seed)
+            self._agent = agent.AgentSearch(context, scales, seed)
 
     @property
     def finished(self) -> bool:
-        most = {"uniform": 0, "lamp": 0}.get(self._config.search, self._config.candidates)
-        return len(self.trials) >= most
-
-    @property
-    def starved(self) -> bool:
-        return not (self.trials or self.finished)
+        needs_no_trials = self._config.search in ("uniform", "lamp")
+        return needs_no_trials or len(self.trials) >= self._config.candidates
 
     def step(self, progress: float) -> Metrics:
-        """`progress` is the share of the search's time that has passed."""
-        if self._coach is not None and not self.trials:
-            done = max(progress / TRAINING_SHARE, self._coach.updates / self._config.agent_updates)
-            if done < 1:
-                return self._coach.train(done)
+        """Update the agent or run one trial. `progress` is the fraction of the time used."""
+        if self._agent is not None and not self.trials:
+            by_updates = self._agent.updates / self._config.agent_updates
+            training_progress = max(progress / TRAINING_FRACTION, by_updates)
+            if training_progress < 1:
+                return self._agent.train(training_progress)
         ratios = self._propose(len(self.trials))
-        widths = self._bench.budget.fit(ratios)
-        known = (trial.loss for trial in self.trials if trial.widths == widths.tolist())
-        loss = next(known, None) or self._bench.trial(widths)
+        widths = self._context.budget.fit(ratios)
+        earlier = (trial.loss for trial in self.trials if trial.widths == widths.tolist())
+        loss = next(earlier, None) or self._context.trial_loss(widths)
         self._add(Trial(ratios.tolist(), widths.tolist(), loss if math.isfinite(loss) else 1e30))
-        return {"trial_loss": loss, "best_loss": min(trial.loss for trial in self.trials)}
+        return {"trial_loss": loss, "best_loss": self._best_trial().loss}
 
     def widths(self, scale: float = 1.0) -> np.ndarray:
-        """The best found; for another budget, the agent's choice, or else the best one shifted."""
-        bench = self._bench
-        if self._is("lamp"):
-            ratios = proposers.lamp(bench, scale)
-        elif self._coach is not None and (scale != 1 or not self.trials):
-            ratios = self._coach.ratios(scale)
+        """The best widths found. For a scaled budget, the agent's choice or the best, shifted."""
+        if self._config.search == "lamp":
+            ratios = lamp_ratios(self._context, scale)
+        elif self._agent is not None and (scale != 1 or not self.trials):
+            ratios = self._agent.ratios(scale)
         elif self.trials:
-            ratios = np.array(self._best.ratios)
+            ratios = np.array(self._best_trial().ratios)
         else:
-            ratios = proposers.uniform(bench)
-        return bench.budget.fit(ratios, scale)
+            ratios = uniform_ratios(self._context)
+        return self._context.budget.fit(ratios, scale)
 
     def to_checkpoint(self) -> Checkpoint:
-        arrays, notes = ({}, {}) if self._coach is None else self._coach.to_checkpoint()
-        return Checkpoint(arrays, notes | {"trials": self.trials})
+        agent = Checkpoint({}, {}) if self._agent is None else self._agent.to_checkpoint()
+        return Checkpoint(agent.arrays, agent.metadata | {"trials": self.trials})
 
     def restore(self, saved: Checkpoint) -> None:
-        if self._coach is not None:
-            self._coach.restore(saved)
+        if self._agent is not None:
+            self._agent.restore(saved)
         for trial in saved.metadata["trials"]:
-            if self._minimizer is not None:
-                self._minimizer.ask()
+            if self._optimizer is not None:
+                self._optimizer.ask()  # Replaying the trials rebuilds its state.
             self._add(Trial(*trial))
 
-    @property
-    def _best(self) -> Trial:
-        return min(self.trials, key=lambda trial: trial.loss)
-
     def _propose(self, index: int) -> np.ndarray:
-        if self._minimizer is not None:
-            return self._minimizer.ask()
-        if self._coach is None:
-            return (
-                proposers.at_random(self._bench, self._seed, index)
-                if index
-                else proposers.uniform(self._bench)
-            )
-        noise = rng_for(self._seed, "finalists", index).standard_normal(len(self._bench.groups))
-        return self._coach.ratios(noise=0.5 * noise * bool(index))
+        """The agent and random search both begin with a proposal that has no noise."""
+        count = len(self._context.groups)
+        if self._optimizer is not None:
+            return self._optimizer.ask()[0]
+        if self._agent is not None:
+            noise = 0.5 * rng_for(self._seed, "finalists", index).standard_normal(count)
+            return self._agent.ratios(noise=noise if index else None)
+        noise = rng_for(self._seed, "random", index).uniform(-RANDOM_RADIUS, RANDOM_RADIUS, count)
+        return uniform_ratios(self._context) + (noise if index else 0)
 
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
-        if self._minimizer is not None:
-            self._minimizer.tell(np.array(trial.ratios), trial.loss)
+        if self._optimizer is not None:
+            self._optimizer.tell(np.array(trial.ratios), trial.loss)
 
-    def _is(self, search: str) -> bool:
-        return self._config.search == search
+    def _best_trial(self) -> Trial:
+        return min(self.trials, key=lambda trial: trial.loss)
+
+
+def uniform_ratios(context: PruningContext) -> np.ndarray:
+    return np.full(len(context.groups), context.budget.uniform_ratio())
+
+
+def lamp_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
+    """Apply one global threshold to LAMP scores (Lee et al. 2021).
+
+    A channel's score is its squared weight, divided by the sum of those at least as large.
+    """
+    budget = context.budget
+    scores = []
+    for group in context.groups:
+        weights = magnitude(context.dense, group).sort(descending=True).values.numpy()
+        scores.append(weights / np.maximum(weights.cumsum(), 1e-30))
+    thresholds = np.sort(np.concatenate(scores))
+    widths = np.stack([np.searchsorted(-x, -thresholds, side="right") for x in scores], axis=1)
+    fits = budget.usage(np.maximum(widths, budget.min_widths)) <= scale
+    return widths[fits.argmax() if fits.any() else -1] / budget.sizes

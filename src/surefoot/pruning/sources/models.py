@@ -4,7 +4,7 @@ import inspect
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import safetensors.torch
 import torch
@@ -13,42 +13,48 @@ from torch import Tensor, nn
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
+from surefoot.base.paths import user_path, wrap_read_error
 from surefoot.base.user_code import is_code_name, load_object
 from surefoot.pruning.result import load_weights
+from surefoot.pruning.sources.preprocessing import ImageProcessor
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+_STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 
 
-class Loaded(NamedTuple):
+class LoadedModel(NamedTuple):
     model: nn.Module
-    processor: Any = None
+    processor: ImageProcessor | None = None
     labels: Mapping[str, int] | None = None
 
 
-def load(name: str, weights: str | None) -> Loaded:
+def load(name: str, weights: str | None) -> LoadedModel:
     if name.endswith((".py", ".pt", ".pth", ".safetensors", ".onnx")):
         raise InputError(
             f"{name} does not say how to build the model. Name its class or a function that "
             "returns it, as in: surefoot prune model.py:Net --weights net.safetensors"
         )
-    loaded = _from_factory(name, weights) if is_code_name(name) else _from_hub(name)
+    loaded = _from_factory(name, weights) if is_code_name(name) else _from_hugging_face(name)
     if weights is not None:
-        load_weights(
-            loaded.model, _without_prefix(read_weights(Path(weights)), loaded.model), weights
-        )
+        state_dict = _strip_prefixes(read_weights(user_path(weights)), loaded.model)
+        load_weights(loaded.model, state_dict, weights)
     return loaded
 
 
 def read_weights(path: Path) -> Mapping[str, Tensor]:
-    """From safetensors or `torch.save`, without running any code in the file."""
+    """Read a file from safetensors or `torch.save`, without running any code in it."""
+    with wrap_read_error(path):
+        try:
+            with path.open("rb") as file:
+                is_safetensors = file.read(9)[8:] == b"{"
+        except FileNotFoundError:
+            raise InputError(f"There is no file {path}.") from None
+    content: object
     try:
-        with path.open("rb") as file:
-            is_safetensors = file.read(9)[8:] == b"{"
-        read: Any = safetensors.torch.load_file if is_safetensors else _load_checkpoint
-        found = read(path)
-    except FileNotFoundError:
-        raise InputError(f"There is no file {path}.") from None
+        if is_safetensors:
+            content = safetensors.torch.load_file(path)
+        else:
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # Both readers raise many kinds for a damaged file.
         holds_code = isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error)
         why = "it holds objects that would run code" if holds_code else "it is damaged or not one"
@@ -56,57 +62,65 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
             f"{path} cannot be read as a file of weights: {why}. "
             "Save them with torch.save(model.state_dict(), path), or as safetensors."
         ) from None
-    if isinstance(found, Mapping):
-        found = next((found[k] for k in _WRAPPERS if isinstance(found.get(k), Mapping)), found)
-        if tensors := {name: x for name, x in found.items() if isinstance(x, Tensor)}:
+    if isinstance(content, Mapping):
+        nested = (content.get(key) for key in _STATE_DICT_KEYS)
+        state_dict = next((value for value in nested if isinstance(value, Mapping)), content)
+        if tensors := {name: x for name, x in state_dict.items() if isinstance(x, Tensor)}:
             return tensors
     raise InputError(f"{path} holds no named tensors. Save the model's state_dict().")
 
 
-def _load_checkpoint(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
-
-
-def _without_prefix(weights: Mapping[str, Tensor], model: nn.Module) -> Mapping[str, Tensor]:
-    """As DataParallel, torch.compile and training frameworks add."""
+def _strip_prefixes(weights: Mapping[str, Tensor], model: nn.Module) -> Mapping[str, Tensor]:
+    """Remove the prefixes that DataParallel, torch.compile and training frameworks add."""
     for prefix in _PREFIXES:
         if all(k.startswith(prefix) for k in weights) and not weights.keys() & model.state_dict():
             weights = {name.removeprefix(prefix): x for name, x in weights.items()}
     return weights
 
 
-def _from_factory(name: str, weights: str | None) -> Loaded:
-    found = load_object(name)
-    builds = callable(found) and not isinstance(found, nn.Module)
-    try:
-        if builds:
-            inspect.signature(found).bind()
-    except TypeError as error:
-        raise InputError(
-            f"{name} cannot be called on its own: {error}. Name a function that takes no "
-            "arguments and returns the model."
-        ) from None
-    if isinstance(found, type) and weights is None:
-        log_message(f"No --weights were given, so {name} is pruned as its constructor leaves it.")
-    model = found() if builds else found
+def _from_factory(name: str, weights: str | None) -> LoadedModel:
+    model = factory = load_object(name)
+    if callable(factory) and not isinstance(factory, nn.Module):
+        try:
+            inspect.signature(factory).bind()
+        except TypeError as error:
+            raise InputError(
+                f"{name} cannot be called on its own: {error}. Name a function that takes no "
+                "arguments and returns the model."
+            ) from None
+        if isinstance(factory, type) and weights is None:
+            log_message(f"No --weights were given, so {name} is pruned with its initial weights.")
+        model = factory()
     if not isinstance(model, nn.Module):
         raise InputError(f"{name} must give a torch.nn.Module, and gave a {type(model).__name__}.")
-    return Loaded(model)
+    return LoadedModel(model)
 
 
-def _from_hub(name: str) -> Loaded:
-    hub = import_extra("transformers", extra="prune", purpose="A Hugging Face model")
+def _from_hugging_face(name: str) -> LoadedModel:
+    transformers = import_extra("transformers", extra="prune", purpose="A Hugging Face model")
+    path = user_path(name)
+    source = str(path) if name.startswith("~") else name
     try:
-        options = {"trust_remote_code": False}
-        model, loading = hub.AutoModelForImageClassification.from_pretrained(
-            name, output_loading_info=True, **options
+        model, loading_info = transformers.AutoModelForImageClassification.from_pretrained(
+            source, output_loading_info=True, trust_remote_code=False
         )
-        processor = hub.AutoImageProcessor.from_pretrained(name, **options)
+        processor = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, ImportError) as error:
+        _check_readable(path)
         raise InputError(
             f"{name!r} is not file.py:name, and cannot be loaded as a Hugging Face image "
             f"classifier: {str(error).strip().splitlines()[0][:300]}"
         ) from None
-    if missing := sorted(loading["missing_keys"]):
+    if missing := sorted(loading_info["missing_keys"]):
         raise InputError(f"{name} is not a trained classifier: it has no {missing[0]}.")
-    return Loaded(model, processor, {label: int(i) for i, label in model.config.id2label.items()})
+    labels = {label: int(index) for index, label in model.config.id2label.items()}
+    return LoadedModel(model, processor, labels)
+
+
+def _check_readable(folder: Path) -> None:
+    """Name a file that may not be read, which transformers reports as missing or invalid."""
+    with wrap_read_error(folder):
+        if folder.is_dir():
+            for entry in sorted(folder.iterdir()):
+                if not entry.is_dir():
+                    entry.open("rb").close()

@@ -1,1 +1,1 @@
-"""Which channels go together, what they cost, and how they are cut."""
+"""Which channels are coupled, what they cost, and how they are removed."""

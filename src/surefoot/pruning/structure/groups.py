@@ -1,51 +1,58 @@
-"""Channels that can only be removed together."""
+"""Groups of coupled channels, which can only be removed together."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from surefoot.pruning.structure.layers import Cuts
+from surefoot.pruning.structure.layers import KeepIndices
 
 
 class Member(NamedTuple):
-    """One side of one layer."""
+    """One side of one layer that a group's channels pass through."""
 
     layer: str
     side: str
     width: int
-    places: Tensor
-    """A row for each channel of the group: its indices on this side. A flatten gives it several."""
+    indices: Tensor
+    """A row for each channel of the group, with its indices here: several after a flatten."""
 
 
 class Group(NamedTuple):
     name: str
-    """The first layer that makes these channels."""
+    """The first layer that produces these channels."""
     size: int
-    parts: int
-    """It is so many equal blocks, which must stay equal, for grouped layers and GroupNorm."""
+    num_blocks: int
+    """Grouped convolutions and GroupNorm split the channels into blocks that must stay equal."""
     members: tuple[Member, ...]
 
     @property
-    def readers(self) -> list[Member]:
+    def consumers(self) -> list[Member]:
+        """The layers that take these channels as inputs."""
         return [member for member in self.members if member.side == "in"]
 
-    def least(self, ratio: float) -> int:
-        return self.parts * max(math.ceil(ratio * self.size / self.parts - 1e-9), 1)
+    def min_width(self, ratio: float) -> int:
+        return self.num_blocks * max(math.ceil(ratio * self.size / self.num_blocks - 1e-9), 1)
 
-    def order(self, scores: Tensor) -> Tensor:
-        """Its channels, best first, such that every `parts` of them hold one from each block."""
-        blocks = scores.cpu().reshape(self.parts, -1)
-        starts = torch.arange(self.parts)[:, None] * blocks.shape[1]
+    def rank(self, importance: Tensor) -> Tensor:
+        """The channels, most important first, taking one from each block in turn."""
+        blocks = importance.cpu().reshape(self.num_blocks, -1)
+        starts = torch.arange(self.num_blocks)[:, None] * blocks.shape[1]
         return (blocks.argsort(dim=1, descending=True, stable=True) + starts).T.flatten()
 
 
-def cuts_of(groups: Sequence[Group], dropped: Sequence[Tensor]) -> Cuts:
-    stays: dict[tuple[str, str], Tensor] = {}
-    for group, channels in zip(groups, dropped, strict=True):
-        for layer, side, width, places in group.members if len(channels) else ():
-            stays.setdefault((layer, side), torch.ones(width, dtype=torch.bool))
-            stays[layer, side][places[channels].flatten()] = False
-    return {key: mask.nonzero()[:, 0] for key, mask in stays.items()}
+def keep_indices(
+    groups: Sequence[Group], rankings: Sequence[Tensor], widths: Iterable[int]
+) -> KeepIndices:
+    """What each layer keeps if every group is cut down to the first `width` of its ranking."""
+    masks: dict[tuple[str, str], Tensor] = {}
+    for group, ranking, width in zip(groups, rankings, widths, strict=True):
+        if width >= group.size:
+            continue
+        for member in group.members:
+            key = (member.layer, member.side)
+            mask = masks.setdefault(key, torch.ones(member.width, dtype=torch.bool))
+            mask[member.indices[ranking[width:]].flatten()] = False
+    return {key: mask.nonzero()[:, 0] for key, mask in masks.items()}

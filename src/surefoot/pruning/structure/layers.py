@@ -1,135 +1,154 @@
-"""Cutting channels out of single layers."""
+"""Removing channels from single layers."""
 
 import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-CONVS = (
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
-MIXERS = (*CONVS, nn.Linear)
-"""The layers with input channels of their own."""
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-SHARED_NORMS = (nn.GroupNorm, nn.LayerNorm)
-"""Their statistics span channels, so removing one changes the others."""
-_WIDTH_NAMES: dict[Any, str] = {
-    (*BATCH_NORMS, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d): "num_features",
-    (nn.GroupNorm,): "num_channels",
-    (nn.PReLU,): "num_parameters",
-}
-CUTTABLE = (*MIXERS, nn.LayerNorm, *(kind for kinds in _WIDTH_NAMES for kind in kinds))
+from surefoot.pruning.tree import TensorTree
 
-Cuts = Mapping[tuple[str, str], Tensor]
-"""The indices that stay, by layer and side: "in", "out", or the axis of a loose parameter."""
+TransposedConv: TypeAlias = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
+Conv: TypeAlias = nn.Conv1d | nn.Conv2d | nn.Conv3d | TransposedConv
+ConvOrLinear: TypeAlias = Conv | nn.Linear
+BatchNorm: TypeAlias = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+InstanceNorm: TypeAlias = nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d
+CrossChannelNorm: TypeAlias = nn.GroupNorm | nn.LayerNorm
+"""Their statistics span channels, so removing one channel changes the others."""
+Prunable: TypeAlias = ConvOrLinear | BatchNorm | InstanceNorm | CrossChannelNorm | nn.PReLU
+
+KeepIndices: TypeAlias = Mapping[tuple[str, str], Tensor]
+"""The kept channels by name and side: a layer's "in" or "out", or a bare parameter's axis."""
+RunModel: TypeAlias = Callable[[nn.Module], TensorTree]
+"""Returns a model's outputs for a few example inputs."""
 
 
-def is_depthwise(layer: Any) -> bool:
-    return isinstance(layer, CONVS) and 1 < layer.groups == layer.in_channels == layer.out_channels
+def is_depthwise(layer: nn.Module) -> bool:
+    return isinstance(layer, Conv) and 1 < layer.groups == layer.in_channels == layer.out_channels
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    return isinstance(layer, TransposedConv)
 
 
 def channel_axis(layer: nn.Module) -> int:
     return -1 if isinstance(layer, nn.Linear | nn.LayerNorm) else 1
 
 
-def width(layer: Any, side: str) -> int:
+def width(layer: nn.Module | Tensor, side: str) -> int:
+    """The number of channels on one side of a layer, or along one axis of a parameter."""
     if isinstance(layer, Tensor):
         return layer.shape[int(side)]
-    if isinstance(layer, MIXERS):
-        return int(
-            getattr(layer, f"{side}_{'channels' if isinstance(layer, CONVS) else 'features'}")
-        )
     if isinstance(layer, nn.LayerNorm):
         return layer.normalized_shape[-1]
-    return next(getattr(layer, name) for k, name in _WIDTH_NAMES.items() if isinstance(layer, k))
+    return int(getattr(layer, _width_attribute(layer, side)))
 
 
-def parts(layer: Any) -> int:
-    """How many equal blocks of channels must stay equal."""
+def num_groups(layer: nn.Module | Tensor) -> int:
+    """The number of blocks of channels that must keep equal sizes."""
     if isinstance(layer, nn.GroupNorm):
         return layer.num_groups
-    return layer.groups if isinstance(layer, CONVS) and not is_depthwise(layer) else 1
+    return layer.groups if isinstance(layer, Conv) and not is_depthwise(layer) else 1
 
 
-def find(model: nn.Module, name: str, side: str) -> Any:
+def get_layer_or_parameter(model: nn.Module, name: str, side: str) -> nn.Module | Tensor:
     return model.get_parameter(name) if side.isdigit() else model.get_submodule(name)
 
 
-def copied(model: nn.Module, *, share: bool = False) -> nn.Module:
-    """A deep copy, even of a model that keeps tensors with their gradient's graph."""
-    memo: dict[int, Any] = {id(p): p for p in model.parameters() if share}
-    for value in (value for layer in model.modules() for value in vars(layer).values()):
-        held = value.values() if isinstance(value, dict) else value
-        for x in held if isinstance(value, dict | list | tuple) else [value]:
-            if isinstance(x, Tensor) and not x.is_leaf:
-                memo[id(x)] = x.detach().clone()
+def get_conv_or_linear(model: nn.Module, name: str) -> ConvOrLinear:
+    return cast(ConvOrLinear, model.get_submodule(name))
+
+
+def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
+    """A deep copy, even of a model that stores tensors which belong to an autograd graph."""
+    memo: dict[int, Tensor] = {id(p): p for p in model.parameters()} if share_parameters else {}
+    for layer in model.modules():
+        for value in vars(layer).values():
+            if isinstance(value, dict):
+                value = list(value.values())
+            for x in value if isinstance(value, list | tuple) else [value]:
+                if isinstance(x, Tensor) and not x.is_leaf:
+                    memo[id(x)] = x.detach().clone()
     return copy.deepcopy(model, memo)
 
 
-def narrowed(model: nn.Module, cuts: Cuts, *, share: bool = False) -> nn.Module:
-    """A copy of `model` with only the channels that stay. It may `share` the uncut tensors."""
-    model = copied(model, share=share)
-    for (name, side), keep in cuts.items():
+def to_channels_last(model: nn.Module) -> nn.Module:
+    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def apply_pruning(
+    model: nn.Module, kept: KeepIndices, *, share_parameters: bool = False
+) -> nn.Module:
+    """A copy of `model` that has only the `kept` channels."""
+    model = copy_model(model, share_parameters=share_parameters)
+    for (name, side), indices in kept.items():
         if side.isdigit():
-            owner, _, leaf = name.rpartition(".")
-            _select(model.get_submodule(owner), leaf, int(side), keep)
+            owner, _, parameter = name.rpartition(".")
+            _select(model.get_submodule(owner), parameter, int(side), indices)
+        elif isinstance(layer := model.get_submodule(name), ConvOrLinear):
+            _prune_conv_or_linear(layer, side, indices)
         else:
-            _cut(model.get_submodule(name), side, keep)
+            _prune_channelwise(layer, indices)
     return model
 
 
 @contextlib.contextmanager
-def hooked(handles: Iterable[RemovableHandle]) -> Iterator[None]:
+def temporary_hooks(handles: Iterable[RemovableHandle]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for handle in handles:
             stack.enter_context(handle)
         yield
 
 
-def _cut(layer: Any, side: str, keep: Tensor) -> None:
-    if isinstance(layer, MIXERS):
-        _cut_mixer(layer, side, keep)
-        return
+def _width_attribute(layer: nn.Module, side: str) -> str:
+    if isinstance(layer, Conv):
+        return f"{side}_channels"
+    if isinstance(layer, nn.Linear):
+        return f"{side}_features"
+    if isinstance(layer, BatchNorm | InstanceNorm):
+        return "num_features"
+    if isinstance(layer, nn.GroupNorm):
+        return "num_channels"
+    if isinstance(layer, nn.PReLU):
+        return "num_parameters"
+    raise AttributeError(f"a {type(layer).__name__} has no channels to remove")
+
+
+def _prune_channelwise(layer: nn.Module, indices: Tensor) -> None:
     for name in ("weight", "bias", "running_mean", "running_var"):
-        _select(layer, name, -1, keep)
+        _select(layer, name, -1, indices)
     if isinstance(layer, nn.LayerNorm):
-        layer.normalized_shape = (*layer.normalized_shape[:-1], len(keep))
+        layer.normalized_shape = (*layer.normalized_shape[:-1], len(indices))
     else:
-        name = next(name for kinds, name in _WIDTH_NAMES.items() if isinstance(layer, kinds))
-        setattr(layer, name, len(keep))
+        setattr(layer, _width_attribute(layer, "out"), len(indices))
 
 
-def _cut_mixer(layer: Any, side: str, keep: Tensor) -> None:
+def _prune_conv_or_linear(layer: ConvOrLinear, side: str, indices: Tensor) -> None:
     if side == "out":
-        _select(layer, "bias", 0, keep)
-    if is_depthwise(layer):
-        _select(layer, "weight", 0, keep)
-        layer.groups = layer.in_channels = layer.out_channels = len(keep)
+        _select(layer, "bias", 0, indices)
+    if isinstance(layer, Conv) and is_depthwise(layer):
+        _select(layer, "weight", 0, indices)
+        layer.groups = layer.in_channels = layer.out_channels = len(indices)
         return
-    if (side == "out") != getattr(layer, "transposed", False):
-        _select(layer, "weight", 0, keep)
+    first_axis = "in" if is_transposed(layer) else "out"
+    if side == first_axis:
+        _select(layer, "weight", 0, indices)
     else:  # The second axis counts within a group, and each group may keep different channels.
-        local = (keep % layer.weight.shape[1]).reshape(parts(layer), -1)
+        by_group = (indices % layer.weight.shape[1]).reshape(num_groups(layer), -1)
 
-        def within_groups(weight: Tensor) -> Tensor:
-            blocks = zip(weight.chunk(len(local)), local, strict=True)
-            return torch.cat([block[:, own.to(block.device)] for block, own in blocks])
+        def select_within_groups(weight: Tensor) -> Tensor:
+            blocks = zip(weight.chunk(len(by_group)), by_group, strict=True)
+            return torch.cat([block[:, columns.to(block.device)] for block, columns in blocks])
 
-        _replace(layer, "weight", within_groups)
-    setattr(layer, f"{side}_{'channels' if isinstance(layer, CONVS) else 'features'}", len(keep))
+        _replace(layer, "weight", select_within_groups)
+    setattr(layer, _width_attribute(layer, side), len(indices))
 
 
-def _select(layer: nn.Module, name: str, axis: int, keep: Tensor) -> None:
-    _replace(layer, name, lambda x: x.index_select(axis, keep.to(x.device)))
+def _select(layer: nn.Module, name: str, axis: int, indices: Tensor) -> None:
+    _replace(layer, name, lambda x: x.index_select(axis, indices.to(x.device)))
 
 
 def _replace(layer: nn.Module, name: str, change: Callable[[Tensor], Tensor]) -> None:

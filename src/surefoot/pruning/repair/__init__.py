@@ -1,1 +1,0 @@
-"""Which channels to keep, and how to make up for the others."""
