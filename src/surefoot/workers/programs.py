@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
@@ -34,6 +35,9 @@ class ProgramRunner:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        self._lock = threading.Lock()
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._closed = False
 
     def run(
         self,
@@ -57,23 +61,34 @@ class ProgramRunner:
             start_new_session=True,
         )
         try:
-            return process.wait(timeout if self._tell_watchdog(process.pid) else 0)
+            with self._lock:
+                if self._closed:
+                    kill_group(process)
+                self._running.add(process)
+                self._tell_watchdog(process)
+            return process.wait(timeout)
         finally:
             kill_group(process)
-            self._tell_watchdog(process.pid)
+            with self._lock:
+                if process in self._running:
+                    self._running.remove(process)
+                    self._tell_watchdog(process)
 
     def close(self) -> None:
         """Kill the programs that are running, and any that start later."""
-        self._watchdog.communicate()
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                for process in self._running:
+                    kill_group(process)
+                self._watchdog.kill()  # Its input may not close, if this process has forked.
+                self._watchdog.communicate()
 
-    def _tell_watchdog(self, group: int) -> bool:
-        """False once the runner is closed."""
+    def _tell_watchdog(self, process: subprocess.Popen[bytes]) -> None:
         assert self._watchdog.stdin is not None
-        try:
-            self._watchdog.stdin.write(b"%d\n" % group)
-        except (OSError, ValueError):
-            return False
-        return True
+        if not self._closed:
+            with contextlib.suppress(BrokenPipeError):  # Someone killed it; programs still run.
+                self._watchdog.stdin.write(b"%d\n" % process.pid)
 
 
 def kill_group(leader: subprocess.Popen[bytes]) -> None:
