@@ -1,7 +1,7 @@
 """The COCO bbob suite (Hansen et al. 2009), and the peers that `blackbox.py` runs on it.
 
 Every solver starts at the origin and never sees the optimum. Peers restart uniformly in
-[-4, 4]^D until the budget is spent. A run's score is the share of 51 precisions that it reached.
+[-4, 4]^D until the budget is spent. A run's score is the fraction of 51 precisions that it reached.
 """
 
 import contextlib
@@ -10,7 +10,6 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import cocoex
 import numpy as np
@@ -27,23 +26,21 @@ class Done(BaseException):
     """Ends a run from inside the objective; no solver catches a BaseException."""
 
 
-class Large:
+class LargeFunction:
     """Four of the functions in their plain forms, as COCO's own stop at 40 variables."""
 
     def __init__(self, function: int, dim: int, instance: int):
         rng = np.random.default_rng([function, instance])
         self.function, self.centre = function, rng.uniform(-3, 3, dim)
-        self.turn, self.weights = (
-            np.linalg.qr(rng.normal(size=(dim, dim)))[0],
-            np.logspace(0, 6, dim),
-        )
+        self.rotation, _ = np.linalg.qr(rng.normal(size=(dim, dim)))
+        self.weights = np.logspace(0, 6, dim)
 
     def __call__(self, x: np.ndarray) -> float:
         if self.function == 8:
             return float(rosen(x - self.centre + 1))
-        z = self.turn @ (x - self.centre)
-        ripples = 10 * (1 - np.cos(2 * np.pi * z)).sum() if self.function == 15 else 0
-        return float((self.weights * z if self.function == 10 else z) @ z + ripples)
+        z = self.rotation @ (x - self.centre)
+        oscillation = 10 * (1 - np.cos(2 * np.pi * z)).sum() if self.function == 15 else 0
+        return float((self.weights * z if self.function == 10 else z) @ z + oscillation)
 
     def best_value(self) -> float:
         return 0.0
@@ -53,12 +50,15 @@ class Problem:
     """One function, which counts its calls and keeps the lowest true error after each."""
 
     def __init__(self, function: int, dim: int, instance: int, budget: int, noise: float = 0.0):
-        self.bare = (partial(cocoex.BareProblem, "bbob") if dim <= 40 else Large)(
-            function, dim, instance
-        )
+        if dim <= 40:
+            self.bare = cocoex.BareProblem("bbob", function, dim, instance)
+        else:
+            self.bare = LargeFunction(function, dim, instance)
         self.dim, self.budget, self.optimum = dim, budget, self.bare.best_value()
         self.noise, self.rng = noise, np.random.default_rng([function, dim, instance])
-        self.best, self.errors, self.seconds = np.inf, [], 0.0
+        self.best = np.inf
+        self.errors: list[float] = []
+        self.seconds = 0.0
 
     def __call__(self, x: np.ndarray) -> float:
         began = time.perf_counter()
@@ -90,7 +90,9 @@ def pycma(problem: Problem, rng: np.random.Generator, *, variant: str) -> None:
         minimize(problem, lambda: start(), 2, quiet, restarts=9)
 
 
-def scipy_local(problem: Problem, rng: np.random.Generator, *, method: str, **options: Any) -> None:
+def scipy_local(
+    problem: Problem, rng: np.random.Generator, *, method: str, **options: object
+) -> None:
     for x0 in starts(problem.dim, rng):
         if method == "Nelder-Mead":  # Its own first simplex is tiny at the origin.
             options["initial_simplex"] = x0 + np.eye(problem.dim + 1, problem.dim, -1)
@@ -103,7 +105,7 @@ def ours(problem: Problem, rng: np.random.Generator, *, method: str, moved: bool
 
     dim, seed = problem.dim, int(rng.integers(2**30))
     scale = 10 ** rng.uniform(-3, 3, dim) if moved else np.ones(dim)
-    centre = scale * rng.uniform(-100, 100, dim) * moved
+    centre = scale * rng.uniform(-100, 100, dim) if moved else np.zeros(dim)
     gain = 10 ** rng.uniform(-6, 6) if moved else 1.0
 
     def moved_problem(x: np.ndarray) -> float:

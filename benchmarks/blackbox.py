@@ -1,6 +1,6 @@
 """Black-box minimisation against pycma and SciPy. Tuning uses bbob's instances from 6 up."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from statistics import median
 
 import numpy as np
@@ -33,7 +33,7 @@ def suite_rows(bench: Bench, dim: int, solvers: dict[str, int], instances: range
         yield [dim, solver, *(f"{np.mean(each):.3f}" if each else "" for each in scores)]
 
 
-def suite(solvers: dict[int, dict[str, int]]) -> object:
+def suite(solvers: dict[int, dict[str, int]]) -> Callable[[Bench], Iterator[Row]]:
     def case(bench: Bench) -> Iterator[Row]:
         yield ["D", "Solver", *(f"{budget} D" for budget in BUDGETS)]
         for dim in (2, 10) if bench.quick else (2, 10, 40):
@@ -104,11 +104,11 @@ def own_time(bench: Bench) -> Iterator[Row]:
 
 
 def workers(bench: Bench) -> Iterator[Row]:
-    yield ["Seed", "Share of the time that 16 workers are busy"]
+    yield ["Seed", "Fraction of the time that 16 workers are busy"]
     for seed in seeds(bench, 3):
         yield [
             seed,
-            f"{measure('blackbox_runs.busy_share', CORES, seed=seed, evaluations=2000):.1%}",
+            f"{measure('blackbox_runs.utilization', CORES, seed=seed, evaluations=2000):.1%}",
         ]
 
 

@@ -4,7 +4,6 @@ import contextlib
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from scipy import optimize
@@ -16,13 +15,13 @@ import bbob
 FOUR = {1: "sphere", 10: "ellipsoid", 8: "Rosenbrock", 15: "Rastrigin"}
 
 
-def errors(solver: str, dim: int, marks: list[int]) -> Any:
+def errors(solver: str, dim: int, marks: list[int]) -> list[list[float]]:
     """The lowest error on each of the four functions, after each number of evaluations."""
     problems = [bbob.solve(solver, function, dim, 1, max(marks)) for function in FOUR]
     return [[problem.errors[:mark][-1] for mark in marks] for problem in problems]
 
 
-def noisy_errors(solver: str, evaluations: int, seeds: int) -> Any:
+def noisy_errors(solver: str, evaluations: int, seeds: int) -> list[float]:
     """The true error of the point that the solver recommends; the median over seeds."""
 
     def error(function: int, seed: int) -> float:
@@ -40,7 +39,9 @@ def noisy_errors(solver: str, evaluations: int, seeds: int) -> Any:
     return [float(np.median([error(function, seed) for seed in range(seeds)])) for function in FOUR]
 
 
-def own_time(seed: int, solver: str, dim: int, evaluations: int, every: int = 1) -> Any:
+def own_time(
+    seed: int, solver: str, dim: int, evaluations: int, every: int = 1
+) -> dict[str, float]:
     """Microseconds an evaluation over the suite, less the objective's. Imports are not counted."""
     bbob.solve(solver, 15, dim, 15, 300)
     began = time.perf_counter()
@@ -88,8 +89,8 @@ def fit(curve: str, seed: int) -> list[int]:
     return [surefoot.minimize(residuals, start, budget=5000, target=target).nfev, theirs]
 
 
-def busy_share(seed: int, evaluations: int) -> float:
-    """Sixteen threads, and waits that are log-normal around 20 ms with a spread of a factor e."""
+def utilization(seed: int, evaluations: int) -> float:
+    """Sixteen threads, and waits that are log-normal around 20 ms with a sigma of 1."""
     waits, spans = iter(np.random.default_rng(seed).lognormal(np.log(0.02), 1, evaluations)), []
 
     def slow(x: np.ndarray) -> float:

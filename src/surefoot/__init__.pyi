@@ -4,8 +4,8 @@ from .api import load as load
 from .api import report as report
 from .api import resume as resume
 from .base.errors import SurefootError as SurefootError
-from .blackbox.minimizing import minimize as minimize
-from .blackbox.neural.config import EGLConfig as EGLConfig
+from .blackbox.api import minimize as minimize
+from .blackbox.config import EGLConfig as EGLConfig
 from .blackbox.optimizer import Optimizer as Optimizer
 from .blackbox.sampler import OptunaSampler as OptunaSampler
 from .envs.compiled import CompiledEnv as CompiledEnv

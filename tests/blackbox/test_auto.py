@@ -8,14 +8,14 @@ from scipy import optimize
 from scipy.optimize import rosen
 
 import surefoot
-from surefoot.blackbox.auto import curvature, quadratic
-from surefoot.blackbox.auto.precision import Precision
-from surefoot.blackbox.auto.region import Region, _Rates
-from surefoot.blackbox.auto.shapes import Diagonal, Full
+from surefoot.blackbox.solvers.cmaes import CMAES, CMAParams, DiagonalCovariance, FullCovariance
+from surefoot.blackbox.solvers.probe import Precision
+from surefoot.blackbox.solvers.quasi_newton import BFGS, LBFGS
+from surefoot.blackbox.solvers.surrogate import fit_quadratic
 from surefoot.blackbox.space import Space
 
 pytestmark = pytest.mark.filterwarnings("error")
-TURN = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
+ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(5, 5)))[0]
 
 
 def box(dim):
@@ -23,7 +23,7 @@ def box(dim):
 
 
 def ellipsoid(x):
-    return np.logspace(0, 6, 5) @ (TURN @ (x - 1)) ** 2
+    return np.logspace(0, 6, 5) @ (ROTATION @ (x - 1)) ** 2
 
 
 def rastrigin(x):
@@ -39,8 +39,8 @@ def rastrigin(x):
         (ellipsoid, 5, 150),
         (rastrigin, 8, 1600),
         (rastrigin, 1, 150),
-        (lambda x: np.abs(TURN @ (x - 1)).sum() ** 2, 5, 3000),
-        (lambda x: np.floor(np.abs(TURN @ (x - 1)) * 20).sum(), 5, 2000),
+        (lambda x: np.abs(ROTATION @ (x - 1)).sum() ** 2, 5, 3000),
+        (lambda x: np.floor(np.abs(ROTATION @ (x - 1)) * 20).sum(), 5, 2000),
         (lambda x: rastrigin(x) + (x[0] - x[1]) ** 2, 2, 10_000),
     ],
 )
@@ -96,7 +96,7 @@ def test_thousands_of_variables_need_no_matrix():
     assert peak < 3000**2 * 8 * 0.7
 
 
-def test_noise_gives_a_recommendation_that_was_evaluated_afresh():
+def test_noise_gives_a_recommendation_that_is_evaluated_again():
     rng = np.random.default_rng(0)
     result = surefoot.minimize(
         lambda x: (x - 1) @ (x - 1) + rng.normal(), bounds=box(3), budget=2000, noisy=True
@@ -159,45 +159,47 @@ def test_integer_log_and_fixed_variables():
     assert set(result.x_iters[:, 2]) == {0.3}
 
 
-def test_the_closed_form_field_minimises_egls_loss_over_all_pairs():
+def test_the_quadratic_surrogate_minimises_egls_loss_over_all_pairs():
     rng = np.random.default_rng(0)
     points = rng.normal(size=(30, 2))
     values = np.sin(points).prod(axis=1) + points[:, 0] ** 2
-    model = quadratic.fit(points, values, np.zeros(2), 1e-4 * np.eye(2))  # All weigh the same.
+    model = fit_quadratic(points, values, np.zeros(2), 1e-4 * np.eye(2))  # All weigh the same.
     i, j = np.triu_indices(30, 1)
 
-    def misses(p):
-        field = p[:2] + (points[i] + points[j]) / 2 @ [[p[2], p[3]], [p[3], p[4]]]
-        return (field * (points[j] - points[i])).sum(axis=1) - (values[j] - values[i])
+    def errors(p):
+        gradient = p[:2] + (points[i] + points[j]) / 2 @ [[p[2], p[3]], [p[3], p[4]]]
+        return (gradient * (points[j] - points[i])).sum(axis=1) - (values[j] - values[i])
 
-    p = optimize.least_squares(misses, np.zeros(5)).x
+    p = optimize.least_squares(errors, np.zeros(5)).x
     expected = p[:2] + points @ [[p[2], p[3]], [p[3], p[4]]]
     np.testing.assert_allclose(model.gradients(points), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", [curvature.Dense, lambda _: curvature.Limited()])
-def test_conjugate_steps_teach_the_whole_inverse_hessian(kind):
-    hessian, memory = TURN.T @ np.diag([1.0, 2, 5, 9, 30]) @ TURN, kind(5)
-    for step in TURN:
-        memory.update(step, hessian @ step)
-    np.testing.assert_allclose(memory.times(hessian @ np.arange(5.0)), np.arange(5), atol=1e-10)
+@pytest.mark.parametrize("make", [lambda: BFGS(5), LBFGS], ids=["BFGS", "L-BFGS"])
+def test_conjugate_steps_give_the_exact_inverse_hessian(make):
+    hessian = ROTATION.T @ np.diag([1.0, 2, 5, 9, 30]) @ ROTATION
+    inverse = make()
+    for step in ROTATION:
+        inverse.update(step, hessian @ step)
+    np.testing.assert_allclose(inverse.dot(hessian @ np.arange(5.0)), np.arange(5), atol=1e-10)
 
 
-def test_the_regions_rates_are_the_tutorials():
-    rates = _Rates(10, 10, 1.0)
-    assert 1 / (rates.mean @ rates.mean) == pytest.approx(3.167, abs=1e-3)
-    assert rates.one == pytest.approx(2 / (11.3**2 + 3.167), rel=1e-3)
-    assert rates.keep == pytest.approx(1)
+def test_the_strategy_parameters_are_the_tutorials():
+    params = CMAParams(10, popsize=10, learning_rate_scale=1.0)
+    assert 1 / (params.weights @ params.weights) == pytest.approx(3.167, abs=1e-3)
+    assert params.c1 == pytest.approx(2 / (11.3**2 + 3.167), rel=1e-3)
+    assert params.decay == pytest.approx(1)
 
 
-@pytest.mark.parametrize("shape", [lambda: Full(np.eye(4)), lambda: Diagonal(np.ones(4))])
-def test_a_region_takes_the_shape_of_the_inverse_hessian(shape):
+@pytest.mark.parametrize(
+    ("kind", "identity"), [(FullCovariance, np.eye(4)), (DiagonalCovariance, np.ones(4))]
+)
+def test_the_covariance_approaches_the_inverse_hessian(kind, identity):
     weights = np.logspace(0, 6, 4)
-    region = Region(
-        Space(np.zeros(4), None), np.random.default_rng(0), np.ones(4), 1.0, shape(), 10
-    )
+    space, rng = Space(np.zeros(4), None), np.random.default_rng(0)
+    cma = CMAES(space, rng, mean=np.ones(4), sigma=1.0, popsize=10, covariance=kind(identity))
     for _ in range(200):
-        points = region.sample()
-        region.update(points, points**2 @ weights)
-    assert np.ptp(np.log10(region.shape.variances * weights)) < 1.3
-    assert region.centre**2 @ weights < 1e-8
+        points = cma.sample()
+        cma.update(points, points**2 @ weights)
+    assert np.ptp(np.log10(cma.covariance.variances * weights)) < 1.3
+    assert cma.mean**2 @ weights < 1e-8

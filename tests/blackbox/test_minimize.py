@@ -64,7 +64,7 @@ def test_auto_starts_without_jax():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
 
 
-def test_it_goes_on_from_a_start_that_fails_and_says_if_everything_does():
+def test_it_recovers_from_a_start_that_fails_and_says_if_everything_does():
     result = surefoot.minimize(lambda x: rosen(x) if x[0] > 0.5 else np.nan, [0, 0, 0], BOX, 1000)
     assert result.fun < 1e-8
     result = surefoot.minimize(lambda x: np.nan, [0, 0, 0], BOX, 100)
@@ -121,7 +121,7 @@ def test_a_noisy_recommendation_meets_its_constraint(seed):
     assert result.x[0] <= 0
 
 
-def test_workers_go_on_while_one_evaluation_hangs():
+def test_workers_continue_while_one_evaluation_hangs():
     release, seen = threading.Event(), []
 
     def fun(x):
@@ -209,6 +209,27 @@ def test_a_resumed_run_repeats_nothing_and_equals_an_unbroken_one(error, options
     assert resumed.fun == whole.fun
 
 
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    first = surefoot.minimize(rosen, bounds=BOX, budget=30, out="~/run")
+    second = surefoot.minimize(rosen, bounds=BOX, budget=1, warm_start="~/run")
+    np.testing.assert_array_equal(second.x_iters[:30], first.x_iters)
+    optimizer = surefoot.Optimizer(bounds=BOX)
+    points = optimizer.ask(2)
+    optimizer.save("~/saved")
+    np.testing.assert_array_equal(surefoot.Optimizer.load("~/saved").pending, points)
+    assert {"run", "saved"} <= {path.name for path in tmp_path.iterdir()}
+    assert not Path("~").exists()
+
+
+def test_a_log_that_cannot_be_read_is_named():
+    surefoot.minimize(rosen, bounds=BOX, budget=5, out="run")
+    Path("run/evaluations.jsonl").unlink()
+    Path("run/evaluations.jsonl").mkdir()  # Even root cannot read that.
+    with pytest.raises(ValueError, match=r"Cannot read run/evaluations\.jsonl"):
+        surefoot.minimize(rosen, bounds=BOX, warm_start="run")
+
+
 def test_a_damaged_log_or_a_lower_budget_changes_nothing():
     surefoot.minimize(rosen, bounds=BOX, budget=20, out="run")
     with pytest.raises(ValueError, match="at least the 20"):
@@ -237,7 +258,7 @@ def test_the_report_draws_the_function_within_the_budget(dim, method, extra, tit
     assert len(fun.points) == 150 + (25 if extra else 0)
     report = Path("run/report.html").read_text()
     assert title in report
-    assert "Region size" in report
+    assert "Step size" in report
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +9,7 @@ from hypothesis import strategies as st
 from scipy.optimize import rosen
 
 import surefoot
-from surefoot.blackbox import journal
+from surefoot.blackbox import history
 from surefoot.runs.checkpoint import read_checkpoint, write_checkpoint
 
 BOX = [(-2, 2)] * 3
@@ -33,7 +35,7 @@ def test_one_at_a_time_is_minimize():
 
 
 @given(st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=12), st.booleans())
-def test_any_order_of_asks_and_tells_is_saved_and_goes_on_alike(moves, noisy):
+def test_any_order_of_asks_and_tells_is_saved_and_resumes_alike(moves, noisy):
     rng, out = np.random.default_rng(0), []
     optimizer = surefoot.Optimizer(bounds=BOX, noisy=noisy)
     for asks, tells in moves:
@@ -61,15 +63,15 @@ def test_a_neural_method_is_saved_with_all_of_its_state():
     )
 
 
-def test_points_past_the_journals_limit_are_asked_for_again(monkeypatch):
-    monkeypatch.setattr(journal, "MAX_NUMBERS", 30)
+def test_points_past_the_historys_limit_are_asked_for_again(monkeypatch):
+    monkeypatch.setattr(history, "MAX_NUMBERS", 30)
     optimizer = surefoot.Optimizer(bounds=BOX)
     assert len(work(optimizer, 20, 5).x_iters) == 10
     optimizer.save("saved")
     np.testing.assert_array_equal(surefoot.Optimizer.load("saved").ask(9), optimizer.ask(9))
 
 
-def test_a_search_that_cannot_be_retraced_keeps_its_evaluations_and_pending_points():
+def test_a_search_that_cannot_be_replayed_keeps_its_evaluations_and_pending_points():
     optimizer = surefoot.Optimizer(bounds=BOX)
     before, pending = work(optimizer, 20, 5), optimizer.ask(4)
     optimizer.save("saved")
@@ -83,6 +85,21 @@ def test_a_search_that_cannot_be_retraced_keeps_its_evaluations_and_pending_poin
     loaded.tell(pending, [rosen(x) for x in pending])
     assert (len(loaded.pending), loaded.result().nfev) == (0, 104)
     assert work(loaded, 300, 1).fun < 1e-8
+
+
+def test_threads_may_share_an_optimizer():
+    optimizer = surefoot.Optimizer(bounds=BOX)
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(lambda _: work(optimizer, 200, 1), range(4)))
+    finally:
+        sys.setswitchinterval(interval)
+    result = optimizer.result()
+    assert (result.nfev, len(optimizer.pending)) == (800, 0)
+    optimizer.save("saved")
+    np.testing.assert_array_equal(surefoot.Optimizer.load("saved").ask(9), optimizer.ask(9))
 
 
 def test_points_that_went_through_text_are_recognised():

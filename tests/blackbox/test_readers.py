@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.base.errors import InputError
-from surefoot.blackbox.printed import compile_pattern, read_printed
-from surefoot.blackbox.variables import Variable, from_table, from_words, to_space
+from surefoot.blackbox.parse_output import compile_pattern, parse_output
+from surefoot.blackbox.variables import Variable, parse_bounds, parse_bounds_table, to_space
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
 
@@ -17,7 +17,7 @@ FINITE = st.floats(allow_nan=False, allow_infinity=False)
 )
 def test_any_number_is_read_back(value, layout):
     for text in (repr(value), f"{value:.17E}".replace("E", "D")):
-        assert read_printed(layout.format(text), None, False) == [value]
+        assert parse_output(layout.format(text), None, many=False) == [value]
 
 
 @pytest.mark.parametrize(
@@ -32,7 +32,7 @@ def test_any_number_is_read_back(value, layout):
     ],
 )
 def test_printed_values(text, pattern, many, expected):
-    assert read_printed(text, compile_pattern(pattern), many) == expected
+    assert parse_output(text, compile_pattern(pattern), many=many) == expected
 
 
 @pytest.mark.parametrize(
@@ -40,32 +40,32 @@ def test_printed_values(text, pattern, many, expected):
 )
 def test_what_is_not_one_number_fails(text):
     with pytest.raises(ValueError, match="it printed"):
-        read_printed(text, None, False)
+        parse_output(text, None, many=False)
 
 
 @given(FINITE, FINITE)
 def test_every_way_to_write_a_range_agrees(low, high):
     expected = {"x0": Variable(low, high)}
     for words in ([f"{low}:{high}"], [f"x0={low},{high}"], [str(low), str(high)]):
-        assert from_words(words, None) == expected
+        assert parse_bounds(words, None) == expected
     for entry in ([low, high], f"{low}:{high}", {"Low": low, "HIGH": high}):
-        assert from_table({"x0": entry}) == expected
+        assert parse_bounds_table({"x0": entry}) == expected
 
 
 @given(st.lists(st.text("ab=:,.-1e9logint[] ", max_size=12), min_size=1, max_size=3))
 def test_any_text_is_read_or_refused_clearly(words):
     try:
-        variables = from_words(words, None)
+        variables = parse_bounds(words, None)
         assert not variables or len(to_space(variables, None).x0) == len(variables)
     except InputError:
         pass
 
 
 def test_kinds_open_sides_and_fixed_values():
-    assert from_words(["n=1:64:LOG:int", "a=0:", "b=2"], None) == {
+    assert parse_bounds(["n=1:64:LOG:int", "a=0:", "b=2"], None) == {
         "n": Variable(1, 64, True, True),
         "a": Variable(0, None),
         "b": Variable(2, 2),
     }
     with pytest.raises(InputError, match="rate is log-scaled"):
-        to_space(from_words(["rate=0:1:log"], None), None)
+        to_space(parse_bounds(["rate=0:1:log"], None), None)

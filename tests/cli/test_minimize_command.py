@@ -80,62 +80,55 @@ def test_a_program_that_fails_hangs_or_prints_nothing_counts_as_failed(minimize)
     assert "no number" in notes[3]
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("é {a}\r\n", "utf-8"),
+        ("\ufeffé {a}\r\n", "utf-8"),
+        ("\ufeffé {a}\r\n値", "utf-16-le"),
+        ("\ufeffé {a}\r\n値", "utf-16-be"),
+        ("値、 {a} 。\r", "shift_jis"),
+        ("Ѓ {a}\n", "cp1251"),
+        ("\0\x81\x01{a}\xff", "latin-1"),
+    ],
+)
+def test_a_template_is_unchanged_outside_its_placeholders(minimize, text, encoding):
+    Path("in.tpl").write_bytes(text.encode(encoding))
+    minimize("--bounds", "a=0:1", "--budget", 1, "--template", "in.tpl", "--", "echo", 3)
+    written = Path("run/evaluations/000001/in").read_bytes()
+    assert written == text.replace("{a}", "0.5").encode(encoding)
+
+
+def test_a_stray_byte_in_the_output_does_not_change_the_value(minimize):
+    Path("printed").write_bytes(b"\x81\xe9\n" + "\N{MINUS SIGN}4\n".encode())
+    found = minimize("--bounds", "a=0:1", "--budget", 1, "--", script("cat $1"), "printed", "{a}")
+    assert found["fun"] == -4
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    script('echo "$(cat "$1")$(cat in)"', tmp_path / "simulate")
+    (tmp_path / "data").write_text("7")
+    (tmp_path / "in.tpl").write_text("{a}")
+    flags = ["--bounds", "a=0:1", "--budget", "1", "--template", "~/in.tpl", "--out", "~/run"]
+    assert run(["minimize", "~/simulate ~/data", *flags]) == 0
+    assert json.loads((tmp_path / "run/evaluations.jsonl").read_text())["value"] == 70.5
+
+
 def test_an_output_file_that_evaluations_would_share_is_refused(capfd):
     Path("result.txt").write_text("old")
     os.utime("result.txt", (0, 0))
-    assert (
-        run(
-            [
-                "minimize",
-                "--bounds",
-                "a=0:1",
-                "--",
-                script("echo $1 > $2; cat $2"),
-                "{a}",
-                "result.txt",
-            ]
-        )
-        == 2
-    )
+    program = script("echo $1 > $2; cat $2")
+    assert run(["minimize", "--bounds", "a=0:1", "--", program, "{a}", "result.txt"]) == 2
     assert "all evaluations share it" in capfd.readouterr().err
 
 
-def test_a_warm_start_goes_by_the_variables_names():
+def test_a_warm_start_matches_variables_by_name():
     Path("model.py").write_text("def cost(a, b):\n    return (a - 0.3) ** 2 + b * b\n")
+    line = ["minimize", "model.py:cost", "--bounds"]
+    assert run([*line, "a=0:1", "b=0:1", "--budget", "30", "--out", "old", "--json"]) == 0
     assert (
-        run(
-            [
-                "minimize",
-                "model.py:cost",
-                "--bounds",
-                "a=0:1",
-                "b=0:1",
-                "--budget",
-                "30",
-                "--out",
-                "old",
-                "--json",
-            ]
-        )
-        == 0
-    )
-    assert (
-        run(
-            [
-                "minimize",
-                "model.py:cost",
-                "--bounds",
-                "b=0:1",
-                "a=0:1",
-                "--budget",
-                "1",
-                "--warm-start",
-                "old",
-                "--out",
-                "run",
-            ]
-        )
-        == 0
+        run([*line, "b=0:1", "a=0:1", "--budget", "1", "--warm-start", "old", "--out", "run"]) == 0
     )
     assert min(logged(), key=lambda row: row["value"])["x"] == pytest.approx([0, 0.3])
 
@@ -168,6 +161,34 @@ def test_bad_input_exits_2_and_makes_no_run(line, message, capfd):
     assert run(["minimize", *line.split()]) == 2
     assert message in capfd.readouterr().err
     assert not Path("runs").exists()
+
+
+def is_running(pid):
+    """A zombie has ended, though in a container nothing may reap it."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_programs_and_their_children_die_with_the_run(number):
+    program = script(f"sleep 60 & sleep 0.5; echo $$ $! >> '{Path.cwd()}/pids'; wait")
+    Path("pids").touch()
+    line = ["minimize", f"{program} {{a}}", "--bounds", "a=0:1", "--workers", "2"]
+    with subprocess.Popen([sys.executable, "-m", "surefoot", *line]) as process:
+        while len(pids := Path("pids").read_text().split()) < 4:
+            assert process.poll() is None
+            time.sleep(0.02)
+        were_running = all(map(is_running, pids))
+        process.send_signal(number)
+    assert were_running
+    deadline = time.monotonic() + 10
+    while any(map(is_running, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 @pytest.mark.slow

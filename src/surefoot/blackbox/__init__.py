@@ -1,1 +1,5 @@
-"""Black-box minimisation: the ask/tell optimiser, `minimize`, and their runs."""
+"""Derivative-free optimisation.
+
+The algorithms are in `solvers`. A `Scheduler` turns them into asks and tells, and `OptimizerState`
+records those. `Optimizer` hands that to users, and `minimize` drives it with a `Driver`.
+"""

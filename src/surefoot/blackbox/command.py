@@ -1,7 +1,6 @@
 """An external program as an objective. It is run directly, never through a shell."""
 
 import codecs
-import contextlib
 import dataclasses
 import itertools
 import math
@@ -9,27 +8,31 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple, Self
 
 import numpy as np
+from charset_normalizer import from_bytes
 
 from surefoot.base.errors import InputError, did_you_mean
-from surefoot.blackbox.outcomes import Noted
-from surefoot.blackbox.printed import compile_pattern, read_printed
+from surefoot.base.paths import user_path, wrap_read_error
+from surefoot.blackbox.objective import ValueWithNote
+from surefoot.blackbox.parse_output import compile_pattern, parse_output
+from surefoot.blackbox.variables import named_values
 from surefoot.runs.files import wrap_os_error
+from surefoot.workers.programs import ProgramRunner
 
-FOLDERS = "evaluations"
-MAX_BYTES = 1 << 20
-"""Of a template, and of the end of a program's output, where its value is looked for."""
-_PLACEHOLDER = r"\{(\w+)\}"
-_SUFFIXES = (".template", ".tmpl", ".tpl")
+EVALUATION_FOLDERS = "evaluations"
+MAX_TEMPLATE_BYTES = 16 << 20
+MAX_OUTPUT_BYTES = 1 << 20
+"""A program's value is looked for in this many of the last bytes that it printed."""
+_PLACEHOLDER = re.compile(r"\{(\w+)\}")
+_TEMPLATE_SUFFIXES = (".template", ".tmpl", ".tpl")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Command:
     arguments: list[str]
     templates: list[str]
@@ -37,164 +40,163 @@ class Command:
     residuals: bool
     timeout: float | None
 
-    @classmethod
-    def of(cls, arguments: list[str], templates: list[Path], **others: Any) -> Self:
-        """Files that the arguments name get full paths, as the program runs in another folder."""
-        program, *rest = arguments
-        found = shutil.which(program)
-        if found is None:
-            exists = (
-                f" It exists: write ./{program}, and make it executable." * Path(program).is_file()
-            )
-            raise InputError(
-                f"{program!r} is neither a program that can be run nor file.py:function.{exists}"
-            )
-        filled = {_filled_name(path) for path in templates}
+    def with_absolute_paths(self) -> Self:
+        """The program runs in another folder, so every file that it is given needs a full path."""
+        program, *arguments = self.arguments
+        executable = shutil.which(user_path(program) if program.startswith("~") else program)
+        if executable is None:
+            message = f"{program!r} is neither a program that can be run nor file.py:function."
+            if _is_file(user_path(program)):
+                message += f" It exists: write ./{program}, and make it executable."
+            raise InputError(message)
+        generated = {_output_name(Path(template)) for template in self.templates}
 
-        def anchored(word: str) -> str:
-            option, equals, value = word.rpartition("=")
-            is_file = value not in filled and os.path.isfile(value)  # noqa: PTH113 (any length)
-            return f"{option}{equals}{Path(value).absolute()}" if is_file else word
+        def absolute(argument: str) -> str:
+            option, equals, value = argument.rpartition("=")
+            if value in generated or not _is_file(user_path(value)):
+                return argument
+            return f"{option}{equals}{user_path(value).absolute()}"
 
-        words = [str(Path(found).absolute()), *map(anchored, rest)]
-        return cls(words, [str(path.absolute()) for path in templates], **others)
+        return dataclasses.replace(
+            self,
+            arguments=[str(Path(executable).absolute()), *map(absolute, arguments)],
+            templates=[str(user_path(template).absolute()) for template in self.templates],
+        )
 
     @property
     def label(self) -> str:
-        return shlex.join(
-            Path(word).name if word.startswith("/") else word for word in self.arguments
-        )
+        words = (Path(word).name if word.startswith("/") else word for word in self.arguments)
+        return shlex.join(words)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         return dataclasses.asdict(self)
 
 
-class Runner:
+class Template(NamedTuple):
+    text: str
+    encoding: str
+    """A codec that turns `text` back into the file's bytes, with any byte order mark."""
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        with wrap_read_error(path), path.open("rb") as file:
+            data = file.read(MAX_TEMPLATE_BYTES + 1)
+        if len(data) > MAX_TEMPLATE_BYTES:
+            raise InputError(f"{path} is over 16 MiB, the limit for a template.")
+        # Placeholders and numbers are ASCII, so Latin-1 carries any other encoding through as is.
+        match = from_bytes(data, cp_isolation=["utf_16", "latin_1"], threshold=math.inf).best()
+        assert match is not None
+        encoding = match.encoding
+        if encoding == "utf_16":  # That codec would write in this machine's byte order.
+            encoding = "utf_16_be" if data.startswith(codecs.BOM_UTF16_BE) else "utf_16_le"
+        return cls(data.decode(encoding), encoding)
+
+
+class CommandObjective:
     """Runs the command for a point, in a new folder that keeps its input and its output."""
 
     def __init__(self, command: Command, names: list[str], integer: np.ndarray, run: Path) -> None:
         self._command, self._names, self._integer = command, names, integer
         self._pattern = compile_pattern(command.pattern)
-        self._templates = {
-            _filled_name(Path(t)): _read_template(Path(t)) for t in command.templates
-        }
-        if len(self._templates) < len(command.templates):
+        paths = [Path(template) for template in command.templates]
+        self._templates = {_output_name(path): Template.read(path) for path in paths}
+        if len(self._templates) < len(paths):
             raise InputError("Two templates would be written under one name. Rename one.")
-        texts = [*command.arguments, *(text for text, _ in self._templates.values())]
-        used = {name for text in texts for name in re.findall(_PLACEHOLDER, text)}
+        texts = [*command.arguments, *(template.text for template in self._templates.values())]
+        used = {name for text in texts for name in _PLACEHOLDER.findall(text)}
         if unused := [name for name in names if name not in used]:
             raise InputError(
                 f"The command never gets {unused[0]}. Write {{{unused[0]}}} in an argument, or in "
                 f"a --template file.{did_you_mean(unused[0], used - set(names))}"
             )
-        named = [word.rpartition("=")[2] for word in command.arguments[1:]]
-        self._inputs = {
-            path: _stamp(path)
-            for path in named
-            if path.startswith("/") and _stamp(path) is not None
+        files = [Path(argument.rpartition("=")[2]) for argument in command.arguments[1:]]
+        self._input_times = {
+            path: _modified_time(path) for path in files if path.is_absolute() and _is_file(path)
         }
-        self._root = run.absolute() / FOLDERS
+        self._root = run.absolute() / EVALUATION_FOLDERS
         taken = (int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
-        self._numbers = itertools.count(max(taken, default=0) + 1)
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._closed = False
+        self._folder_numbers = itertools.count(max(taken, default=0) + 1)
+        self._runner = ProgramRunner()
 
-    def __call__(self, x: np.ndarray) -> Noted:
-        pairs = zip(self._names, x.tolist(), self._integer, strict=True)
-        values = {name: str(int(value) if whole else value) for name, value, whole in pairs}
+    def __call__(self, x: np.ndarray) -> ValueWithNote:
+        values = named_values(self._names, x, self._integer)
 
-        def filled(text: str) -> str:
-            return re.sub(_PLACEHOLDER, lambda found: values.get(found[1], found[0]), text)
+        def fill(text: str) -> str:
+            return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), text)
 
-        folder = self._root / f"{next(self._numbers):06d}"
+        folder = self._root / f"{next(self._folder_numbers):06d}"
+        note = f"{EVALUATION_FOLDERS}/{folder.name}"
         with wrap_os_error(folder):
             folder.mkdir(parents=True)
-            for name, (text, encoding) in self._templates.items():
-                (folder / name).write_bytes(filled(text).encode(encoding))
+            for name, template in self._templates.items():
+                (folder / name).write_bytes(fill(template.text).encode(template.encoding))
         try:
-            self._run(list(map(filled, self._command.arguments)), folder)
+            self._run([fill(argument) for argument in self._command.arguments], folder)
             self._check_inputs()
-            value = read_printed(
-                _tail(folder / "stdout.txt"), self._pattern, self._command.residuals
-            )
+            stdout = _read_tail(folder / "stdout.txt")
+            numbers = parse_output(stdout, self._pattern, many=self._command.residuals)
         except InputError:
             raise
         except ValueError as failure:
-            errors = _tail(folder / "stderr.txt")[-1000:].strip()
-            return Noted(math.nan, f"{FOLDERS}/{folder.name}: {failure}\n{errors}".strip())
-        lone = self._command.residuals and len(value) == 1  # It is still to be squared.
-        return Noted(value + [0.0] * lone, f"{FOLDERS}/{folder.name}")
+            stderr = _read_tail(folder / "stderr.txt")[-1000:].strip()
+            return ValueWithNote(math.nan, f"{note}: {failure}\n{stderr}".strip())
+        if self._command.residuals and len(numbers) == 1:
+            numbers.append(0.0)  # One number alone would count as a value, and not be squared.
+        return ValueWithNote(numbers, note)
 
     def close(self) -> None:
-        self._closed = True
-        for process in list(self._running):
-            _kill(process)
+        self._runner.close()
+
+    def _run(self, arguments: list[str], folder: Path) -> None:
+        """Raises a `ValueError` that says why, if the program fails."""
+        with (
+            wrap_os_error(folder),
+            (folder / "stdout.txt").open("wb") as stdout,
+            (folder / "stderr.txt").open("wb") as stderr,
+        ):
+            timeout = self._command.timeout
+            try:
+                code = self._runner.run(
+                    arguments, cwd=folder, stdout=stdout, stderr=stderr, timeout=timeout
+                )
+            except OSError as error:
+                raise ValueError(f"it could not start: {error.strerror}.") from None
+            except subprocess.TimeoutExpired:
+                raise ValueError(f"it was stopped after {timeout:g} s.") from None
+        if code < 0:
+            raise ValueError(f"it died of signal {-code}.")
+        if code > 0:
+            raise ValueError(f"it exited with {code}.")
 
     def _check_inputs(self) -> None:
-        for path, stamp in self._inputs.items():
-            if _stamp(path) != stamp:
+        for path, time in self._input_times.items():
+            if _modified_time(path) != time:
                 raise InputError(
                     f"{path} changed during an evaluation, and all evaluations share it. If it is "
                     "an output, remove it first: each evaluation then writes one in its own folder."
                 )
 
-    def _run(self, line: list[str], folder: Path) -> None:
-        with (
-            wrap_os_error(folder),
-            (folder / "stdout.txt").open("wb") as out,
-            (folder / "stderr.txt").open("wb") as errors,
-        ):
-            try:  # In a session of its own, so that whatever it starts can be stopped with it.
-                streams: Any = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": errors}
-                process = subprocess.Popen(line, cwd=folder, start_new_session=True, **streams)
-            except OSError as error:
-                raise ValueError(f"it could not start: {error.strerror}.") from None
-        self._running.add(process)
-        try:
-            code = process.wait(0 if self._closed else self._command.timeout)
-        except subprocess.TimeoutExpired as error:
-            raise ValueError(f"it was stopped after {error.timeout:g} s.") from None
-        finally:
-            _kill(process)
-            self._running.discard(process)
-        if code:
-            raise ValueError(
-                f"it died of signal {-code}." if code < 0 else f"it exited with {code}."
-            )
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises if the name is too long.)
 
 
-def _stamp(path: str) -> int | None:
-    return Path(path).stat().st_mtime_ns if os.path.isfile(path) else None  # noqa: PTH113
+def _modified_time(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if _is_file(path) else None
 
 
-def _kill(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()
+def _output_name(template: Path) -> str:
+    return template.stem if template.suffix.lower() in _TEMPLATE_SUFFIXES else template.name
 
 
-def _filled_name(template: Path) -> str:
-    return template.stem if template.suffix.lower() in _SUFFIXES else template.name
+def _read_tail(path: Path) -> str:
+    """The end of a program's output, as UTF-8.
 
-
-def _read_template(path: Path) -> tuple[str, str]:
-    """Its text, and an encoding that gives back the same bytes."""
-    try:
-        with path.open("rb") as file:
-            data = file.read(16 * MAX_BYTES + 1)
-        if len(data) > 16 * MAX_BYTES:
-            raise InputError(f"{path} is over 16 MiB, the limit for a template.")
-        wide = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
-        encoding = wide.get(data[:2], "latin-1")
-        return data.decode(encoding), encoding
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from None
-
-
-def _tail(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            file.seek(max(path.stat().st_size - MAX_BYTES, 0))
-            return file.read(MAX_BYTES).decode("utf-8-sig", errors="replace")
-    except FileNotFoundError:  # The program cleaned its folder.
+    Detecting the encoding would be wrong here: one stray byte, or a cut within a character, would
+    garble a Unicode minus sign, and so change the value.
+    """
+    if not _is_file(path):  # The program cleaned its folder.
         return ""
+    with wrap_read_error(path), path.open("rb") as file:
+        file.seek(max(path.stat().st_size - MAX_OUTPUT_BYTES, 0))
+        return file.read(MAX_OUTPUT_BYTES).decode("utf-8-sig", errors="replace")

@@ -1,91 +1,107 @@
-"""Who evaluates: the calling thread, a point or a batch at a time, or an executor."""
+"""The ways to evaluate trials: one at a time, in vectorised batches, or asynchronously."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
+from functools import partial
 from queue import SimpleQueue
 
 import numpy as np
 
 from surefoot.base.errors import WorkerError, WorkerLostError
-from surefoot.blackbox.dispatch import Outcome, Trial
-from surefoot.blackbox.outcomes import Objective
+from surefoot.blackbox.command import Command
+from surefoot.blackbox.job import Job
+from surefoot.blackbox.objective import Evaluation, Objective
+from surefoot.blackbox.scheduler import Trial
 from surefoot.workers.pool import Worker, WorkerPool
 from surefoot.workers.processes import ProcessWorker
 from surefoot.workers.remote import WorkerJob
 
-Supply = Callable[[bool], Trial | None]
-"""The next trial, or None if there is none for now. True asks only for the rest of a batch."""
-Deliver = Callable[[Trial, Outcome], None]
+Ask = Callable[[bool], Trial | None]
+"""Returns the next trial, or None if there is none for now. Its argument, `same_batch`, asks only
+for what is left of the solver's current batch."""
+Tell = Callable[[Trial, Evaluation], None]
+Evaluator = Callable[[Ask, Tell], None]
+"""Evaluates trials until there are none left."""
 
 
-def one_by_one(objective: Objective, supply: Supply, deliver: Deliver) -> None:
-    while (trial := supply(False)) is not None:
-        deliver(trial, objective(trial.x))
+def open_evaluator(job: Job, objective: Objective, stack: contextlib.ExitStack) -> Evaluator:
+    """Any threads and processes that it starts are closed with `stack`."""
+    if job.vectorized:
+        batch_size = None if job.vectorized is True else job.vectorized
+        return partial(evaluate_batches, objective, batch_size)
+    workers = min(job.worker_count, job.budget)
+    if job.executor is not None:
+        return partial(evaluate_async, objective, job.executor, workers)
+    if job.worker_count == 1:
+        return partial(evaluate_serially, objective)
+    evaluate: Callable[[np.ndarray], Evaluation] = objective
+    if not isinstance(job.fun, Command):  # A command is a process of its own already.
+        names = [job.fun, *job.constraints]
+        evaluate = stack.enter_context(_worker_processes(objective, workers, names))
+    threads = futures.ThreadPoolExecutor(workers)
+    stack.callback(threads.shutdown, wait=False, cancel_futures=True)
+    return partial(evaluate_async, evaluate, threads, workers)
 
 
-def in_batches(objective: Objective, size: int | None, supply: Supply, deliver: Deliver) -> None:
-    """Of `size` points, or as many as the search wants at once."""
-    while (trial := supply(False)) is not None:
+def evaluate_serially(objective: Objective, ask: Ask, tell: Tell) -> None:
+    while (trial := ask(False)) is not None:
+        tell(trial, objective(trial.x))
+
+
+def evaluate_batches(objective: Objective, batch_size: int | None, ask: Ask, tell: Tell) -> None:
+    """Without a `batch_size`, a batch is as many points as the solver wants at once."""
+    while (trial := ask(False)) is not None:
         batch = [trial]
-        while len(batch) != size and (trial := supply(size is None)) is not None:
+        while len(batch) != batch_size and (trial := ask(batch_size is None)) is not None:
             batch.append(trial)
-        outcomes = objective.of_rows(np.array([trial.x for trial in batch]))
+        evaluations = objective.evaluate_batch(np.array([trial.x for trial in batch]))
         errors = []
-        for trial, outcome in zip(batch, outcomes, strict=True):
+        for trial, evaluation in zip(batch, evaluations, strict=True):
             try:
-                deliver(trial, outcome)
-            except Exception as error:  # The rest of the batch is paid for too.
+                tell(trial, evaluation)
+            except Exception as error:  # The rest of the batch has been paid for, so keep it.
                 errors.append(error)
         if errors:
             raise errors[0]
 
 
-def side_by_side(
-    evaluate: Callable[[np.ndarray], Outcome],
+def evaluate_async(
+    evaluate: Callable[[np.ndarray], Evaluation],
     executor: futures.Executor,
-    width: int,
-    supply: Supply,
-    deliver: Deliver,
+    workers: int,
+    ask: Ask,
+    tell: Tell,
 ) -> None:
     """A worker that finishes gets a new point at once. After an error, the others still finish."""
-    running: dict[futures.Future[Outcome], Trial] = {}
+    running: dict[futures.Future[Evaluation], Trial] = {}
     error: Exception | None = None
     try:
         while True:
             try:
-                while not error and len(running) < width and (trial := supply(False)) is not None:
+                while not error and len(running) < workers and (trial := ask(False)) is not None:
                     running[executor.submit(evaluate, trial.x)] = trial
                 if not running:
                     break
                 done, _ = futures.wait(running, return_when=futures.FIRST_COMPLETED)
                 for future in [future for future in running if future in done]:
-                    deliver(running.pop(future), future.result())
+                    tell(running.pop(future), future.result())
             except Exception as raised:
                 error = error or raised
     except BaseException:  # An interrupt waits for nothing, but keeps what has finished.
         for future, trial in running.items():
             if not future.cancel() and future.done() and future.exception() is None:
-                deliver(trial, future.result())
+                tell(trial, future.result())
         raise
     if error:
         raise error
 
 
 @contextlib.contextmanager
-def threads(count: int) -> Iterator[futures.Executor]:
-    executor = futures.ThreadPoolExecutor(count)
-    try:
-        yield executor
-    finally:
-        executor.shutdown(wait=False, cancel_futures=True)
-
-
-@contextlib.contextmanager
-def processes(
+def _worker_processes(
     objective: Objective, count: int, names: Iterable[object]
-) -> Iterator[Callable[[np.ndarray], Outcome]]:
+) -> Iterator[Callable[[np.ndarray], Evaluation]]:
     """A function that `count` threads can call at once, each served by a process."""
     job = WorkerJob.of(
         lambda: objective, names, label="The objective", instead="a ThreadPoolExecutor as workers"
@@ -93,16 +109,16 @@ def processes(
     idle: SimpleQueue[Worker] = SimpleQueue()
     closing = False
 
-    def evaluate(x: np.ndarray) -> Outcome:
+    def evaluate(x: np.ndarray) -> Evaluation:
         worker = idle.get()
         try:
             worker.submit("__call__", x)
             return worker.result()
         except WorkerLostError as error:
-            if closing or not objective.forgiving:
+            if closing or not objective.catch_errors:
                 raise
             pool.restart(worker, error)
-            return Outcome(math.inf, note=str(error))
+            return Evaluation(math.inf, note=str(error))
         finally:
             idle.put(worker)
 

@@ -14,85 +14,86 @@ from surefoot.base.arguments import arguments_from_json, arguments_to_json
 from surefoot.base.checks import finite_number, require, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name, resolve
-from surefoot.blackbox.command import Command
-from surefoot.blackbox.outcomes import Objective, read_constraints
+from surefoot.blackbox.command import Command, CommandObjective
+from surefoot.blackbox.objective import Function, Objective, as_constraint_list, read_constraint
 from surefoot.blackbox.problem import Problem
+from surefoot.blackbox.space import Space
+from surefoot.blackbox.variables import named_values
 from surefoot.runs.folder import Record, read_record
 
 KIND = "minimize"
 MAX_WORKERS = 10_000
 _PLAIN = ("names", "budget", "vectorized", "target", "max_seconds", "on_error", "plot_evaluations")
+"""The fields that are saved as they are."""
 _KEYS = (*_PLAIN, "objective", "workers", "space", "method", "seed", "noisy", "config", "versions")
+
+Workers = int | Executor | tuple[Executor, int]
+"""A number of processes, an executor, or an executor and how many points to keep it busy with."""
+
+
+def default_budget(space: Space) -> int:
+    return 200 * max(space.dim, 5)
 
 
 @dataclass(kw_only=True)
 class Job:
     problem: Problem
-    fun: Any
-    """A function, its name, or a `Command`."""
-    budget: Any
-    args: Any = ()
-    constraints: Any = ()
+    fun: Function | str | Command
+    budget: int
+    args: tuple[object, ...] = ()
+    constraints: Sequence[object] = ()
     names: list[str] | None = None
     vectorized: bool | int = False
-    workers: Any = 1
-    """A count, an executor, or an executor and how many points to keep it busy with."""
+    workers: Workers = 1
     target: float | None = None
     max_seconds: float | None = None
     on_error: str = "raise"
     plot_evaluations: int = 0
 
     def __post_init__(self) -> None:
-        dim = self.problem.space.dim
-        self.budget = whole_number(
-            "budget", 200 * max(dim, 5) if self.budget is None else self.budget, least=1
-        )
+        self.budget = whole_number("budget", self.budget, least=1)
         self.args = tuple(self.args) if isinstance(self.args, tuple | list) else (self.args,)
-        if not isinstance(self.constraints, Sequence) or isinstance(self.constraints, str):
-            self.constraints = [] if self.constraints is None else [self.constraints]
         if not isinstance(self.vectorized, bool):
             self.vectorized = whole_number("vectorized", self.vectorized, least=0)
-        self.target = None if self.target is None else finite_number("target", self.target)
+        if self.target is not None:
+            self.target = finite_number("target", self.target)
         if self.max_seconds is not None:
-            self.max_seconds = seconds = finite_number("max_seconds", self.max_seconds)
-            require(seconds > 0, "max_seconds", seconds, "be above 0", 60)
-        require(
-            self.on_error in ("raise", "fail"),
-            "on_error",
-            self.on_error,
-            "be 'raise' or 'fail'",
-            "fail",
-        )
-        self.plot_evaluations = extra = whole_number(
+            self.max_seconds = finite_number("max_seconds", self.max_seconds)
+            require(self.max_seconds > 0, "max_seconds", self.max_seconds, "be above 0", 60)
+        known = self.on_error in ("raise", "fail")
+        require(known, "on_error", self.on_error, "be 'raise' or 'fail'", "fail")
+        extra = self.plot_evaluations = whole_number(
             "plot_evaluations", self.plot_evaluations, least=0
         )
-        fits = not extra or (dim in (1, 2) and 4 <= extra <= 100_000)
+        fits = not extra or (self.problem.space.dim in (1, 2) and 4 <= extra <= 100_000)
         require(fits, "plot_evaluations", extra, "be 0, or for 1 or 2 variables 4 to 100,000", 0)
-        self.executor, self.width = _read_workers(self.workers)
-        if self.vectorized and (self.executor or self.width > 1 or isinstance(self.fun, Command)):
+        self.executor, self.worker_count = _read_workers(self.workers)
+        parallel = self.executor is not None or self.worker_count > 1
+        if self.vectorized and (parallel or isinstance(self.fun, Command)):
             raise InputError("vectorized is for a Python function with one worker. Leave one out.")
 
-    def objective(self, fun: Any = None) -> Objective:
-        """With the user's code loaded; `fun` stands in for a command."""
-        fun = fun or resolve(self.fun)
+    def load_objective(self, command: CommandObjective | None = None) -> Objective:
+        """Import the user's code. If `fun` is a command, `command` runs it."""
+        fun = resolve(self.fun) if command is None else command
         if not callable(fun):
             raise InputError(
                 f"fun={self.fun!r:.200} must be a function of a point, or file.py:name."
             )
-        constraints = read_constraints([resolve(each) for each in self.constraints])
-        fun, *constraints = map(self._by_names, [fun, *constraints])
+        constraints = [read_constraint(resolve(each)) for each in self.constraints]
         return Objective(
-            fun,
-            self.args,
-            constraints,
-            self.on_error == "fail" and not isinstance(self.fun, Command),
+            fun=self._with_keywords(fun),
+            args=self.args,
+            constraints=[self._with_keywords(each) for each in constraints],
+            catch_errors=self.on_error == "fail" and command is None,
         )
 
     @property
     def label(self) -> str:
         fun = self.fun
-        named = fun if isinstance(fun, str) else getattr(fun, "__name__", type(fun).__name__)
-        return fun.label if isinstance(fun, Command) else Path(named).name
+        if isinstance(fun, Command):
+            return fun.label
+        name = fun if isinstance(fun, str) else getattr(fun, "__name__", type(fun).__name__)
+        return Path(name).name
 
     def to_record(self) -> Record:
         command = self.fun.to_json() if isinstance(self.fun, Command) else None
@@ -104,33 +105,39 @@ class Job:
             "args": arguments_to_json({"args": self.args}),
             "constraints": None if None in constraints else constraints,
         }
-        own = {"kind": KIND, "objective": objective, "workers": 1 if self.executor else self.width}
-        return own | {name: getattr(self, name) for name in _PLAIN} | self.problem.to_json()
+        return {
+            "kind": KIND,
+            "objective": objective,
+            "workers": self.worker_count if self.executor is None else 1,
+            **{name: getattr(self, name) for name in _PLAIN},
+            **self.problem.to_json(),
+        }
 
     @classmethod
-    def from_record(cls, record: Record, **given: Any) -> Self:
-        """The job again. What is `given` stands in for what the record names, or could not."""
+    def from_record(cls, record: Record, **overrides: Any) -> Self:
+        """`overrides` replace what the record holds, and supply what it could not."""
         saved = record["objective"]
-        known = {
+        fields = {
             "fun": Command(**saved["command"]) if saved["command"] else saved["name"],
-            "args": saved["args"] and arguments_from_json(saved["args"])["args"],
+            "args": arguments_from_json(saved["args"])["args"] if saved["args"] else None,
             "constraints": saved["constraints"],
-        } | given
-        for name, value in known.items():
+        } | overrides
+        for name, value in fields.items():
             if value is None:
                 raise InputError(
                     f"This run could not save or name its {name}, so pass that again: "
                     f"surefoot.resume(path, {name}=...)."
                 )
+        fields["constraints"] = as_constraint_list(fields["constraints"])
         plain = {name: record[name] for name in (*_PLAIN, "workers")}
-        return cls(problem=Problem.from_json(record), **plain | known)
+        return cls(problem=Problem.from_json(record), **plain | fields)
 
-    def _by_names(self, fun: Any) -> Any:
+    def _with_keywords(self, fun: Function) -> Function:
         """A function whose parameters are the variables' names gets them as keywords."""
         if self.names and inspect.isfunction(fun) and not self.vectorized:
             parameters = inspect.signature(fun).parameters
             if set(self.names) <= parameters.keys():
-                return partial(_call_by_names, fun, self.names, self.problem.space.integer)
+                return partial(_call_with_keywords, fun, self.names, self.problem.space.integer)
         return fun
 
 
@@ -138,22 +145,24 @@ def read_job_record(path: Path) -> Record:
     return read_record(path, _KEYS)
 
 
-def _call_by_names(fun: Any, names: list[str], integer: np.ndarray, x: np.ndarray) -> Any:
-    pairs = zip(names, x.tolist(), integer, strict=True)
-    return fun(**{name: int(value) if whole else value for name, value, whole in pairs})
+def _call_with_keywords(
+    fun: Function, names: list[str], integer: np.ndarray, x: np.ndarray
+) -> object:
+    return fun(**named_values(names, x, integer))
 
 
 def _read_workers(workers: Any) -> tuple[Executor | None, int]:
-    executor, width = None, workers
+    """Anything with a `submit` method will do as an executor."""
+    executor, count = None, workers
     if isinstance(workers, tuple) and len(workers) == 2 and hasattr(workers[0], "submit"):
-        executor, width = workers
+        executor, count = workers
     elif hasattr(workers, "submit"):
-        executor, width = workers, getattr(workers, "_max_workers", None)
-        if width is None:
+        executor, count = workers, getattr(workers, "_max_workers", None)
+        if count is None:
             raise InputError(
                 f"{type(workers).__name__} does not say how many workers it has. Try "
                 "workers=(executor, 16)."
             )
-    width = whole_number("workers", width, least=1)
-    require(width <= MAX_WORKERS, "workers", width, f"be at most {MAX_WORKERS:,}", 16)
-    return executor, width
+    count = whole_number("workers", count, least=1)
+    require(count <= MAX_WORKERS, "workers", count, f"be at most {MAX_WORKERS:,}", 16)
+    return executor, count

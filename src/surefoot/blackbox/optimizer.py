@@ -1,153 +1,158 @@
 """`Optimizer`: every method behind `ask` and `tell`."""
 
 import math
+import threading
 from functools import partial
-from os import PathLike
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from surefoot.base.checks import require, whole_number
 from surefoot.base.errors import InputError
-from surefoot.blackbox.dispatch import Trial
-from surefoot.blackbox.journal import read_entries
-from surefoot.blackbox.ledger import Ledger
-from surefoot.blackbox.neural.config import EGLConfig
-from surefoot.blackbox.outcomes import read_told
+from surefoot.base.paths import StrPath, user_path
+from surefoot.blackbox.config import EGLConfig
+from surefoot.blackbox.history import read_history
+from surefoot.blackbox.objective import read_evaluations
 from surefoot.blackbox.problem import Problem
-from surefoot.blackbox.results import result_of
-from surefoot.blackbox.space import Space
+from surefoot.blackbox.scheduler import WARM_START, SolverTrial, Trial
+from surefoot.blackbox.space import BoundsLike, Space
+from surefoot.blackbox.state import OptimizerState
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
 KIND = "optimizer"
-MAX_ASKED = 10_000_000
-"""Numbers in one `ask`."""
+MAX_ASK_SIZE = 10_000_000
+"""One `ask` returns at most this many numbers."""
 
 
 class Optimizer:
     """Minimise a function that you evaluate yourself, anywhere and in any order.
 
-    The arguments are those of `minimize`.
+    The arguments are those of `minimize`. Several threads may share one optimiser.
     """
 
     def __init__(
         self,
-        x0: Any = None,
-        bounds: Any = None,
+        x0: ArrayLike | None = None,
+        bounds: BoundsLike | None = None,
         seed: int = 0,
         *,
         method: str = "auto",
-        integer: Any = (),
-        log: Any = (),
-        scale: Any = None,
+        integer: ArrayLike | None = (),
+        log: ArrayLike | None = (),
+        scale: ArrayLike | None = None,
         noisy: bool = False,
         config: EGLConfig | None = None,
     ) -> None:
-        problem = Problem.of(Space(x0, bounds, integer, log, scale), method, seed, noisy, config)
-        self._ledger = Ledger(problem, replayable=True)
-        self._waiting: dict[bytes, list[Trial]] = {}
+        space = Space(x0, bounds, integer, log, scale)
+        problem = Problem.create(space, method, seed, noisy, config)
+        self._set_state(OptimizerState(problem, replayable=True), orphans=[])
 
     @property
     def pending(self) -> np.ndarray:
         """The points that were asked for and not yet told, one a row."""
-        return self._rows([trial.x for trial in self._ledger.pending.values()])
+        with self._lock:
+            return self._as_rows([*self._orphans, *self._state.pending.values()])
 
     def ask(self, n: int = 1) -> np.ndarray:
         """`n` points to evaluate, one a row. There is no need to wait for earlier ones."""
         count = n if type(n) is int and n >= 0 else whole_number("n", n, least=0)
-        most = max(MAX_ASKED // len(self._space.x0), 1)
-        require(count <= most, "n", n, f"be at most {most:,} for this many variables", most)
-        return self._rows([self._ask().x for _ in range(count)])
+        limit = max(MAX_ASK_SIZE // len(self._space.x0), 1)
+        require(count <= limit, "n", n, f"be at most {limit:,} for this many variables", limit)
+        with self._lock:
+            return self._as_rows([self._index_pending(self._state.ask()) for _ in range(count)])
 
-    def tell(self, points: Any, values: Any, constraints: Any = None) -> None:
-        """Report on any of the pending points, or on points of your own.
+    def tell(
+        self, points: ArrayLike, values: ArrayLike, constraints: ArrayLike | None = None
+    ) -> None:
+        """Report the values of any of the pending points, or of points of your own.
 
         Args:
             points: One point, or several as rows.
-            values: For each, a number or a vector of residuals. NaN marks a failure.
-            constraints: For each, the values of your constraints, which hold at 0 and above.
+            values: For each point, a number or a vector of residuals. NaN marks a failure.
+            constraints: For each point, the values of your constraints, which hold at 0 and above.
         """
-        rows, outcomes = read_told(points, values, constraints, len(self._space.x0))
-        for x, outcome in zip(rows, outcomes, strict=True):  # All is checked before any is taken.
-            self._ledger.check(outcome)
-            if x.tobytes() not in self._waiting and self._nearest(x) is None:
-                self._space.check_within(x)
-        for x, outcome in zip(rows, outcomes, strict=True):
-            self._ledger.tell(self._claim(x), outcome)
+        rows, evaluations = read_evaluations(points, values, constraints, len(self._space.x0))
+        told = list(zip(rows, evaluations, strict=True))
+        with self._lock:
+            for x, evaluation in told:  # All are checked before any is taken.
+                self._state.check_sizes(evaluation)
+                if self._find_pending(x) is None:
+                    self._space.check_contains(x)
+            for x, evaluation in told:
+                self._state.tell(self._take_trial(x), evaluation)
 
     def result(self) -> "OptimizeResult":
         """The best point so far; or with `noisy`, the recommended one."""
-        return result_of(self._ledger, "so_far")
+        with self._lock:
+            return self._state.result("so_far")
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write one safetensors file, with the pending points in it."""
-        ledger = self._ledger
-        arrays = ledger.journal.to_arrays() | {
-            "pending": self.pending,
-            "best": ledger.dispatcher.best_x,
-        }
-        notes = {"kind": KIND, "asked": ledger.dispatcher.asked} | ledger.problem.to_json()
-        write_checkpoint(Path(path), Checkpoint(arrays, notes))
+    def save(self, path: StrPath) -> None:
+        """Write one safetensors file, which includes the pending points."""
+        state, scheduler = self._state, self._state.scheduler
+        with self._lock:
+            arrays = state.history.to_arrays() | {"pending": self.pending, "best": scheduler.best_x}
+            metadata = {"kind": KIND, "asked": scheduler.asked} | state.problem.to_json()
+            write_checkpoint(user_path(path), Checkpoint(arrays, metadata))
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> Self:
-        arrays, notes = read_checkpoint(Path(path))
-        if notes.get("kind") != KIND:
+    def load(cls, path: StrPath) -> Self:
+        """Restore a saved optimiser, by replaying its asks and tells."""
+        arrays, metadata = read_checkpoint(user_path(path))
+        if metadata.get("kind") != KIND:
             raise InputError(f"{path} is not a saved Optimizer. For a policy, use surefoot.load.")
-        entries = partial(read_entries, arrays)
-        ledger, exact = Ledger.restored(Problem.from_json(notes), entries, replayable=True)
+        entries = partial(read_history, arrays)
+        state, exact = OptimizerState.restore(Problem.from_json(metadata), entries, replayable=True)
+        while exact and state.scheduler.asked < metadata["asked"]:
+            state.ask()
+        best = min((entry.evaluation for entry in entries()), key=lambda e: e.rank, default=None)
+        if best is not None and best.rank < state.scheduler.best.rank:  # Its point was not kept.
+            state.tell(Trial(arrays["best"], WARM_START), best)
         optimizer = cls.__new__(cls)
-        optimizer._ledger, optimizer._waiting = ledger, {}
-        while exact and ledger.dispatcher.asked < notes["asked"]:
-            ledger.ask()
-        best = min((entry.outcome for entry in entries()), key=lambda o: o.rank, default=None)
-        if best is not None and best.rank < ledger.dispatcher.best.rank:  # Its point was not kept.
-            ledger.tell(ledger.unasked(arrays["best"], earlier=True), best)
-        for trial in ledger.pending.values():
-            optimizer._waiting.setdefault(trial.x.tobytes(), []).append(trial)
-        if not exact:
-            for number, x in enumerate(arrays["pending"]):
-                trial = ledger.pending[-3 - number] = ledger.unasked(x)
-                optimizer._waiting.setdefault(x.tobytes(), []).append(trial)
+        optimizer._set_state(state, orphans=[] if exact else [Trial(x) for x in arrays["pending"]])
         return optimizer
 
     def __repr__(self) -> str:
-        ledger = self._ledger
-        counts = f"told={ledger.nfev}, pending={len(ledger.pending)}"
-        return f"Optimizer(method={ledger.problem.method!r}, {counts})"
+        counts = f"told={self._state.nfev}, pending={len(self.pending)}"
+        return f"Optimizer(method={self._state.problem.method!r}, {counts})"
 
-    @property
-    def _space(self) -> Space:
-        return self._ledger.problem.space
+    def _set_state(self, state: OptimizerState, orphans: list[Trial]) -> None:
+        self._state, self._space = state, state.problem.space
+        self._orphans = orphans
+        """Points that were pending in a search that could not be replayed."""
+        self._lock = threading.RLock()
+        self._pending_by_point: dict[bytes, list[Trial]] = {}
+        for trial in [*orphans, *state.pending.values()]:
+            self._index_pending(trial)
 
-    def _rows(self, points: list[np.ndarray]) -> np.ndarray:
-        return np.array(points).reshape(len(points), len(self._space.x0))
+    def _as_rows(self, trials: list[Trial]) -> np.ndarray:
+        return np.array([trial.x for trial in trials]).reshape(len(trials), len(self._space.x0))
 
-    def _ask(self) -> Trial:
-        trial = self._ledger.ask()
-        self._waiting.setdefault(trial.x.tobytes(), []).append(trial)
+    def _index_pending(self, trial: Trial) -> Trial:
+        self._pending_by_point.setdefault(trial.x.tobytes(), []).append(trial)
         return trial
 
-    def _claim(self, x: np.ndarray) -> Trial:
-        key = x.tobytes()
-        if key not in self._waiting and (key := self._nearest(x)) is None:  # type: ignore[assignment]
-            return self._ledger.unasked(x)
-        trial = self._waiting[key].pop(0)
-        trial.x = x  # What was really evaluated.
-        if not self._waiting[key]:
-            del self._waiting[key]
-        if trial.number < 0:
-            pending = self._ledger.pending
-            del pending[next(number for number in pending if pending[number] is trial)]
+    def _take_trial(self, x: np.ndarray) -> Trial:
+        """The pending trial for `x`, or else a new one."""
+        key = self._find_pending(x)
+        if key is None:
+            return Trial(x)
+        trial = self._pending_by_point[key].pop(0)
+        trial.x = x  # This is what was really evaluated.
+        if not self._pending_by_point[key]:
+            del self._pending_by_point[key]
+        if not isinstance(trial, SolverTrial):
+            self._orphans.remove(trial)
         return trial
 
-    def _nearest(self, x: np.ndarray) -> bytes | None:
-        """The pending point that `x` is, after a trip through text or float32."""
-        keys = list(self._waiting)
+    def _find_pending(self, x: np.ndarray) -> bytes | None:
+        """The key of the pending point that `x` is, perhaps after a trip via text or float32."""
+        if (key := x.tobytes()) in self._pending_by_point:
+            return key
+        keys = list(self._pending_by_point)
         points = np.frombuffer(b"".join(keys)).reshape(len(keys), len(x))
-        distances = self._space.distance(points, x)
+        distances = self._space.rounding_distance(points, x)
         return keys[distances.argmin()] if distances.min(initial=math.inf) <= 1 else None

@@ -1,162 +1,176 @@
-"""Pictures of a search in one and two dimensions. They are drawn in unit coordinates."""
+"""Plots of a search over one or two variables. They are drawn in unit coordinates."""
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator
 
+from surefoot.blackbox.plot_data import (
+    GRID_POINTS,
+    GRID_VALUES,
+    MODEL_GRADIENTS,
+    MODEL_POINTS,
+    MODEL_VALUES,
+)
 from surefoot.blackbox.space import Space
 from surefoot.runs.charts import COLORS
 from surefoot.runs.page import Drawing
 
 BLUE, ORANGE, GREEN = COLORS[:3]
+GREY = "#999999"
 MAX_DOTS = 1500
 
 
-@dataclass
-class Scene:
+@dataclass(kw_only=True)
+class LandscapePlot:
     space: Space
     names: list[str]
     points: np.ndarray
     values: np.ndarray
-    """Of the evaluations that gave a value, in order."""
-    path: np.ndarray
-    """The positions among those that set a record."""
+    """The evaluations that gave a value, in order."""
+    improvements: np.ndarray
+    """The indices of those that were the best so far."""
     centres: np.ndarray
     gradients: np.ndarray
-    """Where the search stood from time to time, and the gradient that it had learned there."""
-    scenery: dict[str, np.ndarray]
+    """Where the search stood from time to time, and its estimate of the gradient there."""
+    data: dict[str, np.ndarray]
+    """What `read_plot_data` returns."""
 
     def drawings(self) -> list[Drawing]:
-        source = "extra evaluations" if "grid.points" in self.scenery else "the samples"
+        source = "extra evaluations" if GRID_POINTS in self.data else "the samples"
         if self.space.dim == 1:
-            near = "Orange is the learned slope, and grey the slope between neighbouring samples."
-            found = [
-                Drawing(
-                    "The function", f"Through {source}. Orange marks each new best.", self._line
-                ),
-                Drawing("The learned gradient", f"In the last region. {near}", self._slopes),
-                Drawing(
-                    "The learned function", "In the last region, over the samples.", self._model
-                ),
-            ]
-            return found[: 1 + ("field.points" in self.scenery) + ("field.values" in self.scenery)]
-        note = f"From {source}; light is low. The path joins each new best, and arrows point down."
-        found = [
-            Drawing("The function", note, self._map),
-            Drawing("The learned gradient", "In the last region; arrows point down.", self._arrows),
-        ]
-        return found[: 1 + ("field.points" in self.scenery)]
+            function, gradient = self._function_1d, self._gradient_1d
+            function_note = f"It is drawn from {source}. Orange marks each new best."
+            gradient_note = "Orange is the last model, and grey the slope between nearby samples."
+        else:
+            function, gradient = self._function_2d, self._gradient_2d
+            function_note = (
+                f"It is drawn from {source}; light is low. The path joins each new best, and "
+                "arrows point downhill."
+            )
+            gradient_note = "This is the solver's last model. Arrows point downhill."
+        drawings = [Drawing("The function", function_note, function)]
+        if MODEL_POINTS in self.data:
+            drawings.append(Drawing("The learned gradient", gradient_note, gradient))
+        if MODEL_VALUES in self.data and self.space.dim == 1:
+            note = "The solver's last model is drawn over the samples."
+            drawings.append(Drawing("The learned function", note, self._model_1d))
+        return drawings
+
+    def _function_1d(self, axes: Axes) -> None:
+        points, values = self._surface()
+        order = _thin(points[:, 0].argsort())
+        axes.plot(points[order, 0], values[order], color=GREY, linewidth=1)
+        axes.plot(_thin(self.points), _thin(self.values), ".", color=BLUE, markersize=3)
+        best = self.improvements
+        axes.plot(self.points[best], self.values[best], "o", color=ORANGE, markersize=4)
+        self._label_axes(axes)
+
+    def _gradient_1d(self, axes: Axes) -> None:
+        points, values = self._samples_near_model()
+        x, first = np.unique(points[:, 0], return_index=True)
+        unit = self.space.unit[0]
+        model = self.data[MODEL_GRADIENTS][:, 0] / unit
+        slopes = np.diff(values[first]) / np.diff(x) / unit
+        axes.plot(self.data[MODEL_POINTS], model, color=ORANGE, zorder=3)
+        axes.plot(_thin(x[1:] + x[:-1]) / 2, _thin(slopes), ".", color=GREY, markersize=3)
+        if len(slopes) > 10:  # Very close samples give wild slopes.
+            low, high = np.percentile(slopes, [5, 95])
+            low, high = min(low, model.min()), max(high, model.max())
+            axes.set_ylim(low - 0.1 * (high - low) - 1e-300, high + 0.1 * (high - low) + 1e-300)
+        best = self.points[self.improvements[-1], 0]
+        axes.axvline(best.clip(*axes.get_xlim()), color=GREEN, linewidth=1)
+        self._label_axes(axes)
+
+    def _model_1d(self, axes: Axes) -> None:
+        points, values = self._samples_near_model()
+        axes.plot(_thin(points), _thin(values), ".", color=BLUE, markersize=3)
+        axes.plot(self.data[MODEL_POINTS], self.data[MODEL_VALUES], color=ORANGE)
+        self._label_axes(axes)
+
+    def _function_2d(self, axes: Axes) -> None:
+        _draw_contours(axes, *self._surface())
+        path = self.points[self.improvements]
+        axes.plot(*path.T, color=ORANGE, linewidth=1.2)
+        axes.plot(*path[-1], "*", color=ORANGE, markersize=13, mec="white", zorder=5)
+        _draw_samples(axes, self.points)
+        if len(self.centres):
+            few = _one_per_cell(self.centres, self.points, cells=12)
+            _draw_arrows(axes, self.centres[few], self.gradients[few])
+        self._label_axes(axes)
+
+    def _gradient_2d(self, axes: Axes) -> None:
+        points, values = self._samples_near_model()
+        _draw_contours(axes, points, values)
+        _draw_samples(axes, points)
+        axes.update_datalim(self.data[MODEL_POINTS])
+        axes.autoscale_view()
+        _draw_arrows(axes, self.data[MODEL_POINTS], self.data[MODEL_GRADIENTS])
+        self._label_axes(axes)
 
     def _surface(self) -> tuple[np.ndarray, np.ndarray]:
-        points = self.scenery.get("grid.points", self.points)
-        values = self.scenery.get("grid.values", self.values)
+        points = self.data.get(GRID_POINTS, self.points)
+        values = self.data.get(GRID_VALUES, self.values)
         return points[np.isfinite(values)], values[np.isfinite(values)]
 
-    def _line(self, axes: Axes) -> None:
-        points, values = self._surface()
-        order = _thinned(points[:, 0].argsort())
-        axes.plot(points[order, 0], values[order], color="#999999", linewidth=1)
-        axes.plot(_thinned(self.points), _thinned(self.values), ".", color=BLUE, markersize=3)
-        axes.plot(self.points[self.path], self.values[self.path], "o", color=ORANGE, markersize=4)
-        self._label(axes)
-
-    def _slopes(self, axes: Axes) -> None:
-        points, values = self._in_field()
-        x, first = np.unique(points[:, 0], return_index=True)
-        unit, field = self.space.unit[0], self.scenery["field.gradients"][:, 0]
-        between = np.diff(values[first]) / np.diff(x) / unit
-        axes.plot(self.scenery["field.points"], field / unit, color=ORANGE, zorder=3)
-        axes.plot(
-            _thinned(x[1:] + x[:-1]) / 2, _thinned(between), ".", color="#999999", markersize=3
-        )
-        if len(between) > 10:  # Near neighbours give wild slopes.
-            low, high = np.percentile(between, [5, 95])
-            low, high = min(low, field.min() / unit), max(high, field.max() / unit)
-            axes.set_ylim(low - 0.1 * (high - low) - 1e-300, high + 0.1 * (high - low) + 1e-300)
-        axes.axvline(self.points[self.path[-1], 0].clip(*axes.get_xlim()), color=GREEN, linewidth=1)
-        self._label(axes)
-
-    def _model(self, axes: Axes) -> None:
-        axes.plot(*map(_thinned, self._in_field()), ".", color=BLUE, markersize=3)
-        axes.plot(self.scenery["field.points"], self.scenery["field.values"], color=ORANGE)
-        self._label(axes)
-
-    def _map(self, axes: Axes) -> None:
-        self._contours(axes, *self._surface())
-        axes.plot(*self.points[self.path].T, color=ORANGE, linewidth=1.2)
-        axes.plot(
-            *self.points[self.path[-1]], "*", color=ORANGE, markersize=13, mec="white", zorder=5
-        )
-        self._dots(axes, self.points)
-        if len(self.centres):
-            few = _spread_out(self.centres, self.points, 12)
-            self._quiver(axes, self.centres[few], self.gradients[few])
-        self._label(axes)
-
-    def _arrows(self, axes: Axes) -> None:
-        points, values = self._in_field()
-        self._contours(axes, points, values)
-        grid = self.scenery["field.points"]
-        self._dots(axes, points)
-        axes.update_datalim(grid)
-        axes.autoscale_view()
-        self._quiver(axes, grid, self.scenery["field.gradients"])
-        self._label(axes)
-
-    def _in_field(self) -> tuple[np.ndarray, np.ndarray]:
-        grid = self.scenery["field.points"]
+    def _samples_near_model(self) -> tuple[np.ndarray, np.ndarray]:
+        grid = self.data[MODEL_POINTS]
         inside = np.all((self.points >= grid[0]) & (self.points <= grid[-1]), axis=1)
         return self.points[inside], self.values[inside]
 
-    def _contours(self, axes: Axes, points: np.ndarray, values: np.ndarray) -> None:
-        """By rank, which shows the shape at any scale of the values."""
-        axes.grid(False)
-        axes.use_sticky_edges = False
-        if len(points) > 3:
-            few = _spread_out(points, points, 80)
-            ranks = np.unique(values[few], return_inverse=True)[1]
-            with contextlib.suppress(RuntimeError, ValueError):  # The points lie on a line.
-                axes.tricontourf(points[few, 0], points[few, 1], ranks, 12, cmap="Blues", alpha=0.6)
-
-    def _dots(self, axes: Axes, points: np.ndarray) -> None:
-        axes.plot(*_thinned(points).T, ".", color="#333333", markersize=1.5, alpha=0.6)
-
-    def _quiver(self, axes: Axes, points: np.ndarray, gradients: np.ndarray) -> None:
-        """At right angles to the contours as they are drawn."""
-        down = -gradients * [np.ptp(axes.get_xlim()), np.ptp(axes.get_ylim())]
-        down = down / (np.abs(down).max(axis=1, keepdims=True) + 1e-300)
-        down /= np.linalg.norm(down, axis=1, keepdims=True) + 1e-300
-        axes.quiver(*points.T, *down.T, color=GREEN, scale=18, width=0.005, zorder=4)
-
-    def _label(self, axes: Axes) -> None:
-        """Ticks in the user's own units; in a tiny region, as offsets from its middle."""
+    def _label_axes(self, axes: Axes) -> None:
+        """Ticks are in the user's units; in a tiny range, they are offsets from its middle."""
         space = self.space
         for index, axis in enumerate([axes.xaxis, axes.yaxis][: space.dim]):
-            variable, ends = space.free[index], np.array(axis.get_view_interval())
-            origin, log, name = space.x0[variable], space.log[variable], self.names[variable]
-            low, high = (np.log(origin) if log else origin) + space.unit[index] * ends
-            shift, stretch = 0.0, np.log(10) if log else 1.0
-            name = f"log10 {name}" if log else name
+            variable = space.free[index]
+            origin, name, divisor = space.x0[variable], self.names[variable], 1.0
+            if space.log[variable]:
+                origin, name, divisor = np.log(origin), f"log10 {name}", np.log(10)
+            view = np.array(axis.get_view_interval())
+            low, high = (origin + space.unit[index] * view) / divisor
+            offset = 0.0
             if high - low < 1e-3 * abs(high):
-                shift = (low + high) / 2 / stretch
-                name = f"{name} {'-' if shift > 0 else '+'} {abs(shift):.10g}"
-            ticks: Any = MaxNLocator(4).tick_values(low / stretch - shift, high / stretch - shift)
-            places = np.interp((ticks + shift) * stretch, [low, high], ends, np.nan, np.nan)
-            axis.set_major_locator(FixedLocator(places[places == places].tolist()))
-            axis.set_major_formatter(FixedFormatter([f"{t:.4g}" for t in ticks[places == places]]))
+                offset = (low + high) / 2
+                name = f"{name} {'-' if offset > 0 else '+'} {abs(offset):.10g}"
+            ticks = np.array(MaxNLocator(4).tick_values(low - offset, high - offset))
+            positions = np.interp(ticks + offset, [low, high], view, np.nan, np.nan)
+            visible = ~np.isnan(positions)
+            axis.set_major_locator(FixedLocator(positions[visible].tolist()))
+            axis.set_major_formatter(FixedFormatter([f"{tick:.4g}" for tick in ticks[visible]]))
             axis.set_label_text(name, parse_math=False)
-            axis.set_tick_params(labelrotation=90 * index)
+            axis.set_tick_params(labelrotation=90 if axis is axes.yaxis else 0)
 
 
-def _thinned(rows: np.ndarray) -> np.ndarray:
+def _draw_contours(axes: Axes, points: np.ndarray, values: np.ndarray) -> None:
+    """The contours are those of the ranks, which show the shape at any scale of the values."""
+    axes.grid(False)
+    axes.use_sticky_edges = False
+    if len(points) > 3:
+        few = _one_per_cell(points, points, cells=80)
+        _, ranks = np.unique(values[few], return_inverse=True)
+        with contextlib.suppress(RuntimeError, ValueError):  # The points lie on a line.
+            axes.tricontourf(points[few, 0], points[few, 1], ranks, 12, cmap="Blues", alpha=0.6)
+
+
+def _draw_samples(axes: Axes, points: np.ndarray) -> None:
+    axes.plot(*_thin(points).T, ".", color="#333333", markersize=1.5, alpha=0.6)
+
+
+def _draw_arrows(axes: Axes, points: np.ndarray, gradients: np.ndarray) -> None:
+    """Arrows point downhill, at right angles to the contours as they are drawn."""
+    down = -gradients * [np.ptp(axes.get_xlim()), np.ptp(axes.get_ylim())]
+    down = down / (np.abs(down).max(axis=1, keepdims=True) + 1e-300)
+    down /= np.linalg.norm(down, axis=1, keepdims=True) + 1e-300
+    axes.quiver(*points.T, *down.T, color=GREEN, scale=18, width=0.005, zorder=4)
+
+
+def _thin(rows: np.ndarray) -> np.ndarray:
     return rows[:: len(rows) // MAX_DOTS + 1]
 
 
-def _spread_out(points: np.ndarray, extent: np.ndarray, cells: int) -> np.ndarray:
-    """The position of one point in each occupied cell of a grid over `extent`."""
+def _one_per_cell(points: np.ndarray, extent: np.ndarray, cells: int) -> np.ndarray:
+    """The index of one point in each occupied cell of a grid over `extent`."""
     scaled = (points - extent.min(axis=0)) / (np.ptp(extent, axis=0) + 1e-300)
     return np.unique((cells * scaled.clip(-1, 2)).astype(int), axis=0, return_index=True)[1]

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
+from surefoot.blackbox.evaluation_log import read_evaluation_log
 from surefoot.blackbox.job import read_job_record
-from surefoot.blackbox.logbook import read_log
-from surefoot.blackbox.plots import Scene
-from surefoot.blackbox.scenery import read_scenery
+from surefoot.blackbox.plot_data import read_plot_data
+from surefoot.blackbox.plots import LandscapePlot
 from surefoot.blackbox.space import Space
 from surefoot.runs.charts import count_along, line_style
 from surefoot.runs.comparison import Columns, Comparison, Run, last
@@ -27,13 +26,18 @@ _COLUMNS: Columns = {
     "Restarts": ("restarts", np.max),
     "Best value": ("best", last),
 }
+_PROGRESS = {
+    "best": ("Best value", "With noise, this is an estimate at the recommended point."),
+    "gap": ("Distance to the best value found", "This shows convergence in the last digits."),
+    "size": ("Step size", "1 is half of a variable's range. Dotted lines mark restarts."),
+}
 _DIAGNOSTICS = {
-    "mean_gradient": ("Gradient", "A running mean of its length, over the radius's shrinkage."),
-    "loss": ("Loss", "Of the network, at the end of each fit."),
-    "normalizer_scale": ("Spread of values", "What the normaliser divides by."),
-    "radius": ("Radius", "Of exploration, within the region."),
-    "local_step": ("Local step", "Its length, in descents and scans."),
-    "population": ("Samples in a batch", "They double at each restart."),
+    "mean_gradient": ("Gradient norm", "This running mean is divided by the radius's shrinkage."),
+    "loss": ("Loss", "This is the network's loss at the end of each fit."),
+    "normalizer_scale": ("Scale of values", "The normaliser divides values by this."),
+    "radius": ("Exploration radius", "It is relative to the trust region."),
+    "local_step": ("Local step length", "These are the steps of BFGS and of coordinate search."),
+    "population": ("Population size", "CMA-ES doubles it at each restart."),
 }
 
 
@@ -48,21 +52,16 @@ def build_page(paths: Sequence[Path]) -> Page:
 
     def drawings(metrics: dict[str, tuple[str, str]]) -> list[Drawing]:
         return [
-            Drawing(*words, partial(_paint, runs, metric))
-            for metric, words in metrics.items()
+            Drawing(title, note, partial(_paint, runs, metric))
+            for metric, (title, note) in metrics.items()
             if any(metric in run.curves for run in runs.runs)
         ]
 
     _add_gaps(runs.runs)
-    progress = {
-        "best": ("Best value", "With noise, an estimate at the recommended point."),
-        "gap": ("Distance to the best value found", "It shows the last digits being won."),
-        "size": ("Region size", "1 is half of a variable's range. Dotted lines mark restarts."),
-    }
-    page.drawings(drawings(progress), large=True)
+    page.drawings(drawings(_PROGRESS), large=True)
     page.drawings(drawings(_DIAGNOSTICS))
-    for name, (run, *_) in runs.groups.items():
-        _add_search(page, name, run)
+    for name, group in runs.groups.items():
+        _add_search(page, name, group[0])
     runs.add_settings(page)
     return page
 
@@ -100,34 +99,45 @@ def _add_search(page: Page, name: str, run: Run) -> None:
     space = Space(**run.record["space"])
     names = run.record["names"] or [f"x{index}" for index in range(len(space.x0))]
     values: list[float] = []
-    points, path, failures, best, answer = [], [], [], None, None
-    for entry in read_log(run.path, len(names)):
-        if entry.outcome.value == np.inf:
-            failures.append(entry.outcome.note or "The value was not finite.")
+    points, improvements, failures = [], [], []
+    best = result_x = None
+    for entry in read_evaluation_log(run.path, len(names)):
+        evaluation = entry.evaluation
+        if evaluation.value == np.inf:
+            failures.append(evaluation.note or "The value was not finite.")
             continue
-        if best is None or entry.outcome.rank < best.outcome.rank:
+        if best is None or evaluation.rank < best.evaluation.rank:
             best = entry
-            path.append(len(values))
-        answer = entry if run.record["noisy"] and entry.trial < 0 else best
-        values.append(entry.outcome.value)
-        points.append(entry.x if space.dim <= 2 else None)
+            improvements.append(len(values))
+        # A noisy run ends by evaluating its recommendation again.
+        result_x = entry.x if run.record["noisy"] and entry.trial < 0 else best.x
+        values.append(evaluation.value)
+        if space.dim <= 2:
+            points.append(entry.x)
     page.heading(f"The search in {name}")
     if failures:
         page.paragraph(f"{len(failures):,} evaluations failed. The last: {failures[-1]}")
-    if answer is None:
+    if result_x is None:
         return
-    columns = (answer.x, space.x0, space.lower, space.upper)
-    rows = [[name, *(f"{column[i]:.10g}" for column in columns)] for i, name in enumerate(names)]  # type: ignore[index]
+    table = zip(names, result_x, space.x0, space.lower, space.upper, strict=True)
+    rows = [[variable, *(f"{x:.10g}" for x in numbers)] for variable, *numbers in table]
     page.table(["Variable", "Result", "Start", "Low", "High"], rows[:MAX_VARIABLES_SHOWN])
     if space.dim in (1, 2):
-        stops = [row for row in read_rows(run.path / METRICS) if "gradient" in row]
-        centres, slopes = (np.array([row[key] for row in stops]) for key in ("centre", "gradient"))
-        samples = space.to_unit(np.array(points)), np.array(values), np.array(path)
-        scene = Scene(space, names, *samples, centres, slopes, read_scenery(run.path))
-        page.drawings(scene.drawings(), large=True, square=space.dim == 2)
+        metrics = [row for row in read_rows(run.path / METRICS) if "gradient" in row]
+        plot = LandscapePlot(
+            space=space,
+            names=names,
+            points=space.to_unit(np.array(points)),
+            values=np.array(values),
+            improvements=np.array(improvements),
+            centres=np.array([row["centre"] for row in metrics]),
+            gradients=np.array([row["gradient"] for row in metrics]),
+            data=read_plot_data(run.path),
+        )
+        page.drawings(plot.drawings(), large=True, square=space.dim == 2)
 
 
-def _settings(record: Record) -> dict[str, Any]:
+def _settings(record: Record) -> dict[str, object]:
     names = ("method", "budget", "noisy", "workers", "vectorized", "target", "max_seconds")
     own = {"objective": record["objective"]["label"], "variables": len(record["space"]["x0"])}
     return own | {name: record[name] for name in names} | (record["config"] or {})

@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from surefoot.base.checks import check_names
 from surefoot.base.errors import InputError
@@ -20,8 +22,8 @@ class Variable(NamedTuple):
     start: float | None = None
 
 
-def from_words(words: Sequence[str], dim: int | None) -> dict[str, Variable]:
-    """`[NAME=]LOW:HIGH[:int][:log]`, `NAME=VALUE`, or bare numbers in pairs."""
+def parse_bounds(words: Sequence[str], dim: int | None) -> dict[str, Variable]:
+    """Each word is `[NAME=]LOW:HIGH[:int][:log]`, `NAME=VALUE`, or one of a pair of numbers."""
     words = [part for word in words for part in word.replace("\N{MINUS SIGN}", "-").split()]
     if words and not any(mark in word for word in words for mark in "=:,"):
         if len(words) % 2:
@@ -34,15 +36,16 @@ def from_words(words: Sequence[str], dim: int | None) -> dict[str, Variable]:
     variables: dict[str, Variable] = {}
     for index, word in enumerate(words):
         name, _, text = word.rpartition("=")
-        if (name := name or f"x{index}") in variables:
+        name = name or f"x{index}"
+        if name in variables:
             raise InputError(f"--bounds gives {name} twice. Keep one.")
-        variables[name] = _from_text(name, text)
+        variables[name] = _parse_range(name, text)
     return variables
 
 
-def from_table(table: Mapping[str, Any]) -> dict[str, Variable]:
+def parse_bounds_table(table: Mapping[str, object]) -> dict[str, Variable]:
     """Each entry is `[low, high]`, a number, text as in a flag, or a table of `Variable`'s keys."""
-    return {name: _from_entry(name, entry) for name, entry in table.items()}
+    return {name: _parse_entry(name, entry) for name, entry in table.items()}
 
 
 def to_space(variables: Mapping[str, Variable], x0: Sequence[float] | None) -> Space:
@@ -53,38 +56,52 @@ def to_space(variables: Mapping[str, Variable], x0: Sequence[float] | None) -> S
     if x0 is not None and len(x0) != len(variables):
         raise InputError(f"--x0 has {len(x0)} numbers, and there are {len(variables)} variables.")
     starts = []
-    for index, (name, (low, high, integer, log, start)) in enumerate(variables.items()):
-        start = start if x0 is None else x0[index]
-        try:
-            starts.append(Space(start, [(low, high)], bool(integer), bool(log)).x0[0])
+    for index, (name, variable) in enumerate(variables.items()):
+        start = variable.start if x0 is None else x0[index]
+        try:  # Each is checked alone, so that an error can give its name.
+            alone = Space(start, [(variable.low, variable.high)], variable.integer, variable.log)
         except InputError as error:
-            words = str(error).replace("Variable 0", name).replace("x0[0]", f"The start of {name}")
-            raise InputError(words.replace("bounds[0]", name)) from None
-    _, _, integers, logs, _ = zip(*variables.values(), strict=True)
-    return Space(starts, [variable[:2] for variable in variables.values()], integers, logs)
+            text = str(error).replace("Variable 0", name).replace("x0[0]", f"The start of {name}")
+            raise InputError(text.replace("bounds[0]", name)) from None
+        starts.append(alone.x0[0])
+    return Space(
+        starts,
+        bounds=[(variable.low, variable.high) for variable in variables.values()],
+        integer=[variable.integer for variable in variables.values()],
+        log=[variable.log for variable in variables.values()],
+    )
 
 
-def _from_text(name: str, text: str) -> Variable:
+def named_values(names: list[str], x: np.ndarray, integer: np.ndarray) -> dict[str, float]:
+    """A point by its variables' names. Those that are integers become ints."""
+    variables = zip(names, x.tolist(), integer, strict=True)
+    return {name: int(value) if is_integer else value for name, value, is_integer in variables}
+
+
+def _parse_range(name: str, text: str) -> Variable:
     parts = text.strip("[]()").split(":" if ":" in text else ",")
     kinds = {_KINDS[part.lower()]: True for part in parts if part.lower() in _KINDS}
-    ends = [_number(name, part) for part in parts if part.lower() not in _KINDS]
+    ends = [_parse_number(name, part) for part in parts if part.lower() not in _KINDS]
     if len(ends) not in (1, 2) or ends == [None]:
         raise InputError(f"{name}={text} is not a range. {_FORMS}")
     return Variable(ends[0], ends[-1], **kinds)
 
 
-def _from_entry(name: str, entry: Any) -> Variable:
-    if isinstance(entry, dict):
-        entry = {key.lower(): value for key, value in entry.items()}
-        check_names(entry, Variable._fields, where=f"The variable {name}")
-        flags = {key: entry.pop(key, False) for key in ("integer", "log")}
-        if not all(isinstance(flag, bool) for flag in flags.values()):
-            raise InputError(f"In the variable {name}, integer and log must be true or false.")
-        return Variable(**{key: _number(name, value) for key, value in entry.items()}, **flags)  # type: ignore[arg-type]
-    return _from_text(name, ":".join(map(str, entry)) if isinstance(entry, list) else str(entry))
+def _parse_entry(name: str, entry: object) -> Variable:
+    if isinstance(entry, list):
+        return _parse_range(name, ":".join(map(str, entry)))
+    if not isinstance(entry, dict):
+        return _parse_range(name, str(entry))
+    table = {key.lower(): value for key, value in entry.items()}
+    check_names(table, Variable._fields, where=f"The variable {name}")
+    integer, log = table.get("integer", False), table.get("log", False)
+    if not (isinstance(integer, bool) and isinstance(log, bool)):
+        raise InputError(f"In the variable {name}, integer and log must be true or false.")
+    low, high, start = (_parse_number(name, table.get(key)) for key in ("low", "high", "start"))
+    return Variable(low, high, integer, log, start)
 
 
-def _number(name: str, value: Any) -> float | None:
+def _parse_number(name: str, value: object) -> float | None:
     text = str(value).strip()
     if text.lower() in ("", "none"):
         return None

@@ -6,50 +6,65 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from surefoot.base.errors import InputError
-from surefoot.blackbox.dispatch import Outcome
+from surefoot.base.paths import StrPath, user_path
+from surefoot.blackbox.evaluation_log import read_evaluation_log
 from surefoot.blackbox.job import KIND, read_job_record
-from surefoot.blackbox.logbook import read_log
-from surefoot.blackbox.outcomes import Objective, outcome_of, read_told
+from surefoot.blackbox.objective import Evaluation, Objective, read_evaluations, to_evaluation
 from surefoot.blackbox.space import Space
 from surefoot.runs.folder import read_record
 
+WarmStart = tuple[ArrayLike, ArrayLike] | Mapping[str, Any] | StrPath
+"""Points and their values, an `OptimizeResult`, or a run folder."""
+
 
 def read_warm_start(
-    given: Any, space: Space, names: list[str] | None, objective: Objective
-) -> list[tuple[np.ndarray, Outcome]]:
-    """Those that lie in `space`, which may have been narrowed, under today's constraints."""
+    given: WarmStart | None, space: Space, names: list[str] | None, objective: Objective
+) -> list[tuple[np.ndarray, Evaluation]]:
+    """The points that lie in `space`. The constraints are evaluated again, as they may be new."""
     if given is None:
         return []
-    rows, outcomes = _read(given, len(space.x0), names)
-    kept = [(x, outcome) for x, outcome in zip(rows, outcomes, strict=True) if space.holds(x)]
-    if len(rows) and not kept:
-        raise InputError(f"None of the warm start's {len(rows):,} points is within the bounds.")
-    return [
-        (x, outcome_of(value if residuals is None else residuals, objective.slack(x)))
-        for x, (value, residuals, *_) in kept
-    ]
-
-
-def _read(given: Any, width: int, names: list[str] | None) -> tuple[Any, list[Outcome]]:
     if isinstance(given, str | PathLike):
-        path = Path(given)
-        if read_record(path)["kind"] != KIND or len(read_job_record(path)["space"]["x0"]) != width:
-            raise InputError(f"{path} must be a minimisation over {width} variables, and is not.")
-        entries = list(read_log(path, width))
-        old = read_job_record(path)["names"]
-        if old and names and set(old) != set(names):
-            raise InputError(
-                f"{path} has the variables {', '.join(old):.200}, which are not these."
-            )
-        order = [old.index(name) for name in names] if old and names else slice(None)
-        return [np.asarray(entry.x)[order] for entry in entries], [
-            entry.outcome for entry in entries
-        ]
+        points, evaluations = _read_run(user_path(given), len(space.x0), names)
+    else:
+        points, evaluations = _read_arrays(given, len(space.x0))
+    kept = [
+        (
+            x,
+            to_evaluation(
+                value if residuals is None else residuals, objective.constraint_values(x)
+            ),
+        )
+        for x, (value, residuals, _, _) in zip(points, evaluations, strict=True)
+        if space.contains(x)
+    ]
+    if len(points) and not kept:
+        raise InputError(f"None of the warm start's {len(points):,} points is within the bounds.")
+    return kept
+
+
+def _read_run(path: Path, dim: int, names: list[str] | None) -> tuple[np.ndarray, list[Evaluation]]:
+    if read_record(path)["kind"] != KIND or len(read_job_record(path)["space"]["x0"]) != dim:
+        raise InputError(f"{path} must be a minimisation over {dim} variables, and is not.")
+    entries = list(read_evaluation_log(path, dim))
+    points = np.array([entry.x for entry in entries]).reshape(-1, dim)
+    old_names = read_job_record(path)["names"]
+    if old_names and names:
+        if set(old_names) != set(names):
+            listed = ", ".join(old_names)
+            raise InputError(f"{path} has the variables {listed:.200}, which are not these.")
+        points = points.take([old_names.index(name) for name in names], axis=1)
+    return points, [entry.evaluation for entry in entries]
+
+
+def _read_arrays(given: object, dim: int) -> tuple[np.ndarray, list[Evaluation]]:
     if isinstance(given, Mapping) and {"x", "fun"} <= given.keys():
-        points, values = given.get("x_iters", []), given.get("func_vals", [])
-        given = [*points, given["x"]], [*values, given.get("residuals", given["fun"])]
-    if not isinstance(given, tuple | list) or len(given) != 2:
+        points = [*given.get("x_iters", []), given["x"]]
+        values = [*given.get("func_vals", []), given.get("residuals", given["fun"])]
+    elif isinstance(given, tuple | list) and len(given) == 2:
+        points, values = given
+    else:
         raise InputError("warm_start must be (points, values), an earlier result or a run folder.")
-    return read_told(given[0], given[1], None, width)
+    return read_evaluations(points, values, None, dim)

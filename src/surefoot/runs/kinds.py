@@ -24,7 +24,7 @@ KINDS = {
     "ppo": Kind("ppo.report", "ppo.training"),
     "meta": Kind("meta.report", "meta.training"),
     "adapt": Kind("meta.adaptation_report", None),
-    "minimize": Kind("blackbox.report", "blackbox.minimizing", "point"),
+    "minimize": Kind("blackbox.report", "blackbox.api", "point"),
     "stream": Kind("streaming.report", "streaming.training", "controller"),
     "stream-adapt": Kind("streaming.report", None, "controller"),
     "prune": Kind("pruning.report", "pruning.running", "model"),

@@ -4,14 +4,21 @@ import pytest
 from scipy import stats
 
 import surefoot
-from surefoot.blackbox.neural import exploration
-from surefoot.blackbox.neural.descent import NeuralDescent
-from surefoot.blackbox.neural.model import Model
-from surefoot.blackbox.neural.networks import Spline
-from surefoot.blackbox.neural.normalizers import Normalizer
-from surefoot.blackbox.neural.replay import Replay, partners
-from surefoot.blackbox.neural.trust import TrustRegion
-from surefoot.blackbox.search import Answer, Context, Point, Shared
+from surefoot.blackbox.solvers.base import Context, Point, Response, SharedState
+from surefoot.blackbox.solvers.egl import (
+    GradientLearning,
+    ReplayBuffer,
+    TrustRegion,
+    ValueNormalizer,
+    sample_cone,
+)
+from surefoot.blackbox.solvers.egl_model import (
+    NeuralModel,
+    SplineNetwork,
+    predict_gradient,
+    sample_ball,
+    sample_partners,
+)
 from surefoot.blackbox.space import Space
 
 from helpers import same
@@ -19,7 +26,7 @@ from helpers import same
 BOX = [(-5, 5)] * 3
 
 
-def bowl(x):
+def sphere(x):
     return (x - 1) @ (x - 1)
 
 
@@ -42,66 +49,64 @@ def rng():
 )
 def test_the_learned_gradient_alone_leads_to_the_minimum(method, settings):
     config = surefoot.EGLConfig(**settings, jump_to_best=False, step=0.05)
-    result = surefoot.minimize(bowl, [-3, 3, -3], BOX, 1200, method, config=config)
+    result = surefoot.minimize(sphere, [-3, 3, -3], BOX, 1200, method, config=config)
     assert result.fun < 0.02
     assert result.x_iters[0].tolist() == [-3, 3, -3]
 
 
 def test_values_keep_their_precision_beside_a_large_offset():
     config = surefoot.EGLConfig(shrink=0.5)
-    result = surefoot.minimize(lambda x: 1000 + bowl(x), None, BOX, 6000, "egl", config=config)
-    assert bowl(result.x) < 1e-8
+    result = surefoot.minimize(lambda x: 1000 + sphere(x), None, BOX, 6000, "egl", config=config)
+    assert sphere(result.x) < 1e-8
 
 
 @pytest.mark.parametrize("explicit", [True, False])
 def test_a_fit_finds_the_true_gradient(explicit, rng):
-    model = Model(surefoot.EGLConfig(batch=24, replay=16, passes=150), 3, explicit, rng)
-    free, slope = 0.3 * rng.uniform(-1, 1, (384, 3)), np.array([1.0, -2.0, 0.5])
-    model.fit(free, free @ slope + free[:, 0] ** 2, np.full(16, 24), 0.3)
-    expected = slope + 2 * free * [1, 0, 0]
-    assert np.abs(model.gradient(free) - expected).mean() < 0.08
+    model = NeuralModel(surefoot.EGLConfig(batch=24, replay=16, passes=150), 3, explicit, rng)
+    u, slope = 0.3 * rng.uniform(-1, 1, (384, 3)), np.array([1.0, -2.0, 0.5])
+    model.fit(u, u @ slope + u[:, 0] ** 2, np.full(16, 24), 0.3)
+    expected = slope + 2 * u * [1, 0, 0]
+    assert np.abs(predict_gradient(model.spec, model.network, u) - expected).mean() < 0.08
 
 
 def test_the_spline_interpolates_and_only_touched_knots_learn(rng):
-    spline = Spline.create(rng, 2, (8,), 2)
+    spline = SplineNetwork.create(rng, dim=2, width=8, outputs=2)
     found = spline.embed(np.array([[-1, 0.125]], np.float32))[0]
     tables = spline.tables
     np.testing.assert_allclose(
         found, [tables[0, 0], 0.75 * tables[1, 11] + 0.25 * tables[1, 12]], atol=1e-5
     )
 
-    model = Model(surefoot.EGLConfig(network="spline", passes=2, replay=4), 3, True, rng)
-    before, free = model.network, rng.uniform(0.01, 0.09, (24, 3))
-    model.fit(free, free.sum(axis=1), np.array([24]), 0.1)
-    assert np.flatnonzero((model.network.tables != before.tables).any(axis=(0, 2))).tolist() == [
-        10,
-        11,
-    ]
+    model = NeuralModel(surefoot.EGLConfig(network="spline", passes=2, replay=4), 3, True, rng)
+    before, u = model.network, rng.uniform(0.01, 0.09, (24, 3))
+    model.fit(u, u.sum(axis=1), np.array([24]), 0.1)
+    changed = (model.network.tables != before.tables).any(axis=(0, 2))
+    assert np.flatnonzero(changed).tolist() == [10, 11]
     model.reset()
     assert same(model.network, before)
-    assert not any(np.any(leaf) for leaf in jax.tree.leaves(model._moments))
+    assert not any(np.any(leaf) for leaf in jax.tree.leaves(model._adam_state))
 
 
-def test_a_restart_squeezes_around_the_best_point_and_drops_what_is_outside(rng):
+def test_a_restart_shrinks_the_trust_region_around_the_best_point_and_drops_what_is_outside(rng):
     space = Space(None, BOX)
-    shared = Shared(space, False, Point(np.zeros(3), np.inf), np.zeros(3))
-    search = NeuralDescent(
+    shared = SharedState(space, False, Point(np.zeros(3), np.inf), np.zeros(3))
+    solver = GradientLearning(
         Context(shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True
     )
     best = np.array([0.9, 0.2, -0.1])
-    search._learn(Answer(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), []))
-    shared.best, radius = Point(best, 0.0), search.radius
-    search.restart()
-    np.testing.assert_allclose(search.region, [[0.5, 0.2, -0.1], [0.5] * 3])
-    np.testing.assert_allclose(search.region.point(search.iterate), best)
-    assert search.replay.contents()[1].tolist() == [0, 1]
-    assert search.radius == pytest.approx(0.97 * radius)
+    solver._fit(Response(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), []))
+    shared.best, radius = Point(best, 0.0), solver.radius
+    solver.restart()
+    np.testing.assert_allclose(solver.region, [[0.5, 0.2, -0.1], [0.5] * 3])
+    np.testing.assert_allclose(solver.region.squash(solver.iterate), best)
+    assert solver.replay.contents()[1].tolist() == [0, 1]
+    assert solver.radius == pytest.approx(0.97 * radius)
 
 
-def test_the_regions_edge_has_a_finite_coordinate():
+def test_the_trust_regions_edge_has_a_finite_coordinate():
     region = TrustRegion(np.array([2.0]), np.array([0.5]))
-    assert region.point(np.array([1.0])) == pytest.approx(2 + 0.5 * np.tanh(1))
-    assert region.free(np.array([2.5])) == pytest.approx(np.arctanh(1 - 1e-5))
+    assert region.squash(np.array([1.0])) == pytest.approx(2 + 0.5 * np.tanh(1))
+    assert region.unsquash(np.array([2.5])) == pytest.approx(np.arctanh(1 - 1e-5))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +120,7 @@ def test_the_regions_edge_has_a_finite_coordinate():
 )
 @pytest.mark.parametrize("scale", [1, 1e-20])
 def test_normalisers_worked_by_hand(kind, expected, scale):
-    normalizer, values = Normalizer(kind), scale * np.array([1.0, 9, 26])
+    normalizer, values = ValueNormalizer(kind), scale * np.array([1.0, 9, 26])
     normalizer.update(scale * np.array([*range(1, 11), np.inf]))
     np.testing.assert_allclose(
         normalizer(values), np.multiply(expected, scale if kind == "none" else 1)
@@ -124,7 +129,7 @@ def test_normalisers_worked_by_hand(kind, expected, scale):
 
 
 def test_the_log_normaliser_averages_slope_and_offset_from_any_batch_size():
-    normalizer = Normalizer("log")
+    normalizer = ValueNormalizer("log")
     for batch in ([0.0, 2], [5.0], [4.0, 8]):
         normalizer.update(np.array(batch))
     slope, offset = 0.9 * 1 + 0.1 * 0.5, 0.9 * -1 + 0.1 * -3
@@ -132,22 +137,20 @@ def test_the_log_normaliser_averages_slope_and_offset_from_any_batch_size():
 
 
 def test_exploration_fills_a_ball_evenly_in_radius_and_a_cone_downhill(rng):
-    assert (
-        stats.kstest(np.linalg.norm(exploration.ball(rng, 2000, 5), axis=1), "uniform").pvalue
-        > 0.01
-    )
-    cone = exploration.cone(rng, 2000, np.array([0, 3.0, 0]), 4)[1000:]
+    radii = np.linalg.norm(sample_ball(rng, 2000, 5), axis=1)
+    assert stats.kstest(radii, "uniform").pvalue > 0.01
+    cone = sample_cone(rng, 2000, np.array([0, 3.0, 0]), 4)[1000:]
     angles = np.arccos(-cone[:, 1] / np.linalg.norm(cone, axis=1))
     assert np.pi / 4.1 < angles.max() <= np.pi / 4
-    assert exploration.cone(rng, 8, np.ones(1), 2).shape == (8, 1)
+    assert sample_cone(rng, 8, np.ones(1), 2).shape == (8, 1)
 
 
-def test_replay_forgets_its_oldest_blocks_and_pairs_within_each(rng):
-    replay = Replay(2, 3)
+def test_replay_forgets_its_oldest_batches_and_pairs_within_each(rng):
+    replay = ReplayBuffer(2, 3)
     replay.add(np.zeros((8, 1)), np.arange(8.0))
     _, values, sizes = replay.contents()
     assert values.tolist() == [3, 4, 5, 6, 7]
-    found = partners(np.tile([0, 4], (100, 1)), sizes, rng)
+    found = sample_partners(np.tile([0, 4], (100, 1)), sizes, rng)
     assert (set(found[:, 0]), set(found[:, 1])) == ({0, 1, 2}, {3, 4})
 
 

@@ -1,4 +1,4 @@
-"""Every setting of EGL and IGL."""
+"""The hyperparameters of EGL and IGL. Imports no JAX."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
@@ -15,47 +15,47 @@ from surefoot.base.checks import (
 
 @dataclass(frozen=True, kw_only=True)
 class EGLConfig(Config):
-    """Settings of the methods "egl" and "igl". The defaults suit a CPU."""
+    """The hyperparameters of the methods "egl" and "igl". The defaults suit a CPU."""
 
-    # Exploring
+    # Exploration
     batch: Annotated[int, Range(at_least=2, at_most=10_000)] = 24
-    """Evaluations in each iteration."""
+    """The number of evaluations in each iteration."""
     warm_up: Annotated[int, Range(at_least=1, at_most=1_000)] = 2
-    """Batches before the first step, and after each restart."""
+    """The number of batches before the first step, and after each restart."""
     exploration: Literal["ball", "cone", "random"] = "ball"
-    """Around the iterate: a ball, half a ball and half a cone downhill, or a cube."""
+    """Samples come from a ball, half from a ball and half from a downhill cone, or from a cube."""
     cone: Annotated[float, Range(at_least=1)] = 2.0
     """The cone's half-angle is π divided by this."""
     radius: Positive = 0.2
-    """Of exploration, times the square root of the number of variables."""
+    """The exploration radius is this times the square root of the number of variables."""
     radius_shrink: Annotated[float, Range(above=0, at_most=1)] = 0.88
     """The radius is multiplied by this at each restart."""
 
-    # Learning
+    # The network and its training
     network: Literal["dense", "spline"] = "dense"
-    """Fully connected, or spline embeddings with attention."""
+    """The network is fully connected, or has spline embeddings with attention."""
     hidden_sizes: tuple[Annotated[int, Range(at_least=1, at_most=4_096)], ...] = (48, 48)
-    """Widths of the dense network. The spline network's width is the first."""
+    """The widths of the dense network's hidden layers. The spline network uses the first."""
     learning_rate: Positive = 3e-3
-    """Adam's. The spline tables learn at 0.1."""
+    """Adam's learning rate. The spline tables learn at 0.1."""
     passes: Annotated[int, Range(at_least=1, at_most=1_000)] = 16
-    """Over the replay, in each fit."""
+    """The number of epochs over the replay buffer in each fit."""
     minibatch_size: Annotated[int, Range(at_least=2, at_most=10_000)] = 128
-    """Points in each step of a fit."""
+    """The number of points in each gradient step of a fit."""
     replay: Annotated[int, Range(at_least=1, at_most=1_000)] = 16
-    """Batches that are kept."""
+    """The number of batches that the replay buffer keeps."""
     loss: Literal["huber", "square"] = "huber"
-    """On the error of a predicted difference (EGL) or value (IGL)."""
+    """The loss on the error of a predicted difference (EGL) or value (IGL)."""
     normalizer: Literal["log", "median-relu", "median-tanh", "none"] = "log"
-    """How values are scaled, and extreme ones flattened."""
+    """This chooses how values are scaled, and how outliers are flattened."""
     perturbation: NonNegative = 0.0
-    """EGL jitters the network's input by this share of the radius."""
+    """EGL perturbs the network's input by up to this fraction of the radius."""
     second_order: bool = True
     """EGL takes the gradient at each pair's midpoint, which is exact on a quadratic."""
     optimistic: bool = False
     """Learn only from pairs, or for IGL points, whose better value is below the median."""
 
-    # Moving
+    # Steps and restarts
     step: NonNegative = 0.01
     """The iterate moves by this times the learned gradient."""
     limit_step: bool = False
@@ -63,13 +63,13 @@ class EGLConfig(Config):
     jump_to_best: bool = True
     """Before its step, the iterate moves to the batch's best point."""
     patience: NonNegativeInt = 3
-    """A restart needs more than this many iterations without a record."""
+    """A restart needs more than this many iterations without improvement."""
     least_iterations: NonNegativeInt = 8
-    """It also needs more than this many since the last one."""
+    """A restart also needs more than this many iterations since the last one."""
     trust_region: bool = True
-    """A restart squeezes the region around the best point."""
+    """A restart shrinks the trust region around the best point."""
     shrink: Annotated[float, Range(above=0, at_most=1)] = 0.97
-    """What a squeeze multiplies the region's width by."""
+    """The trust region's width is multiplied by this at each restart."""
 
     @classmethod
     def paper(cls, **changes: Any) -> Self:

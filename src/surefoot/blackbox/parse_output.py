@@ -9,7 +9,7 @@ _NUMBER = re.compile(
     re.I,
 )
 _DECIMAL_COMMA = re.compile(r"(?<![\d.,])(0|\d+(?!,\d{3}(?!\d))),(\d+)(?![\d.,])")
-_COLOUR = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
+_ANSI_ESCAPE = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
 
 
 def compile_pattern(pattern: str | None) -> re.Pattern[str] | None:
@@ -21,20 +21,22 @@ def compile_pattern(pattern: str | None) -> re.Pattern[str] | None:
         ) from None
 
 
-def read_printed(text: str, pattern: re.Pattern[str] | None, many: bool) -> list[float]:
-    """From the last line, or the pattern's last match. A `ValueError` says what is wrong."""
-    text = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text)).replace("\N{MINUS SIGN}", "-").strip()
+def parse_output(text: str, pattern: re.Pattern[str] | None, *, many: bool) -> list[float]:
+    """The numbers in the last line or the pattern's last match. A `ValueError` says why not."""
+    text = re.sub(r"\r\n?", "\n", _ANSI_ESCAPE.sub("", text))
+    text = text.replace("\N{MINUS SIGN}", "-").strip()
     if pattern is None:
         part = text.rpartition("\n")[2]
     elif matches := list(pattern.finditer(text)):
-        part = matches[-1][min(pattern.groups, 1)] or ""
+        part = matches[-1][1 if pattern.groups else 0] or ""
     else:
         raise ValueError(f"nothing that it printed matches {pattern.pattern!r}.")
     numbers = _NUMBER.findall(part)
     if len(numbers) == 2 and not many:
         numbers = _NUMBER.findall(_DECIMAL_COMMA.sub(r"\1.\2", part))
     if not numbers:
-        raise ValueError(f"it printed no number{f' in {part[-100:]!r}' * bool(part)}.")
+        where = f" in {part[-100:]!r}" if part else ""
+        raise ValueError(f"it printed no number{where}.")
     if len(numbers) > 1 and not many:
         raise ValueError(
             f"it printed {len(numbers)} numbers in {part[-100:]!r}. Pick one with --pattern, or "

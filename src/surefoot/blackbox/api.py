@@ -1,29 +1,33 @@
-"""Starting a minimisation, and going on with one."""
+"""`minimize`: starting a minimisation, and resuming one."""
 
 import contextlib
 import inspect
+import math
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import ArrayLike
 
 from surefoot.base.checks import check_names, check_total
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.blackbox.command import Command, Runner
-from surefoot.blackbox.driver import Driver, open_evaluator
-from surefoot.blackbox.job import Job, read_job_record
-from surefoot.blackbox.ledger import Ledger
-from surefoot.blackbox.logbook import Logbook, read_log
-from surefoot.blackbox.neural.config import EGLConfig
-from surefoot.blackbox.outcomes import Objective
+from surefoot.base.paths import StrPath, user_path
+from surefoot.blackbox.command import Command, CommandObjective
+from surefoot.blackbox.config import EGLConfig
+from surefoot.blackbox.driver import Callback, Driver
+from surefoot.blackbox.evaluation_log import EvaluationLog, read_evaluation_log
+from surefoot.blackbox.evaluators import open_evaluator
+from surefoot.blackbox.job import Job, Workers, default_budget, read_job_record
+from surefoot.blackbox.objective import Function, Objective, as_constraint_list
+from surefoot.blackbox.plot_data import read_plot_data, save_plot_data
 from surefoot.blackbox.problem import Problem
-from surefoot.blackbox.results import result_of
-from surefoot.blackbox.scenery import read_scenery, save_scenery
-from surefoot.blackbox.space import Space
-from surefoot.blackbox.warm_start import read_warm_start
+from surefoot.blackbox.scheduler import WARM_START, Trial
+from surefoot.blackbox.space import BoundsLike, Space
+from surefoot.blackbox.state import OptimizerState
+from surefoot.blackbox.warm_start import WarmStart, read_warm_start
 from surefoot.runs.folder import RunFolder, require_empty_dir
 from surefoot.runs.interrupts import Interrupts
 from surefoot.runs.recorder import reporting
@@ -31,38 +35,48 @@ from surefoot.runs.recorder import reporting
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
-Callback = Callable[[Any], bool | None]
-_FROM_SCIPY = ("jac", "hess", "hessp", "tol", "maxfev", "maxiter", "disp")
+_SCIPY_OPTIONS = ("jac", "hess", "hessp", "tol", "maxfev", "maxiter", "disp")
+_SUMMARY_KEYS = (
+    "fun",
+    "nfev",
+    "success",
+    "message",
+    "stopped_by",
+    "failures",
+    "restarts",
+    "maxcv",
+    "fun_error",
+)
 
 
 def minimize(
-    fun: Callable[..., Any] | str,
-    x0: Any = None,
-    bounds: Any = None,
+    fun: Function | str,
+    x0: ArrayLike | None = None,
+    bounds: BoundsLike | None = None,
     budget: int | None = None,
     method: str = "auto",
     seed: int = 0,
     *,
-    args: tuple[Any, ...] = (),
-    constraints: Any = (),
-    integer: Any = (),
-    log: Any = (),
-    scale: Any = None,
+    args: tuple[object, ...] = (),
+    constraints: object = (),
+    integer: ArrayLike | None = (),
+    log: ArrayLike | None = (),
+    scale: ArrayLike | None = None,
     noisy: bool = False,
     vectorized: bool | int = False,
-    workers: Any = 1,
+    workers: Workers = 1,
     target: float | None = None,
     max_seconds: float | None = None,
     callback: Callback | None = None,
-    warm_start: Any = None,
+    warm_start: WarmStart | None = None,
     on_error: str = "raise",
     config: EGLConfig | None = None,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
     plot_evaluations: int = 0,
     progress: bool = False,
     **scipy: Any,
 ) -> "OptimizeResult":
-    """Find where `fun` is lowest, from its values alone.
+    """Minimise `fun` without derivatives.
 
     This function is also a `method` for `scipy.optimize.minimize`, whose `options` come here.
 
@@ -78,7 +92,7 @@ def minimize(
         integer: The positions of the variables that are whole numbers.
         log: The positions of the variables to search on a logarithmic scale.
         scale: A typical distance for each variable. By default half its range, or else |x0|.
-        noisy: Values are random. The result is then a recommended point, evaluated afresh.
+        noisy: Values are random. The result is then a recommended point, evaluated again.
         vectorized: `fun` takes points as rows, and returns a value for each. A count sets how many.
         workers: A number of processes; or a `concurrent.futures` executor, or `(executor, count)`.
         target: Stop at a value this low.
@@ -86,23 +100,24 @@ def minimize(
         callback: Called with the result so far after each evaluation; True stops the search.
         warm_start: Earlier evaluations: `(points, values)`, a result, or a run folder.
         on_error: If `fun` raises, "raise" stops the search, and "fail" ranks the point worst.
-        config: Settings of "egl" and "igl".
+        config: The hyperparameters of "egl" and "igl".
         out: A new or empty folder, for every evaluation as it arrives and a report.
         plot_evaluations: For 1 or 2 variables, evaluations beyond the budget to draw `fun` with.
         progress: Whether to show progress on stderr.
     """
-    if unknown := scipy.keys() - _FROM_SCIPY:
-        check_names(
-            unknown, inspect.signature(minimize).parameters.keys() - {"scipy"}, where="minimize"
-        )
-    if callback is not None and "hessp" in scipy:
-        callback = _as_scipy_calls(callback)
+    known = inspect.signature(minimize).parameters.keys() - {"scipy"}
+    check_names(scipy.keys() - _SCIPY_OPTIONS, known, where="minimize")
+    if callback is not None and "hessp" in scipy:  # SciPy always passes that to its methods.
+        callback = _scipy_callback(callback)
+    space = Space(x0, bounds, integer, log, scale)
+    if budget is None:
+        budget = scipy.get("maxfev", scipy.get("maxiter"))
     job = Job(
-        problem=Problem.of(Space(x0, bounds, integer, log, scale), method, seed, noisy, config),
+        problem=Problem.create(space, method, seed, noisy, config),
         fun=fun,
-        budget=scipy.get("maxfev", scipy.get("maxiter")) if budget is None else budget,
+        budget=default_budget(space) if budget is None else budget,
         args=args,
-        constraints=constraints,
+        constraints=as_constraint_list(constraints),
         vectorized=vectorized,
         workers=workers,
         target=target,
@@ -110,8 +125,8 @@ def minimize(
         on_error=on_error,
         plot_evaluations=plot_evaluations,
     )
-    path, shown = None if out is None else Path(out), progress or bool(scipy.get("disp"))
-    return start(job, path, warm_start, callback, shown).result
+    path = None if out is None else user_path(out)
+    return start(job, path, warm_start, callback, progress or bool(scipy.get("disp"))).result
 
 
 class Finished(NamedTuple):
@@ -120,25 +135,29 @@ class Finished(NamedTuple):
 
 
 def start(
-    job: Job, out: Path | None, warm_start: Any, callback: Callback | None, shown: bool
+    job: Job,
+    out: Path | None,
+    warm_start: WarmStart | None,
+    callback: Callback | None,
+    progress: bool,
 ) -> Finished:
     if out is not None:
         require_empty_dir(out)
     elif job.plot_evaluations:
         raise InputError("plot_evaluations is for the report, which needs out.")
-    ledger = Ledger(job.problem, replayable=False)
+    state = OptimizerState(job.problem, replayable=False)
     with contextlib.ExitStack() as stack:
         objective = _open_objective(job, out, stack)
         earlier = read_warm_start(warm_start, job.problem.space, job.names, objective)
-        for _, outcome in earlier:
-            ledger.check(outcome)
+        for _, evaluation in earlier:
+            state.check_sizes(evaluation)
         if out is not None:
             stack.enter_context(RunFolder.create(out, job.to_record()))
             stack.enter_context(reporting(out))
-            stack.enter_context(Logbook(out, ledger))
-        for x, outcome in earlier:
-            ledger.tell(ledger.unasked(x, earlier=True), outcome)
-        return _run(job, ledger, objective, out, callback, shown)
+            stack.enter_context(EvaluationLog(out, state))
+        for x, evaluation in earlier:
+            state.tell(Trial(x, WARM_START), evaluation)
+        return _run(job, state, objective, out, callback, progress)
 
 
 def proceed(
@@ -146,79 +165,82 @@ def proceed(
     *,
     budget: int | None = None,
     steps: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-    fun: Any = None,
-    args: Any = None,
-    constraints: Any = None,
+    changes: Mapping[str, object] | None = None,
+    fun: Function | str | None = None,
+    args: tuple[object, ...] | None = None,
+    constraints: object = None,
     callback: Callback | None = None,
     progress: bool = True,
 ) -> Finished:
-    """Go on to the run's budget, or to a new total. No logged evaluation is repeated."""
-    record, budget = read_job_record(path), steps if budget is None else budget
+    """Resume a run up to its budget, or to a new total. No logged evaluation is repeated."""
+    record = read_job_record(path)
+    budget = steps if budget is None else budget
     check_names(changes or {}, ["max_seconds", "workers"], where="A minimisation")
     given = {"budget": budget, "fun": fun, "args": args, "constraints": constraints}
     given = {name: value for name, value in given.items() if value is not None}
     job = Job.from_record(record, **given | dict(changes or {}))
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(RunFolder(path))
-        entries = partial(read_log, path, len(job.problem.space.x0))
-        ledger, exact = Ledger.restored(job.problem, entries, replayable=False)
-        check_total("budget", job.budget, ledger.nfev)
-        read_scenery(path)  # If it is damaged, say so before the work.
+        entries = partial(read_evaluation_log, path, len(job.problem.space.x0))
+        state, exact = OptimizerState.restore(job.problem, entries, replayable=False)
+        check_total("budget", job.budget, state.nfev)
+        read_plot_data(path)  # If it is damaged, say so before the work.
         objective = _open_objective(job, path, stack)
         if progress and not exact:
             log_message(
-                f"The search cannot be retraced here, so it starts from its {ledger.nfev:,} points."
+                f"The search cannot be replayed here, so it starts from its {state.nfev:,} points."
             )
         named = {"objective": job.to_record()["objective"]} if isinstance(fun, str) else {}
         stack.enter_context(reporting(path))
-        stack.enter_context(Logbook(path, ledger))
+        stack.enter_context(EvaluationLog(path, state))
         folder.write_record(record | {"budget": job.budget} | named)
         folder.sweep()
-        return _run(job, ledger, objective, path, callback, progress)
+        return _run(job, state, objective, path, callback, progress)
 
 
 def _open_objective(job: Job, run: Path | None, stack: contextlib.ExitStack) -> Objective:
     if not isinstance(job.fun, Command):
-        return job.objective()
+        return job.load_objective()
     assert job.names
     assert run
-    runner = Runner(job.fun, job.names, job.problem.space.integer, run)
-    stack.callback(runner.close)
-    return job.objective(runner)
+    command = CommandObjective(job.fun, job.names, job.problem.space.integer, run)
+    stack.callback(command.close)
+    return job.load_objective(command)
 
 
 def _run(
     job: Job,
-    ledger: Ledger,
+    state: OptimizerState,
     objective: Objective,
     run: Path | None,
     callback: Callback | None,
-    shown: bool,
+    progress: bool,
 ) -> Finished:
-    began = time.monotonic()
+    started_at = time.monotonic()
     try:
         with Interrupts() as interrupts, contextlib.ExitStack() as stack, interrupts.allowed():
-            evaluate = open_evaluator(job, objective, stack)
-            reason = Driver(job, ledger, objective, callback, run).run(evaluate, shown)
+            evaluator = open_evaluator(job, objective, stack)
+            stopped_by = Driver(job, state, objective, callback, run).run(evaluator, progress)
             if run is not None:
-                save_scenery(run, ledger, job.plot_evaluations, evaluate)
+                save_plot_data(run, state.scheduler.shared, job.plot_evaluations, evaluator)
     except (Exception, KeyboardInterrupt) as error:
         with contextlib.suppress(AttributeError):
-            error.partial_result = result_of(ledger, "error")  # type: ignore[union-attr]
+            vars(error)["partial_result"] = state.result("error")
             kept = f"in {run}, and can be resumed" if run else "in its attribute partial_result"
-            error.add_note(f"The {ledger.nfev:,} evaluations before this error are {kept}.")
+            error.add_note(f"The {state.nfev:,} evaluations before this error are {kept}.")
         raise
-    result = result_of(ledger, reason)
-    keys = "fun nfev success message stopped_by failures restarts maxcv fun_error".split()  # noqa: SIM905
-    summary = {"x": result.x.tolist(), "names": job.names, "path": run and str(run)}
-    summary |= {
-        key: result[key] if result[key] == result[key] else None for key in keys if key in result
-    }
-    return Finished(result, summary | {"seconds": time.monotonic() - began})
+    result = state.result(stopped_by)
+    path = None if run is None else str(run)
+    summary = {"x": result.x.tolist(), "names": job.names, "path": path}
+    summary |= {key: _nan_to_none(result[key]) for key in _SUMMARY_KEYS if key in result}
+    return Finished(result, summary | {"seconds": time.monotonic() - started_at})
 
 
-def _as_scipy_calls(callback: Any) -> Callback:
+def _nan_to_none(value: object) -> object:
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def _scipy_callback(callback: Callable[..., bool | None]) -> Callback:
     """SciPy passes the point alone, unless the parameter has this name."""
     with contextlib.suppress(TypeError, ValueError):
         if set(inspect.signature(callback).parameters) == {"intermediate_result"}:

@@ -1,0 +1,82 @@
+"""Every evaluation in memory, in the order in which it was told."""
+
+from array import array
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.blackbox.objective import Evaluation
+
+MAX_NUMBERS = 1_000_000
+"""Solvers' points are kept up to this many numbers. Later ones can be found again by replay."""
+_COLUMNS = 7
+_VALUE, _X_SIZE, _RESIDUALS_SIZE, _G_SIZE = range(3, _COLUMNS)
+
+
+class HistoryEntry(NamedTuple):
+    epoch: int
+    """How many times a replay had failed, so that the search began again from the evaluations."""
+    asked: int
+    """How many points had been handed out in this epoch."""
+    trial: int
+    x: np.ndarray | None
+    """None if the point was not kept."""
+    evaluation: Evaluation
+
+
+class History:
+    """Flat arrays, since a million small objects would slow Python's garbage collector."""
+
+    def __init__(self, dim: int, *, replayable: bool) -> None:
+        self._dim, self._replayable = dim, replayable
+        self._rows = array("d")
+        """Epoch, asked, trial, value, and the sizes of the point, the residuals and g."""
+        self._numbers = array("d")
+        """Each entry's point, residuals and g, end to end."""
+
+    def append(
+        self, epoch: int, asked: int, trial: int, x: np.ndarray | None, evaluation: Evaluation
+    ) -> None:
+        full = len(self._numbers) >= MAX_NUMBERS
+        if full and not self._replayable:
+            return
+        value, residuals, g, _ = evaluation
+        row = [epoch, asked, trial, value, 0, 0, 0]
+        if x is not None and not (full and trial >= 0):
+            row[_X_SIZE] = self._dim
+            self._numbers.frombytes(x.tobytes())
+        if residuals is not None:
+            row[_RESIDUALS_SIZE] = len(residuals)
+            self._numbers.frombytes(residuals.tobytes())
+        if g is not None:
+            row[_G_SIZE] = len(g)
+            self._numbers.frombytes(g.tobytes())
+        self._rows.fromlist(row)
+
+    def to_arrays(self) -> dict[str, np.ndarray]:
+        rows = np.array(self._rows).reshape(-1, _COLUMNS)
+        return {"rows": rows, "numbers": np.array(self._numbers)}
+
+    def points_and_values(self) -> tuple[np.ndarray, np.ndarray]:
+        """The points that were kept, and their values. A failure's value is NaN."""
+        rows, numbers = self.to_arrays().values()
+        sizes = rows[:, _X_SIZE:].sum(axis=1)
+        kept = rows[:, _X_SIZE] > 0
+        starts = (np.cumsum(sizes) - sizes)[kept].astype(int)
+        points = numbers[starts[:, None] + np.arange(self._dim)]
+        values = rows[kept, _VALUE]
+        return points, np.where(values < np.inf, values, np.nan)
+
+
+def read_history(arrays: dict[str, np.ndarray]) -> Iterator[HistoryEntry]:
+    """The entries in what `History.to_arrays` returned."""
+    numbers, start = arrays["numbers"], 0
+    for row in arrays["rows"]:
+        epoch, asked, trial, value, *sizes = row.tolist()
+        parts = []
+        for size in map(int, sizes):
+            parts.append(numbers[start : start + size] if size else None)
+            start += size
+        x, residuals, g = parts
+        yield HistoryEntry(int(epoch), int(asked), int(trial), x, Evaluation(value, residuals, g))

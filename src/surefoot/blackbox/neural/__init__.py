@@ -1,1 +1,0 @@
-"""EGL and IGL, which learn the gradient with a network (Sarafian et al., ICML 2020)."""
