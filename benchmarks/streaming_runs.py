@@ -5,17 +5,16 @@ import tracemalloc
 import warnings
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from surefoot import streaming
-from surefoot.streaming import StreamConfig, read_traces, read_video
+from surefoot.streaming import StreamConfig, StreamPolicy, read_traces, read_video
 from surefoot.streaming.job import Job
-from surefoot.streaming.links import Links
-from surefoot.streaming.playing import play, scores
+from surefoot.streaming.packed_traces import PackedTraces
+from surefoot.streaming.rollout import episode_scores, rollout
 from surefoot.streaming.session import Session
-from surefoot.streaming.simulator import Simulator, Viewing, World
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "streaming"
 ENVIVIO = DATA / "videos" / "envivio"
@@ -34,27 +33,29 @@ def split(name: str, scale: float = 1.0) -> list[streaming.Trace]:
     return read_traces(DATA / "traces" / f"{family}.tar.gz" / part, scale=scale)
 
 
-def trained(splits: list[str], videos: list[Path], seed: int, steps: Any, **settings: Any) -> Any:
-    traces, began = [trace for name in splits for trace in split(name)], time.perf_counter()
-    policy = streaming.train(traces, videos, steps, seed, config=StreamConfig(**settings))
+def timed_train(
+    splits: list[str], videos: list[Path], seed: int, steps: int | None, config: StreamConfig
+) -> tuple[StreamPolicy, float]:
+    traces = [trace for name in splits for trace in split(name)]
+    began = time.perf_counter()
+    policy = streaming.train(traces, videos, steps, seed, config=config)
     return policy, time.perf_counter() - began
 
 
-def score(case: str, seed: int, steps: int | None, part: str) -> Any:
+def score(case: str, seed: int, steps: int | None, part: str) -> dict[str, object]:
     """For each test set, every trace's QoE under the policy and under RobustMPC."""
-    tests: Any = [(family, 1.0) for family in FAMILIES] + list(SCALED.items())
+    tests = [(family, 1.0) for family in FAMILIES] + list(SCALED.items())
     splits, videos, video = EVERYTHING, [ENVIVIO], ENVIVIO
     if case == "standard":
         splits, tests = STANDARD, tests[:2]
     elif case == "ladders":
         videos, video, tests = LADDERS, DATA / "formats" / "sabre" / "bbb4k.json", tests[3:4]
-    policy, seconds = trained(splits, videos, seed, steps)
+    policy, seconds = timed_train(splits, videos, seed, steps, StreamConfig())
     found = {}
     for family, scale in tests:
-        each = streaming.evaluate(policy, split(f"{family}/{part}", scale), video).scores
-        found[family + f" × {scale}" * (scale != 1)] = [
-            each[k]["qoe"].tolist() for k in ("policy", "mpc")
-        ]
+        scores = streaming.evaluate(policy, split(f"{family}/{part}", scale), video).scores
+        label = family if scale == 1 else f"{family} × {scale}"
+        found[label] = [scores[name]["qoe"].tolist() for name in ("policy", "mpc")]
     return {"seconds": seconds, "tests": found}
 
 
@@ -62,16 +63,22 @@ def adapting(family: str, meta: bool, seed: int, steps: int | None, part: str) -
     """QoE after 0, 1, 5 and 20 updates on ten traces: the mean over three draws of those."""
     scale = SCALED.get(family, 1.0)
     others = [name for name in EVERYTHING if not name.startswith(family)]
-    policy, _ = trained(others, [ENVIVIO], seed, steps, meta=meta, tasks=("clusters",) * meta)
-    own, tests = split(f"{family}/train", scale), split(f"{family}/{part}", scale)
-    world, viewing = World.of(tests, policy.videos), Viewing.plain(np.arange(len(tests)))
-    simulator, curves = Simulator(policy.outlook.player), []
+    config = StreamConfig(meta=meta, tasks=("clusters",) if meta else ())
+    policy, _ = timed_train(others, [ENVIVIO], seed, steps, config)
+    training, tests = split(f"{family}/train", scale), split(f"{family}/{part}", scale)
+    params = SimParams.of(tests, policy.videos)
+    episodes = EpisodeSpec.from_start(np.arange(len(tests)))
+    simulator = Simulator(policy.outlook.player)
+
+    def qoe(policy: StreamPolicy) -> float:
+        return episode_scores(rollout(simulator, params, episodes, policy))["qoe"].mean()
+
+    curves = []
     for draw in range(3):
-        few = [own[i] for i in np.random.default_rng([seed, draw]).permutation(len(own))[:10]]
-        stages = [policy, *(streaming.adapt(policy, few, k, draw).policy for k in (1, 5, 20))]
-        curves.append(
-            [scores(play(simulator, world, viewing, each))["qoe"].mean() for each in stages]
-        )
+        order = np.random.default_rng([seed, draw]).permutation(len(training))
+        few = [training[index] for index in order[:10]]
+        adapted = [streaming.adapt(policy, few, updates, draw).policy for updates in (1, 5, 20)]
+        curves.append([qoe(each) for each in (policy, *adapted)])
     return np.mean(curves, axis=0).tolist()
 
 
@@ -91,5 +98,5 @@ def memory() -> list[float]:
     lengths = (10 / np.linspace(1e-4, 1, 10_000)).astype(int)
     traces = [streaming.Trace("t", np.arange(n), np.ones(n)) for n in lengths]
     tracemalloc.start()
-    Links.of(traces)
+    PackedTraces.of(traces)
     return [16e-6 * lengths.sum(), 1e-6 * tracemalloc.get_traced_memory()[1]]

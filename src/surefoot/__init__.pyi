@@ -16,9 +16,9 @@ from .meta.config import MetaConfig as MetaConfig
 from .meta.training import meta_train as meta_train
 from .ppo.config import PPOConfig as PPOConfig
 from .ppo.evaluation import evaluate as evaluate
-from .ppo.exchange.export import export as export
-from .ppo.exchange.sb3 import import_sb3 as import_sb3
+from .ppo.export import export as export
 from .ppo.policy import Policy as Policy
+from .ppo.sb3_import import import_sb3 as import_sb3
 from .ppo.trainer import PPO as PPO
 from .ppo.training import train as train
 

@@ -4,11 +4,13 @@ from pathlib import Path
 
 import equinox as eqx
 import numpy as np
+import onnx
 import pytest
 from gymnasium.spaces import Box
 
 import surefoot
 from surefoot.cli.main import run
+from surefoot.ppo import onnx_graph
 
 from helpers import assert_exports, run_onnx, train
 from tasks import Aim, Anything, Match
@@ -24,6 +26,20 @@ from tasks import Aim, Anything, Match
 )
 def test_every_built_in_network_exports(settings):
     assert_exports(train("Pendulum-v1", backend="gymnasium", learning_rate=0.01, **settings))
+
+
+def test_every_node_has_a_unique_name():
+    """onnxruntime 1.19 to 1.21 cannot load a recurrent policy otherwise."""
+    assert_exports(train(Match, recurrent=True))
+    names = [node.name for node in onnx.load("policy.onnx").graph.node]
+    assert all(names)
+    assert len(set(names)) == len(names)
+
+
+def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    surefoot.export(train(Match), "~/policy.onnx")
+    assert (tmp_path / "policy.onnx").is_file()
 
 
 @pytest.mark.parametrize("shape", [(2, 50, 60), (2, 16, 20, 3)])
@@ -42,9 +58,7 @@ def test_normalisation_and_clipping_are_inside_the_file():
 
 @pytest.mark.parametrize("env", [Aim, Match])
 def test_a_graph_that_disagrees_is_not_written(env, monkeypatch):
-    from surefoot.ppo.exchange import to_onnx
-
-    monkeypatch.setattr(to_onnx, "_activate", lambda graph, x, _: graph.node("Cos", x))
+    monkeypatch.setattr(onnx_graph, "_activation", lambda graph, x, _: graph.node("Cos", x))
     with pytest.raises(surefoot.SurefootError, match="differs from the policy"):
         surefoot.export(train(env), "wrong.onnx")
     assert not Path("wrong.onnx").exists()

@@ -95,6 +95,23 @@ def test_the_command_gives_a_policy_to_evaluate_export_and_train_on():
     assert_exports(train("CartPole-v1", init="model.safetensors"))
 
 
+def test_a_tilde_is_the_home_folder(monkeypatch):
+    saved("CartPole-v1")
+    np.savez("stats.npz", mean=np.arange(4), var=np.ones(4))
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert run(["import-sb3", "~/model", "--statistics", "~/stats.npz"]) == 0
+    assert surefoot.load("model.safetensors").agent.moments.mean.tolist() == [0, 1, 2, 3]
+
+
+def test_a_file_that_cannot_be_opened_is_named_and_not_called_damaged():
+    saved("CartPole-v1")
+    Path("folder").mkdir()
+    with pytest.raises(ValueError, match=r"^Cannot read folder: Is a directory\.$"):
+        surefoot.import_sb3("folder")
+    with pytest.raises(ValueError, match=r"^Cannot read folder: Is a directory\.$"):
+        surefoot.import_sb3("model.zip", statistics="folder")
+
+
 class Marker:
     def __reduce__(self):
         return Path.touch, (Path("ran"),)

@@ -2,10 +2,13 @@ import csv
 import json
 import shutil
 import subprocess
+import sys
 from pathlib import Path
+from textwrap import dedent
 
 import jax
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -13,9 +16,9 @@ import surefoot
 from surefoot import streaming
 from surefoot.cli.main import run
 from surefoot.streaming import PlayerConfig, StreamConfig, Trace, Video, adaptation, session
-from surefoot.streaming.export.writing import sample_players
+from surefoot.streaming.export import sample_players
+from surefoot.streaming.meta_tasks import split_tasks
 from surefoot.streaming.networks import to_policy
-from surefoot.streaming.tasks import divide
 from surefoot.streaming.traces import generate
 
 from helpers import rows, same, same_checkpoint
@@ -83,7 +86,7 @@ def test_the_old_policy_is_kept_if_adapting_makes_it_worse(policy, monkeypatch):
             policy.outlook, [*layers, (-weight, -bias)], policy.weights, policy.videos, []
         )
 
-    monkeypatch.setattr(adaptation, "updated", spoiled)
+    monkeypatch.setattr(adaptation, "adaptation_steps", spoiled)
     result = streaming.adapt(policy, "synthetic:5", 1, out="run", progress=False)
     assert (result.policy, result.qoe_after) == (policy, result.qoe_before)
     assert same(surefoot.load("run").layers, policy.layers)
@@ -112,17 +115,69 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monk
     assert best == pytest.approx(max(row["eval_qoe"] for row in scored))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"network": "classic"}, marks=pytest.mark.slow),
+        pytest.param({"meta": True}, marks=pytest.mark.slow),
+    ],
+    ids=["dense", "classic", "meta"],
+)
+def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
+    def weights():
+        policy = train(steps=7000 if "meta" in settings else 1, **settings)
+        if "network" not in settings:
+            (policy,) = adaptation.adaptation_steps(policy, generate(3, 1), policy.videos, 1, 0)
+        return jax.tree.leaves(policy.layers)
+
+    expected = weights()
+    with jax.enable_x64():
+        for actual, wanted in zip(weights(), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, atol=1e-4, strict=True)
+
+
+def test_a_tilde_in_an_output_path_is_the_home_folder(policy, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    policy.save("~/policy.safetensors")
+    policy.export("~/policy.onnx")
+    policy.export("~/policy.mjs")
+    streaming.evaluate(policy, "synthetic:2:7", out="~/scores")
+    written = sorted(path.name for path in tmp_path.iterdir())
+    assert written == ["policy.mjs", "policy.onnx", "policy.safetensors", "scores"]
+    assert not Path("~").exists()
+
+
+def test_exporting_imports_no_jax_and_only_onnx_needs_the_extra(policy):
+    policy.save("policy.safetensors")
+    code = """
+        import sys, surefoot
+        policy = surefoot.load("policy.safetensors")
+        policy.export("policy.mjs")
+        assert not {"onnx", "onnxruntime"} & sys.modules.keys()
+        policy.export("policy.onnx")
+        assert "jax" not in sys.modules
+        sys.modules["onnx"] = None
+        try:
+            policy.export("other.onnx")
+        except surefoot.SurefootError as error:
+            print(error)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", dedent(code)], text=True)
+    assert printed == 'Exporting needs the onnx extra: pip install "surefoot[onnx]"\n'
+
+
 def test_tasks_come_from_folders_patterns_or_clusters_and_leave_no_trace_out():
     traces = generate(30, 0)
-    assert list(divide(traces, [], 0)) == ["patchy", "shifting", "steady"]
-    assert {k: len(v) for k, v in divide(traces, ["STEADY*1"], 0).items()} == {
+    assert list(split_tasks(traces, [], 0)) == ["patchy", "shifting", "steady"]
+    assert {k: len(v) for k, v in split_tasks(traces, ["STEADY*1"], 0).items()} == {
         "(the rest)": 26,
         "STEADY*1": 4,
     }
-    clusters = divide(steady(1, 1.1, 1.2, 1.3, 50, 51, 52, 53), [], 0)
+    clusters = split_tasks(steady(1, 1.1, 1.2, 1.3, 50, 51, 52, 53), [], 0)
     assert sorted(own.tolist() for own in clusters.values()) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     with pytest.raises(ValueError, match="pattern 'tram'"):
-        divide(traces, ["tram"], 0)
+        split_tasks(traces, ["tram"], 0)
 
 
 def with_vmaf():
@@ -135,7 +190,10 @@ def with_vmaf():
 )
 def test_the_policy_and_its_exports_act_as_the_agent_that_was_trained(network, qoe):
     policy = train(video=with_vmaf(), steps=1, network=network, player=PlayerConfig(qoe=qoe))
-    players, agent = sample_players(policy), to_policy(policy).agent
+    players, agent = (
+        sample_players(policy.outlook, policy.logits, policy.videos[0]),
+        to_policy(policy).agent,
+    )
     trained = agent(policy.outlook.features(players, np).astype("f")).distribution.log_prob(
         np.zeros((54, 1))
     )
@@ -143,6 +201,11 @@ def test_the_policy_and_its_exports_act_as_the_agent_that_was_trained(network, q
         jax.nn.log_softmax(policy.logits(players, np))[:, 0], trained, atol=1e-5
     )
     assert surefoot.export(policy, "policy.onnx") < 1e-4
+    graph = onnx.load("policy.onnx").graph
+    assert {"buffer", "last_level"} < {each.name for each in graph.input}
+    names = [node.name for node in graph.node]
+    assert all(names)
+    assert len(set(names)) == len(names)
     if network == "classic":
         assert sum(leaf.size for leaf in jax.tree.leaves(agent.network.module.actor)) == 265_734
     else:
@@ -177,12 +240,12 @@ def assert_javascript_agrees(policy, players, levels):
 
 def test_exports_mask_the_levels_that_a_video_lacks(policy):
     short = type(policy)(policy.outlook, policy.layers, policy.weights, LADDERS[1:], [])
-    players = sample_players(short)
+    players = sample_players(short.outlook, short.logits, short.videos[0])
     short.export("policy.onnx")
-    onnx = onnxruntime.InferenceSession("policy.onnx")
-    feed = {each.name: getattr(players, each.name).astype("f") for each in onnx.get_inputs()}
+    runtime = onnxruntime.InferenceSession("policy.onnx")
+    feed = {each.name: getattr(players, each.name).astype("f") for each in runtime.get_inputs()}
     assert {"buffer", "download_bytes", "download_seconds", "next_sizes"} < feed.keys()
-    np.testing.assert_array_equal(onnx.run(["level"], feed)[0], policy(players))
+    np.testing.assert_array_equal(runtime.run(["level"], feed)[0], policy(players))
     assert_javascript_agrees(short, players, 3)
 
 

@@ -1,4 +1,4 @@
-"""The simulator and the classic controllers, against reference values and worked examples."""
+"""The simulator and the baseline controllers, against reference values and worked examples."""
 
 import csv
 import itertools
@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot import streaming
-from surefoot.streaming import PlayerConfig, Trace, Video, playing
-from surefoot.streaming.links import Links
-from surefoot.streaming.simulator import Simulator, Viewing, World
+from surefoot.streaming import PlayerConfig, Trace, Video
+from surefoot.streaming.packed_traces import PackedTraces
+from surefoot.streaming.rollout import rollout
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
 from surefoot.streaming.traces import generate
 
 from data import shared
@@ -39,10 +40,10 @@ def envivio():
 
 
 def follow(plan, trace, video, **player):
-    world, plan = World.of([trace], [video]), np.asarray(plan, int)
+    params, plan = SimParams.of([trace], [video]), np.asarray(plan, int)
     simulator = Simulator(PlayerConfig(**player))
-    chunks = playing.play(
-        simulator, world, Viewing.plain(np.arange(1)), lambda p: plan[-p.chunks_left]
+    chunks = rollout(
+        simulator, params, EpisodeSpec.from_start(np.arange(1)), lambda p: plan[-p.chunks_left]
     )
     return type(chunks)._make(each[0] for each in chunks)
 
@@ -72,30 +73,47 @@ def test_the_float32_environment_matches_the_reference_observations_and_rewards(
     env = gymnasium.make("surefoot/Streaming-v0", traces=path, video=envivio(), **options)
     (tables,) = reference("observations.csv", "plan").values()
     rows = reference("chunks.csv", "trace", "plan")["norway_plain.txt", "cycle"]
-    for _ in range(2):  # Nothing is left over from the first playback.
-        seen, _ = env.reset()
+    for _ in range(2):  # Nothing is left over from the first episode.
+        observation, _ = env.reset()
         for table, row in zip(tables, rows[1:], strict=True):
             expected = [[float(table[f"s{r}_{c}"]) for c in range(8)] for r in range(6)]
-            np.testing.assert_allclose(seen, expected, rtol=1e-3, atol=1e-4)
-            seen, reward, ended, *_ = env.step(int(row["level"]))
+            np.testing.assert_allclose(observation, expected, rtol=1e-3, atol=1e-4)
+            observation, reward, terminated, *_ = env.step(int(row["level"]))
             assert reward == pytest.approx(float(row["reward_linear"]), abs=2e-3)
-        assert ended
-        assert not seen[4, :6].any()
+        assert terminated
+        assert not observation[4, :6].any()
+
+
+@pytest.mark.parametrize("observation", ["relative", "classic"])
+def test_the_environment_is_the_same_in_jaxs_64_bit_mode(observation):
+    def three_steps():
+        env = streaming.Streaming("synthetic:3", observation=observation)
+        key, params = jax.random.key(1), jax.device_put(env.params)
+
+        def step(state, level):
+            outcome = env.step(key, state, level, params)
+            return outcome.state, (outcome.observation, outcome.reward)
+
+        first, _ = jax.jit(env.reset)(key, params)
+        return jax.lax.scan(step, first, np.arange(3))[1]
+
+    expected = three_steps()
+    with jax.enable_x64():
+        for actual, wanted in zip(three_steps(), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6, strict=True)
 
 
 def test_the_float32_path_follows_the_float64_one_under_any_conditions():
     rng, simulator = np.random.default_rng(0), Simulator(PlayerConfig(buffer_cap=12.1))
-    world = World.of(generate(5, 0), [Video.from_ladder([0.2, 1, 3], 2.0, 20)])
+    params = SimParams.of(generate(5, 0), [Video.from_ladder([0.2, 1, 3], 2.0, 20)])
     factors = rng.uniform(0.5, 2, (2, 5))
-    viewing = Viewing.plain(np.arange(5))._replace(
-        position=rng.uniform(0, 399, 5), bandwidth=factors[0], slowness=factors[1]
+    episodes = EpisodeSpec.from_start(np.arange(5))._replace(
+        start_time=rng.uniform(0, 399, 5), rate_scale=factors[0], time_scale=factors[1]
     )
-    now, step = simulator.start(world, viewing)[0], jax.jit(simulator.step)
+    state, step = simulator.reset(params, episodes)[0], jax.jit(simulator.step)
     for level in rng.integers(3, size=(19, 5)):
-        single, (now, double) = (
-            step(world, viewing, now, level)[1],
-            simulator.step(world, viewing, now, level),
-        )
+        _, single = step(params, episodes, state, level)
+        state, double = simulator.step(params, episodes, state, level)
         assert single.delay.dtype == np.float32
         np.testing.assert_allclose(single, double, rtol=1e-3, atol=2e-3)
 
@@ -104,7 +122,7 @@ def test_the_float32_path_follows_the_float64_one_under_any_conditions():
     ("family", "scale"),
     [("norway", "1"), ("fcc", "1"), ("puffer", "1"), ("belgium_4g", "0.1"), ("lumos_5g", "1")],
 )
-def test_the_classic_controllers_match_the_reference(family, scale):
+def test_the_baselines_match_the_reference(family, scale):
     rows = reference("qoe.csv", "family", "bandwidth_scale")[family, scale]
     traces = streaming.read_traces(
         shared("streaming", "traces", f"{family}.tar.gz", "test"), scale=float(scale)
@@ -137,7 +155,7 @@ def test_the_optimum_is_the_best_of_all_plans_of_a_short_video():
     )
 
 
-def test_a_playback_worked_by_hand():
+def test_an_episode_worked_by_hand():
     """1 MB/s for 2 s, nothing for 3 s, and round again from t = 10."""
     trace = Trace("t", [10, 12, 15], [99, 8, 0])
     video = Video("v", [1, 4], [[1e6, 9], [1e6, 2.5e6], [0.25e6, 9]], 6.0)
@@ -166,15 +184,15 @@ def test_delivery_is_that_of_walking_the_trace(rows, start, size):
     each_second, clock, left = np.repeat(rates, lengths), start % lengths.sum(), size
     while left >= (rate := each_second[clock % len(each_second)]):
         clock, left = clock + 1, left - rate
-    links = Links.of([generate(1, 0)[0], trace])
-    found = links.seconds_for(1, np.float64(start % lengths.sum()), size * 1e6)
+    packed = PackedTraces.of([generate(1, 0)[0], trace])
+    found = packed.download_seconds(1, np.float64(start % lengths.sum()), size * 1e6)
     assert found == pytest.approx(clock + left / rate - start % lengths.sum())
 
 
 def test_traces_of_unequal_length_take_no_padding():
     traces = [Trace("t", np.arange(n), np.ones(n)) for n in [100_000, *[10] * 2000]]
     tracemalloc.start()
-    Links.of(traces)
+    PackedTraces.of(traces)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 120_000 * 8 * 10

@@ -40,7 +40,7 @@ class Export(Command):
 
     def _export_policy(self) -> float:
         notes = read_policy(self.path, best=self.best).metadata
-        from surefoot.ppo.exchange.export import CUSTOM_NETWORK, export
+        from surefoot.ppo.export import CUSTOM_NETWORK, export
 
         if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
             raise InputError(CUSTOM_NETWORK)

@@ -9,38 +9,39 @@ import tyro
 
 import surefoot
 from surefoot.base.errors import InputError
+from surefoot.base.paths import user_path, wrap_read_error
 from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImportSB3(Command):
-    """Turn a Stable-Baselines3 MLP policy into a Surefoot one, reading only weights and JSON."""
+    """Convert a Stable-Baselines3 MLP policy to a Surefoot one, reading only weights and JSON."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="MODEL.zip")]
-    """What PPO, A2C or MaskablePPO saved."""
+    """The zip file that PPO, A2C or MaskablePPO saved."""
     out: Path | None = None
-    """The policy file to write. By default MODEL.safetensors."""
+    """The policy file to write. The default is MODEL.safetensors."""
     env: str | None = None
-    """Where to take the spaces from; needed only for a Dict observation."""
+    """The environment to take the spaces from. Only a Dict observation needs it."""
     env_kwargs: Pairs = ()
-    """Keyword arguments for making it."""
+    """Keyword arguments for making the environment."""
     statistics: Path | None = None
-    """If it was trained under VecNormalize, an .npz file with the observations' mean and var."""
+    """An .npz file with the observations' mean and var, for a policy that used VecNormalize."""
     raw_observations: bool = False
-    """It was trained under a VecNormalize that normalised only rewards."""
+    """Declare that VecNormalize normalised only the rewards, so no statistics are needed."""
 
     def run(self) -> Output:
-        out = self.out or Path(f"{str(self.path).removesuffix('.zip')}.safetensors")
-        if out.exists():
-            raise InputError(f"{out} exists already. Choose another file with --out.")
+        out = user_path(self.out or f"{str(self.path).removesuffix('.zip')}.safetensors")
+        with wrap_read_error(out):
+            if out.exists():
+                raise InputError(f"{out} exists already. Choose another file with --out.")
         statistics = self.statistics or (False if self.raw_observations else None)
-        kwargs = keywords(self.env_kwargs)
-        surefoot.import_sb3(self.path, env=self.env, env_kwargs=kwargs, statistics=statistics).save(
-            out
+        policy = surefoot.import_sb3(
+            self.path, env=self.env, env_kwargs=keywords(self.env_kwargs), statistics=statistics
         )
-        return Output(
-            {"path": str(out)}, f"Wrote {out}. Give it to evaluate, export or train --init."
-        )
+        policy.save(out)
+        text = f"Wrote {out}. Give it to evaluate, export or train --init."
+        return Output({"path": str(out)}, text)
 
 
 def parse(arguments: Sequence[str]) -> ImportSB3:

@@ -18,18 +18,18 @@ from surefoot.meta.rule import Rule
 from surefoot.runs.folder import RunFolder, require_empty_dir
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import recording
-from surefoot.streaming import stage
+from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.config import StreamConfig
+from surefoot.streaming.episode_sampler import EpisodeSampler
+from surefoot.streaming.meta_tasks import META_CONFIG, TraceTask, TraceTasks
 from surefoot.streaming.networks import to_policy, to_stream_policy
-from surefoot.streaming.policy import StreamPolicy, checked
+from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.rollouts import Roller
+from surefoot.streaming.rollout import Validator
 from surefoot.streaming.simulator import Simulator
 from surefoot.streaming.traces import Trace, hold_out
-from surefoot.streaming.validation import Validator
 from surefoot.streaming.video import Video
-from surefoot.streaming.viewings import Programme
 
 KIND = "stream-adapt"
 PLAYBACKS = 512
@@ -70,8 +70,8 @@ def adapt(
     `video` is by default the policy's own.
     """
     updates, seed = whole_number("updates", updates, least=1), whole_number("seed", seed, least=0)
-    videos = checked(policy).videos if video is None else [read_video(video)]
-    simulator, every = Simulator(checked(policy).outlook.player), read_traces(traces)
+    videos = require_policy(policy).videos if video is None else [read_video(video)]
+    simulator, every = Simulator(require_policy(policy).outlook.player), read_traces(traces)
     for each in videos:
         policy.check(each)
         simulator.check(each)
@@ -88,7 +88,7 @@ def adapt(
     def rounds() -> Iterator[Adaptation]:
         nonlocal result
         with Progress("adapting", 0, updates, shown=progress, unit="updates") as bar:
-            for adapted in updated(policy, own, videos, updates, seed):
+            for adapted in adaptation_steps(policy, own, videos, updates, seed):
                 adapted.trained_on = sorted({*policy.trained_on, *seen})
                 score = validate(adapted)
                 result = Adaptation(
@@ -117,19 +117,22 @@ def adapt(
     return result
 
 
-def updated(
+def adaptation_steps(
     policy: StreamPolicy, traces: Sequence[Trace], videos: list[Video], updates: int, seed: int
 ) -> Iterator[StreamPolicy]:
     """The policy after each update, whether or not that helped."""
     start, outlook = to_policy(policy), policy.outlook
     if not start.attached.metadata:  # It was not meta-trained.
-        start = Rule(dataclasses.replace(stage.RULE, meta_sgd=False), None, []).attach(start.agent)
-    roller = Roller(
-        Programme(traces, videos, outlook.levels), outlook, StreamConfig.longest_stall, Compiler()
+        start = Rule(dataclasses.replace(META_CONFIG, meta_sgd=False), None, []).attach(start.agent)
+    collector = RolloutCollector(
+        EpisodeSampler(traces, videos, outlook.levels),
+        outlook,
+        StreamConfig.longest_stall,
+        Compiler(),
     )
-    adapter, networks = Adapter(start), stage.Networks(roller, [], start.agent)
+    adapter, networks = Adapter(start), TraceTasks(collector, [], start.agent)
     for update in range(updates):
         batch = networks.play(
-            adapter.policy.agent, (None, 1.0), PLAYBACKS, rng_for(seed, "adapting", update)
+            adapter.policy.agent, TraceTask(), PLAYBACKS, rng_for(seed, "adapting", update)
         )
         yield to_stream_policy(adapter._learn(batch, mean=0.0), outlook, videos, policy.trained_on)

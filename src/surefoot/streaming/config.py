@@ -1,18 +1,10 @@
-"""The settings of the simulated player, and those of training. Each is also a flag."""
+"""The simulated player's settings and the training hyperparameters. Each is also a flag."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from surefoot.base.checks import (
-    Config,
-    Fraction,
-    Positive,
-    Range,
-    Seconds,
-    check_names,
-    require,
-)
+from surefoot.base.checks import Config, Fraction, Positive, Range, Seconds, check_names, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,32 +12,33 @@ class PlayerConfig(Config):
     """How the player behaves, and how a playback is scored."""
 
     qoe: Literal["linear", "log", "vmaf"] = "linear"
-    """What a chunk earns: its bitrate, the log of that over the lowest, or its VMAF."""
+    """A chunk's quality is its bitrate, the log of its ratio to the lowest, or its VMAF."""
     stall_weight: Annotated[float, Range(above=0, at_most=1_000_000, example=4.3)] | None = None
-    """The cost of a second's stall. By default 4.3, 2.66 or 28.8."""
+    """The penalty for a second of rebuffering (stall). The default is 4.3 for the linear QoE,
+    2.66 for log and 28.8 for vmaf."""
     switch_weight: Annotated[float, Range(at_least=0, at_most=1_000_000)] = 1.0
-    """Multiplies the cost of a change in quality."""
+    """This multiplies the penalty for a change in quality."""
     round_trip: Annotated[float, Range(at_least=0, at_most=1_000_000)] = 0.08
-    """Seconds added to each download."""
+    """The round-trip time in seconds, which is added to each download."""
     buffer_cap: Annotated[float, Range(above=0, at_most=1_000_000)] = 60.0
-    """With more seconds than this in its buffer, the player waits."""
+    """The player waits when its buffer holds more seconds of video than this."""
     sleep_quantum: Annotated[float, Range(above=0, at_most=1_000_000)] = 0.5
-    """It waits in multiples of this."""
+    """The player waits in multiples of this many seconds."""
     payload: Annotated[float, Range(above=0, at_most=1)] = 0.95
-    """The share of the bandwidth that carries video."""
+    """The fraction of the bandwidth that carries video."""
     first_level: Annotated[int, Range(at_least=0, at_most=1_000_000)] = 1
-    """Of the first chunk, which no controller chooses and no score counts."""
+    """The level of the first chunk, which no controller chooses and no score counts."""
 
     @classmethod
-    def of(cls, given: Any) -> Self:
-        """From one of these, a mapping of settings, or None."""
+    def of(cls, given: object) -> Self:
+        """Accept a `PlayerConfig`, a mapping of its settings, or None for the defaults."""
         if isinstance(given, cls):
             return given
-        require(
-            isinstance(given, Mapping | None), "player", given, "be a PlayerConfig", {"qoe": "log"}
-        )
-        check_names(given or {}, cls.names(), where="player")
-        return cls(**given or {})
+        valid = isinstance(given, Mapping | None)
+        require(valid, "player", given, "be a PlayerConfig", {"qoe": "log"})
+        settings = given if isinstance(given, Mapping) else {}
+        check_names(settings, cls.names(), where="player")
+        return cls(**settings)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -55,52 +48,50 @@ class PlayerConfig(Config):
 
 @dataclass(frozen=True, kw_only=True)
 class StreamConfig(Config):
-    """Settings of training a controller."""
+    """The hyperparameters for training a controller."""
 
     network: Literal["dense", "classic"] = "dense"
-    """Dense layers on logarithmic features, or Pensieve's observation and convolutions."""
+    """The dense network reads logarithmic features; the classic one is Pensieve's."""
     hidden_sizes: tuple[Annotated[int, Range(at_least=1, at_most=4_096)], ...] = (128, 64)
-    """Widths of the dense network."""
+    """The widths of the dense network's hidden layers."""
     playbacks: Annotated[int, Range(at_least=1, at_most=65_536)] = 256
-    """In each update."""
+    """The number of episodes (playbacks) that are collected for each update."""
     group: Annotated[int, Range(at_least=1, at_most=65_536)] = 8
-    """This many playbacks share a trace, and each is judged against the others."""
+    """The number of episodes that share a trace, and whose mean advantage is their baseline."""
     epochs: Annotated[int, Range(at_least=1, at_most=65_536)] = 2
-    """Passes over each update's playbacks."""
+    """The number of passes over the episodes in each update."""
     minibatches: Annotated[int, Range(at_least=1, at_most=65_536)] = 8
-    """In each pass."""
+    """The number of minibatches in each epoch."""
     learning_rate: Positive = 3e-3
-    """Adam's. It falls to 0 over the run."""
+    """Adam's learning rate, which decays linearly to 0."""
     clip: Positive = 0.2
-    """How far the probability ratio may move from 1 and still gain."""
+    """PPO's clip range: how far the probability ratio may move from 1 and still gain."""
     dual_clip: Annotated[float, Range(above=1)] | None = 3.0
-    """Cap on the ratio where the advantage is negative."""
+    """The upper limit on the probability ratio where the advantage is negative."""
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor."""
     gae_lambda: Fraction | None = None
-    """From 0 (trust the critic) to 1 (trust the rewards). If unset, 1 for one video, or else
-    0.9."""
+    """The lambda of generalised advantage estimation, from 0 (trust the critic) to 1 (trust the
+    rewards). The default is 1 for one video and 0.9 for several."""
     longest_stall: Positive = 6.0
-    """In training, a chunk's stall counts up to this many seconds; more if stalls are cheap."""
+    """Training clips a chunk's rebuffering at this many seconds, or more if its penalty is low."""
     jitter: Fraction = 0.15
-    """In training, bandwidth and time are rescaled by factors with this spread."""
+    """The standard deviation of the log of the random factors on a trace's rates and times."""
     rescaled: Fraction = 0.1
-    """The share of training playbacks whose trace is moved to a random rung of the ladder."""
+    """The probability that a training trace is rescaled to a random mean rate on the ladder."""
     validation: Annotated[float, Range(at_least=0, below=1)] = 0.15
-    """The share of the traces that is held out, to pick the best policy."""
+    """The fraction of the traces that is held out, to pick the best policy."""
     meta: bool = False
     """Spend the last fifth of the steps on MAML, so that the policy adapts sooner."""
     tasks: tuple[str, ...] = ()
-    """For meta: folders, clusters, or patterns in the traces' names. By default folders, if there
-    are several."""
+    """How meta-training splits the traces into tasks: by folders, by clusters, or by patterns in
+    their names. The default is folders if there are several, and otherwise clusters."""
     max_seconds: Seconds | None = None
-    """Shorten the run, and its schedules, to fit this time."""
+    """Shorten the run, and its schedules, to fit this many seconds."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("group", "minibatches"):
-            value = getattr(self, name)
-            require(
-                self.playbacks % value == 0, name, value, f"divide playbacks={self.playbacks}", 1
-            )
+        rule = f"divide playbacks={self.playbacks}"
+        require(self.playbacks % self.group == 0, "group", self.group, rule, 1)
+        require(self.playbacks % self.minibatches == 0, "minibatches", self.minibatches, rule, 1)
         require(self.meta or not self.tasks, "meta", False, "be set for tasks to apply", True)

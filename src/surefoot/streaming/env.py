@@ -1,6 +1,7 @@
-"""The simulator as a compiled environment, and so as `surefoot/Streaming-v0`."""
+"""The simulator as a JAX environment, which is also registered as `surefoot/Streaming-v0`."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,13 +9,20 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from surefoot.base.checks import require
+from surefoot.core.arrays import Array
 from surefoot.envs.compiled import CompiledEnv, Outcome
-from surefoot.streaming import features
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.policy import Outlook
-from surefoot.streaming.readers.traces import read_traces
-from surefoot.streaming.readers.videos import read_video
-from surefoot.streaming.simulator import Playback, Simulator, Viewing, World
+from surefoot.streaming.observation import RECENT, ObservationSpec, pensieve_table
+from surefoot.streaming.readers.traces import TracesLike, read_traces
+from surefoot.streaming.readers.videos import VideoLike, read_video
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator, to_32_bits
+
+
+class EnvState(NamedTuple):
+    episode: EpisodeSpec
+    simulator: SimState
+    observation: Array
+    """Pensieve's table is made from the one before it."""
 
 
 class Streaming(CompiledEnv):
@@ -23,70 +31,70 @@ class Streaming(CompiledEnv):
     Args:
         traces, video: Whatever `read_traces` and `read_video` take.
         observation: "relative" features, or Pensieve's "classic" table.
-        random_start: Start anywhere in the trace, rather than at its beginning.
+        random_start: Whether to start anywhere in the trace, rather than at its beginning.
         noise: Each delay is multiplied by a factor within this of 1.
         player: A `PlayerConfig`, or a dict of its settings.
     """
 
     def __init__(
         self,
-        traces: Any = "synthetic",
-        video: Any = None,
-        observation: str = "relative",
+        traces: TracesLike = "synthetic",
+        video: VideoLike = None,
+        observation: Literal["relative", "classic"] = "relative",
         random_start: bool = True,
         noise: float = 0.1,
-        player: Any = None,
+        player: PlayerConfig | Mapping[str, object] | None = None,
     ) -> None:
         known = observation in ("relative", "classic")
         require(known, "observation", observation, "be 'relative' or 'classic'", "relative")
         require(0 <= noise < 1, "noise", noise, "be at least 0 and below 1", 0.1)
-        config, video = PlayerConfig.of(player), read_video(video)
-        self._simulator, self._classic = Simulator(config), observation == "classic"
+        config = PlayerConfig.of(player)
+        video = read_video(video)
+        self._simulator = Simulator(config)
         self._simulator.check(video)
-        self._outlook = Outlook(
-            "classic" if self._classic else "dense", video.levels, video.chunks, config
-        )
-        self._random_start, self._noise = random_start, noise
-        self.params = World.of(read_traces(traces), [video])
-        table = 6 + (config.qoe == "vmaf"), max(features.RECENT, video.levels)
-        self.observation_space = Box(
-            -np.inf, np.inf, table if self._classic else (self._outlook.width,)
-        )
+        network = "classic" if observation == "classic" else "dense"
+        self._spec = ObservationSpec(network, video.levels, video.chunks, config)
+        self._random_start = random_start
+        self._noise = float(noise)
+        self.params = jax.tree.map(to_32_bits, SimParams.of(read_traces(traces), [video]))
+        shape: tuple[int, ...] = (self._spec.width,)
+        if observation == "classic":
+            shape = (7 if config.qoe == "vmaf" else 6, max(RECENT, video.levels))
+        self.observation_space = Box(-np.inf, np.inf, shape)
         self.action_space = Discrete(video.levels)
 
-    def reset(self, key: Any, params: World) -> tuple[Any, Any]:
-        pick, place, wobble = jax.random.split(key, 3)
-        trace, zero, one = (
-            jax.random.randint(pick, (), 0, len(params.links.first)),
-            jnp.int32(0),
-            jnp.ones(()),
-        )
-        position = self._random_start * jax.random.uniform(place) * params.links.period(trace)
-        viewing = Viewing(trace, zero, position, zero, one, one)
-        now, _ = self._simulator.start(params, viewing, self._factor(wobble))
-        seen = self._see(params, viewing, now, jnp.zeros(self.observation_space.shape))
-        return (viewing, now, seen), seen
+    def reset(self, key: jax.Array, params: SimParams) -> tuple[EnvState, Array]:
+        trace_key, start_key, noise_key = jax.random.split(key, 3)
+        trace = jax.random.randint(trace_key, (), 0, params.traces.num_traces, jnp.int32)
+        episode = jax.tree.map(to_32_bits, EpisodeSpec.from_start(trace))
+        if self._random_start:
+            fraction = jax.random.uniform(start_key, dtype=jnp.float32)
+            episode = episode._replace(start_time=fraction * params.traces.duration(trace))
+        state, _ = self._simulator.reset(params, episode, self._delay_noise(noise_key))
+        blank = jnp.zeros(self.observation_space.shape, jnp.float32)
+        observation = self._observe(params, episode, state, blank)
+        return EnvState(episode, state, observation), observation
 
-    def step(self, key: Any, state: Any, action: Any, params: World) -> Outcome:
-        viewing, now, seen = state
-        level = jnp.asarray(action, now.level.dtype)
-        now, chunk = self._simulator.step(params, viewing, now, level, self._factor(key))
-        seen = self._see(params, viewing, now, seen)
+    def step(self, key: jax.Array, state: EnvState, action: Array, params: SimParams) -> Outcome:
+        episode, before, previous_observation = state
+        level = jnp.asarray(action, jnp.int32)
+        after, chunk = self._simulator.step(params, episode, before, level, self._delay_noise(key))
+        observation = self._observe(params, episode, after, previous_observation)
         return Outcome(
-            (viewing, now, seen),
-            seen,
-            chunk.qoe,
-            now.chunk >= params.chunks[0],
+            state=EnvState(episode, after, observation),
+            observation=observation,
+            reward=chunk.qoe,
+            terminated=after.next_chunk >= params.chunks[0],
             info=chunk._asdict(),
         )
 
-    def _factor(self, key: Any) -> Any:
-        return 1 + self._noise * jax.random.uniform(key, minval=-1)
+    def _delay_noise(self, key: jax.Array) -> Array:
+        return 1 + self._noise * jax.random.uniform(key, dtype=jnp.float32, minval=-1)
 
-    def _see(self, world: World, viewing: Viewing, now: Playback, previous: Any) -> Any:
-        cells = self._outlook.features(self._simulator.observe(world, viewing, now), jnp)
-        return (
-            features.classic_table(previous, cells, self._outlook.levels, jnp)
-            if self._classic
-            else cells
-        )
+    def _observe(
+        self, params: SimParams, episode: EpisodeSpec, state: SimState, previous: Array
+    ) -> Array:
+        features = self._spec.features(self._simulator.observe(params, episode, state), jnp)
+        if self._spec.network == "classic":
+            return pensieve_table(previous, features, self._spec.levels, jnp)
+        return features

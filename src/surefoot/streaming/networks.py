@@ -1,7 +1,6 @@
-"""The agents that are trained, and their passage to and from a `StreamPolicy`."""
+"""The agents that are trained, and their conversion to and from a `StreamPolicy`."""
 
-from functools import partial
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax
@@ -9,95 +8,105 @@ import jax.numpy as jnp
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
+from surefoot.core.arrays import Array
 from surefoot.core.layers import Dense
 from surefoot.ppo.agent import Agent, create_agent
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
-from surefoot.streaming.features import RECENT
-from surefoot.streaming.policy import Outlook, StreamPolicy
+from surefoot.streaming.observation import RECENT, ObservationSpec
+from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.video import Video
 
-FILTERS, KERNEL = 128, 4
+FILTERS = 128
+KERNEL_SIZE = 4
+HIDDEN_SIZE = 128
 
 
-class Tower(eqx.Module):
-    """Pensieve's network: a dense branch for each single number and a convolution for each row."""
+class PensieveHead(eqx.Module):
+    """The actor or the critic: a dense branch for each scalar and a convolution for each row."""
 
     branches: tuple[Dense, ...]
     hidden: Dense
     output: Dense
-    rows: tuple[int, ...] = eqx.field(static=True)
+    row_widths: tuple[int, ...] = eqx.field(static=True)
 
-    def __init__(self, rows: tuple[int, ...], outputs: int, gain: float, rng: Any) -> None:
-        self.rows = rows
-        self.branches = tuple(Dense.create(rng, min(row, KERNEL), FILTERS) for row in rows)
-        places = sum(max(row - KERNEL, 0) + 1 for row in rows)
-        self.hidden, self.output = (
-            Dense.create(rng, places * FILTERS, 128),
-            Dense.create(rng, 128, outputs, gain),
-        )
+    def __init__(
+        self, row_widths: tuple[int, ...], outputs: int, gain: float, rng: np.random.Generator
+    ) -> None:
+        self.row_widths = row_widths
+        self.branches = tuple(Dense.create(rng, min(n, KERNEL_SIZE), FILTERS) for n in row_widths)
+        windows = sum(max(width - KERNEL_SIZE, 0) + 1 for width in row_widths)
+        self.hidden = Dense.create(rng, windows * FILTERS, HIDDEN_SIZE)
+        self.output = Dense.create(rng, HIDDEN_SIZE, outputs, gain)
 
-    def convolve(self, x: Any, xp: Any) -> Any:
-        starts = np.cumsum((0, *self.rows))
-        parts = []
-        for branch, start, row in zip(self.branches, starts, self.rows, strict=False):
-            width = min(row, KERNEL)
-            windows = start + np.arange(row - width + 1)[:, None] + np.arange(width)
-            parts.append(branch(x[..., windows]).reshape(*x.shape[:-1], -1))
-        return xp.concatenate(parts, axis=-1)
+    def __call__(self, x: Array) -> Array:
+        return self.output(jax.nn.relu(self.hidden(jax.nn.relu(self._convolve(x, jnp)))))
 
-    def __call__(self, x: Any) -> Any:
-        return self.output(jax.nn.relu(self.hidden(jax.nn.relu(self.convolve(x, jnp)))))
+    def as_dense_layers(self) -> list[Dense]:
+        """The same function, as a convolution is a dense layer whose weights repeat."""
+        inputs = sum(self.row_widths)
+        bias = self._convolve(np.zeros(inputs, np.float32), np)
+        weight = self._convolve(np.eye(inputs, dtype=np.float32), np) - bias
+        return [Dense(weight.T, bias), self.hidden, self.output]
+
+    def _convolve(self, x: Array, xp: ModuleType) -> Array:
+        start, outputs = 0, []
+        for branch, width in zip(self.branches, self.row_widths, strict=True):
+            kernel_size = min(width, KERNEL_SIZE)
+            windows = start + np.arange(width - kernel_size + 1)[:, None] + np.arange(kernel_size)
+            outputs.append(branch(x[..., windows]).reshape(*x.shape[:-1], -1))
+            start += width
+        return xp.concatenate(outputs, axis=-1)
 
 
-class Classic(eqx.Module):
-    actor: Tower
-    critic: Tower
+class PensieveNetwork(eqx.Module):
+    """The network of Mao et al. 2017, on `pensieve_features`."""
 
-    def __init__(self, inputs: int, outputs: int, key: Any) -> None:
-        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,))))
-        rows = (1, 1, 1, RECENT, RECENT, *[outputs] * ((inputs - 3 - 2 * RECENT) // outputs))
-        self.actor, self.critic = Tower(rows, outputs, 0.01, rng), Tower(rows, 1, 1.0, rng)
+    actor: PensieveHead
+    critic: PensieveHead
 
-    def __call__(self, x: Any) -> Any:
+    def __init__(self, inputs: int, levels: int, key: jax.Array) -> None:
+        rng = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), jnp.uint32)))
+        row_widths: tuple[int, ...] = (1, 1, 1, RECENT, RECENT)
+        while sum(row_widths) < inputs:  # The next sizes, and perhaps their VMAF.
+            row_widths += (levels,)
+        self.actor = PensieveHead(row_widths, levels, gain=0.01, rng=rng)
+        self.critic = PensieveHead(row_widths, 1, gain=1.0, rng=rng)
+
+    def __call__(self, x: Array) -> tuple[Array, Array]:
         return self.actor(x), self.critic(x)[0]
 
 
-def new_agent(outlook: Outlook, hidden_sizes: tuple[int, ...], rng: np.random.Generator) -> Agent:
-    shape = PPOConfig(
+_CUSTOM_NETWORKS = {"dense": None, "classic": PensieveNetwork}
+
+
+def new_agent(
+    spec: ObservationSpec, hidden_sizes: tuple[int, ...], rng: np.random.Generator
+) -> Agent:
+    config = PPOConfig(
         hidden_sizes=hidden_sizes,
         activation="relu",
         shared_trunk=True,
         normalize_observations=False,
     )
-    spaces, network = (
-        (Box(-np.inf, np.inf, (outlook.width,)), Discrete(outlook.levels)),
-        _custom(outlook),
-    )
-    spec = AgentSpec.of(*spaces, shape, masked=True, custom_network=network is not None)
-    return create_agent(spec, rng, network=network)
+    spaces = Box(-np.inf, np.inf, (spec.width,)), Discrete(spec.levels)
+    network = _CUSTOM_NETWORKS[spec.network]
+    agent_spec = AgentSpec.of(*spaces, config, masked=True, custom_network=network is not None)
+    return create_agent(agent_spec, rng, network=network)
 
 
 def to_stream_policy(
-    policy: Policy, outlook: Outlook, videos: list[Video], trained_on: list[str]
+    policy: Policy, spec: ObservationSpec, videos: list[Video], trained_on: list[str]
 ) -> StreamPolicy:
-    network: Any = jax.tree.map(np.asarray, policy.agent.network)
-    if outlook.network == "classic":  # A convolution is a dense layer whose weights repeat.
-        tower = network.module.actor
-        convolve = partial(tower.convolve, xp=np)
-        bias = convolve(np.zeros(outlook.width, np.float32))
-        weight = convolve(np.eye(outlook.width, dtype=np.float32)) - bias
-        layers = [Dense(weight.T, bias), tower.hidden, tower.output]
+    network = jax.tree.map(np.asarray, policy.agent.network)
+    if spec.network == "classic":
+        actor = network.module.actor.as_dense_layers()
     else:
-        layers = [*network.actor.trunk.layers, network.actor.output]
-    plain: Any = [(layer.weight.T, layer.bias) for layer in layers]
-    return StreamPolicy(outlook, plain, policy.to_checkpoint(), videos, trained_on)
+        actor = [*network.actor.trunk.layers, network.actor.output]
+    layers = [(layer.weight.T, layer.bias) for layer in actor]
+    return StreamPolicy(spec, layers, policy.to_checkpoint(), videos, trained_on)
 
 
 def to_policy(policy: StreamPolicy) -> Policy:
-    return Policy.from_checkpoint(policy.weights, _custom(policy.outlook))
-
-
-def _custom(outlook: Outlook) -> Any:
-    return Classic if outlook.network == "classic" else None
+    return Policy.from_checkpoint(policy.weights, _CUSTOM_NETWORKS[policy.outlook.network])

@@ -1,51 +1,64 @@
-"""The best plan for a trace that is known in advance, by dynamic programming over chunks.
+"""The offline optimum: the best plan for a trace that is known in advance.
 
-The plan is replayed in the simulator, so the true optimum is no lower than its score.
+It is found by dynamic programming over chunks, keeping a Pareto front of partial plans. The plan
+is replayed in the simulator, so the true optimum is no lower than its score.
 """
 
 import numpy as np
 
-from surefoot.streaming.simulator import Playback, Simulator, Viewing, World
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator
 
 TOLERANCE = 0.005
-"""Plans whose worth differs by less than this share of a second's stall count as equal."""
+"""Plans count as equal if their QoE differs by less than this many seconds of rebuffering cost."""
 MAX_PLANS = 400
-"""For each last level. Beyond this the tolerance widens."""
+"""The size of the front for each last level. Beyond this the tolerance widens."""
 
 
-def best_plan(simulator: Simulator, world: World, trace: int) -> np.ndarray:
+def best_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndarray:
     """The level of each chunk after the first."""
-    viewing, levels = Viewing.plain(np.array([trace])), world.bitrates.shape[1]
-    now, first = simulator.start(world, viewing)
-    now = now._replace(download_bytes=np.zeros((1, 1)), download_seconds=np.zeros((1, 1)))
-    earned, elapsed, choices = np.zeros(1), first.delay, []
-    for _ in range(world.chunks[0] - 1):
-        parent, level = np.divmod(np.arange(len(earned) * levels), levels)
-        now, chunk = simulator.step(world, viewing, Playback._make(x[parent] for x in now), level)
-        earned, elapsed = earned[parent] + chunk.qoe, elapsed[parent] + chunk.delay + chunk.sleep
-        worth = earned / simulator.qoe.stall
-        # A plan that stalled has also pushed back the time by which its next chunk is due.
-        scores = np.stack([worth, worth + elapsed + now.buffer, -elapsed])
-        kept = np.concatenate([levels * _front(scores[:, a::levels]) + a for a in range(levels)])
-        now, earned, elapsed = Playback._make(x[kept] for x in now), earned[kept], elapsed[kept]
-        choices.append((parent[kept], level[kept]))
+    episode = EpisodeSpec.from_start(np.array([trace]))
+    levels = params.bitrates.shape[1]
+    state, first = simulator.reset(params, episode)
+    # No controller reads the history here, so it is not worth copying.
+    state = state._replace(download_bytes=np.zeros((1, 1)), download_seconds=np.zeros((1, 1)))
+    total_qoe = np.zeros(1)
+    elapsed = first.delay
+    backpointers = []
+    for _ in range(params.chunks[0] - 1):
+        parent, level = np.divmod(np.arange(len(total_qoe) * levels), levels)
+        state, chunk = simulator.step(params, episode, _select(state, parent), level)
+        total_qoe = total_qoe[parent] + chunk.qoe
+        elapsed = elapsed[parent] + chunk.delay + chunk.sleep
+        value = total_qoe / simulator.qoe.stall_weight
+        # A plan that rebuffered has also pushed back the time by which its next chunk is due.
+        objectives = np.stack([value, value + elapsed + state.buffer, -elapsed])
+        kept = np.concatenate(
+            [levels * _pareto_front(objectives[:, last::levels]) + last for last in range(levels)]
+        )
+        state, total_qoe, elapsed = _select(state, kept), total_qoe[kept], elapsed[kept]
+        backpointers.append((parent[kept], level[kept]))
 
-    index, plan = earned.argmax(), []
-    for parent, level in reversed(choices):
+    index, plan = total_qoe.argmax(), []
+    for parent, level in reversed(backpointers):
         plan.append(level[index])
         index = parent[index]
     return np.array(plan[::-1])
 
 
-def _front(scores: np.ndarray) -> np.ndarray:
+def _select(state: SimState, indices: np.ndarray) -> SimState:
+    return SimState._make(field[indices] for field in state)
+
+
+def _pareto_front(objectives: np.ndarray) -> np.ndarray:
     """The columns that no other matches in all three rows. The last row is compared exactly."""
-    tolerance, alive = TOLERANCE, np.argsort(-scores[2], kind="stable")
+    tolerance = TOLERANCE
+    front = np.argsort(-objectives[2], kind="stable")
     while True:
         # As ranks, which are small enough to compare many at a time.
-        rounded = np.floor(scores[:2, alive] / tolerance)
+        rounded = np.floor(objectives[:2, front] / tolerance)
         first, second = (np.unique(row, return_inverse=True)[1].astype(np.int16) for row in rounded)
-        covered = (first[:, None] <= first) & (second[:, None] <= second)
-        alive = alive[covered.argmax(axis=1) == np.arange(len(alive))]  # By none before itself.
-        if len(alive) <= MAX_PLANS:
-            return alive
+        dominated_by = (first[:, None] <= first) & (second[:, None] <= second)
+        front = front[dominated_by.argmax(axis=1) == np.arange(len(front))]  # By none before it.
+        if len(front) <= MAX_PLANS:
+            return front
         tolerance *= 2

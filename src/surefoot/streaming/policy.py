@@ -1,81 +1,73 @@
-"""A trained controller. It plays in NumPy, so loading and scoring one needs no JAX."""
+"""A trained controller. It runs in NumPy, so loading, scoring and exporting one need no JAX."""
 
 import dataclasses
-from os import PathLike
-from pathlib import Path
-from typing import Any, NamedTuple, Self
+from types import ModuleType
+from typing import Self
 
 import numpy as np
 
 from surefoot.base.errors import InputError
+from surefoot.base.paths import StrPath, user_path
+from surefoot.core.arrays import Array
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
-from surefoot.streaming import features
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.qoe import QoE
-from surefoot.streaming.simulator import HISTORY, Player
+from surefoot.streaming.export import export_javascript, export_onnx
+from surefoot.streaming.observation import ObservationSpec
+from surefoot.streaming.simulator import Player
 from surefoot.streaming.video import Video
 
 KIND = "stream"
 
 
-class Outlook(NamedTuple):
-    """What a policy sees, and what it was trained to score well under."""
-
-    network: str
-    levels: int
-    chunks: int
-    """What the classic observation divides the chunks left by."""
-    player: PlayerConfig
-
-    def features(self, player: Player, xp: Any) -> Any:
-        qoe = QoE.of(self.player)
-        if self.network == "classic":
-            return features.classic(player, qoe, self.chunks, xp)
-        return features.relative(player, qoe, xp)
-
-    @property
-    def width(self) -> int:
-        one, history, levels = np.ones(()), np.ones(HISTORY), 1.0 + np.arange(self.levels)
-        return len(
-            self.features(
-                Player(one, one, one, one, history, history, levels, levels, levels, one), np
-            )
-        )
-
-
 class StreamPolicy:
     """Call it with a `Player`, or a batch of them, for the level of the next chunk.
 
-    `weights` is the agent that was trained; `layers` is its actor as plain dense layers.
+    Attributes:
+        outlook: What the policy observes, and the player that it was trained for.
+        layers: Its actor as dense layers, each a weight matrix and a bias.
+        weights: The whole agent that was trained, from which adaptation starts.
+        videos: The videos that it was trained on.
+        trained_on: The fingerprints of the traces that it was trained or validated on.
     """
 
     def __init__(
         self,
-        outlook: Outlook,
+        outlook: ObservationSpec,
         layers: list[tuple[np.ndarray, np.ndarray]],
         weights: Checkpoint,
         videos: list[Video],
         trained_on: list[str],
     ) -> None:
-        self.outlook, self.layers, self.weights = outlook, layers, weights
-        self.videos, self.trained_on = videos, trained_on
-        """The fingerprints of the traces that it learned from or was chosen by."""
+        self.outlook = outlook
+        self.layers = layers
+        self.weights = weights
+        self.videos = videos
+        self.trained_on = trained_on
 
-    def __call__(self, player: Player) -> Any:
-        player = Player._make(np.asarray(x, float) for x in player)
-        if (spare := self.outlook.levels - player.bitrates.shape[-1]) < 0:
+    def __call__(self, player: Player) -> np.ndarray:
+        player = Player._make(np.asarray(field, float) for field in player)
+        missing_levels = self.outlook.levels - player.bitrates.shape[-1]
+        if missing_levels < 0:
             raise InputError(f"This policy takes at most {self.outlook.levels} levels.")
-        widths = [(0, 0)] * player.buffer.ndim + [(0, spare)]
-        padded = {name: np.pad(getattr(player, name), widths) for name in _BY_LEVEL if spare}
-        return self.logits(player._replace(**padded), np).argmax(axis=-1)
+        if missing_levels:
+            padding = [(0, 0)] * player.buffer.ndim + [(0, missing_levels)]
+            player = player._replace(
+                bitrates=np.pad(player.bitrates, padding),
+                next_sizes=np.pad(player.next_sizes, padding),
+                next_vmaf=np.pad(player.next_vmaf, padding),
+            )
+        return np.argmax(self.logits(player, np), axis=-1)
 
-    def logits(self, player: Player, xp: Any) -> Any:
+    def logits(self, player: Player, xp: ModuleType) -> Array:
+        """A score for each level, which is about -1e9 for one that the video lacks."""
         x = self.outlook.features(player, xp)
         for weight, bias in self.layers[:-1]:
             x = xp.maximum(x @ weight + bias, 0.0)
-        return x @ self.layers[-1][0] + self.layers[-1][1] + 1e9 * (xp.sign(player.bitrates) - 1)
+        weight, bias = self.layers[-1]
+        return x @ weight + bias + 1e9 * (xp.sign(player.bitrates) - 1)
 
     def check(self, video: Video) -> None:
+        """Refuse a video that this policy cannot play."""
         if video.levels > self.outlook.levels:
             raise InputError(
                 f"{video.name} has {video.levels} levels, and this policy takes at most "
@@ -84,59 +76,60 @@ class StreamPolicy:
         if self.outlook.player.qoe == "vmaf" and video.vmaf is None:
             raise InputError(f"This policy reads VMAF, which {video.name} lacks.")
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Write one safetensors file, which `surefoot.load` reads."""
-        write_checkpoint(Path(path), self.to_checkpoint())
+        write_checkpoint(user_path(path), self.to_checkpoint())
 
-    def export(self, path: str | PathLike[str]) -> float:
-        from surefoot.streaming.export.writing import export
+    def export(self, path: StrPath) -> float:
+        """Write an ONNX graph or a JavaScript module, according to the suffix of `path`.
 
-        return export(self, Path(path))
+        Returns the graph's largest relative error; or 0 for JavaScript, which is not run here.
+        """
+        path = user_path(path)
+        if path.suffix.lower() == ".onnx":
+            return export_onnx(path, self.outlook, self.logits, self.videos[0])
+        if path.suffix.lower() not in (".js", ".mjs"):
+            raise InputError(f"The file's name, {path}, must end in .onnx, .mjs or .js.")
+        export_javascript(path, self.outlook, self.layers)
+        return 0.0
 
     def to_checkpoint(self) -> Checkpoint:
-        outlook = self.outlook._asdict() | {"player": dataclasses.asdict(self.outlook.player)}
-        notes = {
-            "kind": KIND,
-            "outlook": outlook,
-            "agent": self.weights.metadata,
-            "trained_on": self.trained_on,
-        }
         arrays = dict(self.weights.arrays)
         for index, (weight, bias) in enumerate(self.layers):
             arrays |= {f"layers.{index}.weight": weight, f"layers.{index}.bias": bias}
         for index, video in enumerate(self.videos):
             tables = {"bitrates": video.bitrates, "sizes": video.sizes, "vmaf": video.vmaf}
             arrays |= {f"videos.{index}.{name}": x for name, x in tables.items() if x is not None}
-        videos = [[video.name, video.chunk_seconds, video.format] for video in self.videos]
-        return Checkpoint(arrays, notes | {"videos": videos})
+        metadata = {
+            "kind": KIND,
+            "outlook": self.outlook._asdict() | {"player": dataclasses.asdict(self.outlook.player)},
+            "agent": self.weights.metadata,
+            "trained_on": self.trained_on,
+            "videos": [[video.name, video.chunk_seconds, video.format] for video in self.videos],
+        }
+        return Checkpoint(arrays, metadata)
 
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint) -> Self:
-        arrays, notes = saved
-        outlook = Outlook(
-            **notes["outlook"] | {"player": PlayerConfig(**notes["outlook"]["player"])}
-        )
+        arrays, metadata = saved
+        player = PlayerConfig(**metadata["outlook"]["player"])
+        spec = ObservationSpec(**metadata["outlook"] | {"player": player})
         count = sum(name.startswith("layers.") for name in arrays) // 2
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(count)]
-        own = {name: x for name, x in arrays.items() if name.startswith(("policy.", "attached."))}
-        videos = [
-            Video(
-                name,
-                arrays[f"videos.{i}.bitrates"],
-                arrays[f"videos.{i}.sizes"],
-                seconds,
-                arrays.get(f"videos.{i}.vmaf"),
-                format,
-            )
-            for i, (name, seconds, format) in enumerate(notes["videos"])
-        ]
-        return cls(outlook, layers, Checkpoint(own, notes["agent"]), videos, notes["trained_on"])
+        agent = {name: x for name, x in arrays.items() if name.startswith(("policy.", "attached."))}
+        videos = []
+        for i, (name, chunk_seconds, format) in enumerate(metadata["videos"]):
+            bitrates, sizes = arrays[f"videos.{i}.bitrates"], arrays[f"videos.{i}.sizes"]
+            vmaf = arrays.get(f"videos.{i}.vmaf")
+            videos.append(Video(name, bitrates, sizes, chunk_seconds, vmaf, format))
+        weights = Checkpoint(agent, metadata["agent"])
+        return cls(spec, layers, weights, videos, metadata["trained_on"])
 
     def __repr__(self) -> str:
         return f"StreamPolicy({self.outlook.network}, up to {self.outlook.levels} levels)"
 
 
-def checked(policy: Any) -> StreamPolicy:
+def require_policy(policy: object) -> StreamPolicy:
     if not isinstance(policy, StreamPolicy):
         raise InputError(
             f"{policy!r:.200} is not a bitrate controller. Load a run of stream train."
@@ -144,4 +137,4 @@ def checked(policy: Any) -> StreamPolicy:
     return policy
 
 
-_BY_LEVEL = ("bitrates", "next_sizes", "next_vmaf")
+checked = require_policy  # The name that cli/stream/inputs.py imports.

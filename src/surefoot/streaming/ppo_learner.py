@@ -20,8 +20,8 @@ from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, p
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
+from surefoot.streaming.collector import RolloutCollector, subtract_group_baseline
 from surefoot.streaming.config import StreamConfig
-from surefoot.streaming.rollouts import Roller, against_group
 
 FIRST_ENTROPY, LAST_ENTROPY = 0.7, 0.12
 """The entropy's weight is steered so that it falls between these shares of its maximum."""
@@ -36,10 +36,12 @@ class State(NamedTuple):
 
 
 class PPOLearner:
-    def __init__(self, roller: Roller, config: StreamConfig, seed: int, compiler: Compiler) -> None:
-        self._roller, self._config, self._seed = roller, config, seed
+    def __init__(
+        self, collector: RolloutCollector, config: StreamConfig, seed: int, compiler: Compiler
+    ) -> None:
+        self._collector, self._config, self._seed = collector, config, seed
         # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
-        usual = 1.0 if roller.programme.videos == 1 else 0.9
+        usual = 1.0 if collector.sampler.num_real_videos == 1 else 0.9
         self._lambda = usual if config.gae_lambda is None else config.gae_lambda
         self._optimizer = OptimizerSpec(config.learning_rate, 1.0)
         self._spec = LossSpec("off", config.dual_clip, 1.0, None, 0.0, None, 0.0)
@@ -51,10 +53,10 @@ class PPOLearner:
     def iterate(self, state: State, progress: float) -> tuple[State, Metrics]:
         config, rng = self._config, rng_for(self._seed, "playbacks", state.updates)
         count = config.playbacks // config.group
-        viewing = self._roller.programme.draw(
-            rng, count, jitter=config.jitter, rescaled=config.rescaled
+        episodes = self._collector.sampler.sample(
+            rng, count, jitter=config.jitter, rescale_probability=config.rescaled
         )
-        batch, scores = self._roller(state.agent, viewing, config.group, rng)
+        batch, scores = self._collector.collect(state.agent, episodes, config.group, rng)
 
         value, valid = scores.value[:-1], batch.valid
         reward = batch.reward * np.float32(max(1 - config.gamma, 0.02) * 4)  # Values near 1.
@@ -68,7 +70,7 @@ class PPOLearner:
             lam=self._lambda,
             valid=valid,
         )
-        relative = standardize(against_group(advantage, config.group), valid)
+        relative = standardize(subtract_group_baseline(advantage, config.group), valid)
         targets = Targets(scores.log_prob, value, relative, value + advantage, valid)
         order = minibatch_indices(
             rng, valid.shape, size=valid.size // config.minibatches, epochs=config.epochs

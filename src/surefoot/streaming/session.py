@@ -14,17 +14,17 @@ from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
 from surefoot.runs.recorder import Recorder, saving
-from surefoot.streaming import stage
+from surefoot.streaming.collector import RolloutCollector
+from surefoot.streaming.episode_sampler import EpisodeSampler
 from surefoot.streaming.job import Job
+from surefoot.streaming.meta_tasks import META_CONFIG, TraceTasks, split_tasks
 from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
-from surefoot.streaming.policy import Outlook, StreamPolicy
+from surefoot.streaming.observation import ObservationSpec
+from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.ppo_learner import PPOLearner
-from surefoot.streaming.rollouts import Roller
+from surefoot.streaming.rollout import Validator
 from surefoot.streaming.simulator import Simulator
-from surefoot.streaming.tasks import divide
 from surefoot.streaming.traces import hold_out
-from surefoot.streaming.validation import Validator
-from surefoot.streaming.viewings import Programme
 
 PPO_SHARE = 0.8
 """Of a meta-training run's length."""
@@ -40,23 +40,25 @@ class Session:
         levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
         if config.network == "classic" and levels < 4:
             raise InputError(f"The classic network needs 4 levels or more, and there are {levels}.")
-        self._outlook = Outlook(config.network, levels, chunks, job.player)
+        self._outlook = ObservationSpec(config.network, levels, chunks, job.player)
         traces, held = hold_out(job.traces, config.validation, job.seed)
         if held == traces:
             notify("No trace is held out, so validation plays the training traces.")
-        self._tasks = divide(traces, config.tasks, job.seed) if config.meta else {}
+        self._tasks = split_tasks(traces, config.tasks, job.seed) if config.meta else {}
         if self._tasks:
             notify(
                 "Tasks: " + ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
             )
         variants = rng_for(job.seed, "ladders") if len(videos) > 1 else None
-        programme = Programme(
-            traces, videos, levels, variants=variants, first_level=job.player.first_level
+        sampler = EpisodeSampler(
+            traces, videos, levels, ladder_rng=variants, first_level=job.player.first_level
         )
-        self._roller = Roller(programme, self._outlook, config.longest_stall, self._compiler)
+        self._collector = RolloutCollector(
+            sampler, self._outlook, config.longest_stall, self._compiler
+        )
         self._validate = Validator(held, videos, simulator)
         self._seen = sorted({trace.fingerprint for trace in job.traces})
-        self._learner: Any = PPOLearner(self._roller, config, job.seed, self._compiler)
+        self._learner: Any = PPOLearner(self._collector, config, job.seed, self._compiler)
         agent = new_agent(self._outlook, config.hidden_sizes, rng_for(job.seed, "weights"))
         self._state: Any = self._learner.init(agent)
         self.best: tuple[float, StreamPolicy] | None = None
@@ -123,8 +125,8 @@ class Session:
         return state, {name: value for name, value in row.items() if "return" not in name}
 
     def _begin_meta(self, policy: Any) -> None:
-        networks = stage.Networks(self._roller, list(self._tasks.values()), policy.agent)
-        trainer = MetaTrainer(networks, stage.RULE, self.job.seed, init=policy)
+        networks = TraceTasks(self._collector, list(self._tasks.values()), policy.agent)
+        trainer = MetaTrainer(networks, META_CONFIG, self.job.seed, init=policy)
         self._learner, self._state = trainer, trainer.init()._replace(steps=self.steps)
 
     def _judge(self, recorder: Recorder | None, last: bool) -> float:

@@ -1,55 +1,60 @@
-"""The player, one chunk a step, after Pensieve's (Mao et al. 2017).
+"""A video player that downloads one chunk a step, after Pensieve's simulator (Mao et al. 2017).
 
 It is written once: NumPy runs it in float64 for scores, and JAX in float32 for training.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
+from jaxtyping import Float, Integer
 
 from surefoot.base.errors import InputError
-from surefoot.core.arrays import namespace
+from surefoot.core.arrays import Array, namespace
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.links import Links
+from surefoot.streaming.packed_traces import PackedTraces
 from surefoot.streaming.qoe import QoE
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
 HISTORY = 10
+"""The number of past downloads that a controller observes."""
 
 
 class Player(NamedTuple):
-    """What a player knows when it has to choose a level."""
+    """A controller's observation: what a player knows when it has to choose a level."""
 
-    buffer: Any
-    """Seconds of video."""
-    last_level: Any
-    chunks_left: Any
-    """Counting the one to choose for."""
-    chunk_seconds: Any
-    download_bytes: Any
-    download_seconds: Any
-    """Of the last ten chunks, the newest last; 0 where there was none yet."""
-    bitrates: Any
+    buffer: Float[Array, "*batch"]
+    """Seconds of video in the buffer."""
+    last_level: Integer[Array, "*batch"]
+    chunks_left: Integer[Array, "*batch"]
+    """This counts the chunk that a level is being chosen for."""
+    chunk_seconds: Float[Array, "*batch"]
+    download_bytes: Float[Array, "*batch history"]
+    download_seconds: Float[Array, "*batch history"]
+    """Both hold the last ten chunks, the newest last, with 0 where there was none yet."""
+    bitrates: Float[Array, "*batch levels"]
     """In Mbit/s, from the lowest level up; 0 for a level that this video lacks."""
-    next_sizes: Any
+    next_sizes: Float[Array, "*batch levels"]
     """In bytes."""
-    next_vmaf: Any
-    last_vmaf: Any
-    """0 for a video without VMAF."""
+    next_vmaf: Float[Array, "*batch levels"]
+    last_vmaf: Float[Array, "*batch"]
+    """Both are 0 for a video without VMAF."""
 
 
-class World(NamedTuple):
+Controller = Callable[[Player], np.ndarray]
+"""Chooses the next level for each of a batch of players."""
+
+
+class SimParams(NamedTuple):
     """The traces, and the videos padded to one shape."""
 
-    links: Links
-    sizes: Any
-    vmaf: Any
-    """By video, chunk and level."""
-    bitrates: Any
-    chunks: Any
-    chunk_seconds: Any
+    traces: PackedTraces
+    sizes: Float[Array, "videos chunks levels"]
+    vmaf: Float[Array, "videos chunks levels"]
+    bitrates: Float[Array, "videos levels"]
+    chunks: Integer[Array, " videos"]
+    chunk_seconds: Float[Array, " videos"]
 
     @classmethod
     def of(cls, traces: Sequence[Trace], videos: Sequence[Video], levels: int = 0) -> Self:
@@ -58,57 +63,63 @@ class World(NamedTuple):
         sizes, vmaf = np.zeros((2, len(videos), chunks.max(), levels))
         bitrates = np.zeros((len(videos), levels))
         for index, video in enumerate(videos):
-            own = index, slice(video.chunks), slice(video.levels)
-            sizes[own], vmaf[own] = video.sizes, 0 if video.vmaf is None else video.vmaf
             bitrates[index, : video.levels] = video.bitrates
+            sizes[index, : video.chunks, : video.levels] = video.sizes
+            if video.vmaf is not None:
+                vmaf[index, : video.chunks, : video.levels] = video.vmaf
         seconds = np.array([video.chunk_seconds for video in videos], float)
-        return cls(Links.of(traces), sizes, vmaf, bitrates, chunks, seconds)
+        return cls(PackedTraces.of(traces), sizes, vmaf, bitrates, chunks, seconds)
 
 
-class Viewing(NamedTuple):
-    """The conditions of one playback."""
+class EpisodeSpec(NamedTuple):
+    """The conditions of an episode, which is one playback of a video on a trace."""
 
-    trace: Any
-    video: Any
-    position: Any
-    chunk: Any
-    """Where in the trace and in the video it starts."""
-    bandwidth: Any
-    slowness: Any
-    """Factors on the trace's rates and on its times."""
+    trace: Integer[Array, "*batch"]
+    video: Integer[Array, "*batch"]
+    start_time: Float[Array, "*batch"]
+    first_chunk: Integer[Array, "*batch"]
+    rate_scale: Float[Array, "*batch"]
+    time_scale: Float[Array, "*batch"]
+    """These multiply the trace's rates and its times."""
 
     @classmethod
-    def plain(cls, traces: np.ndarray) -> Self:
-        zeros, ones = np.zeros_like(traces), np.ones(len(traces))
-        return cls(traces, zeros, 0 * ones, zeros, ones, ones)
+    def from_start(cls, trace: Array) -> Self:
+        """Episodes of the first video, from its start and that of each unscaled trace."""
+        xp = namespace(trace)
+        zero, one = xp.zeros_like(trace), xp.ones(trace.shape)
+        return cls(
+            trace, video=zero, start_time=0 * one, first_chunk=zero, rate_scale=one, time_scale=one
+        )
 
 
-class Playback(NamedTuple):
-    position: Any
-    buffer: Any
-    chunk: Any
-    """The next one."""
-    level: Any
-    download_bytes: Any
-    download_seconds: Any
+class SimState(NamedTuple):
+    trace_time: Float[Array, "*batch"]
+    buffer: Float[Array, "*batch"]
+    next_chunk: Integer[Array, "*batch"]
+    last_level: Integer[Array, "*batch"]
+    download_bytes: Float[Array, "*batch history"]
+    download_seconds: Float[Array, "*batch history"]
 
 
-class Chunk(NamedTuple):
-    """What became of one. All times are in seconds."""
+class ChunkInfo(NamedTuple):
+    """The result of one download. All times are in seconds."""
 
-    level: Any
-    bitrate: Any
-    size: Any
-    delay: Any
-    sleep: Any
-    buffer: Any
-    stall: Any
-    qoe: Any
+    level: Integer[Array, "*batch"]
+    bitrate: Float[Array, "*batch"]
+    size: Float[Array, "*batch"]
+    delay: Float[Array, "*batch"]
+    sleep: Float[Array, "*batch"]
+    """The wait after the download, if the buffer was over its cap."""
+    buffer: Float[Array, "*batch"]
+    stall: Float[Array, "*batch"]
+    """The time spent rebuffering."""
+    qoe: Float[Array, "*batch"]
 
 
 class Simulator:
     def __init__(self, config: PlayerConfig) -> None:
-        self.config, self.qoe = config, QoE.of(config)
+        self.config = config
+        self.qoe = QoE.of(config)
 
     def check(self, video: Video) -> None:
         if self.config.qoe == "vmaf" and video.vmaf is None:
@@ -121,64 +132,83 @@ class Simulator:
                 f"{video.name}. Try first_level=0."
             )
 
-    def start(self, world: World, viewing: Viewing, noise: Any = 1.0) -> tuple[Playback, Chunk]:
-        """Download the first chunk, whose whole delay is a stall."""
-        xp, zero = namespace(viewing.position), 0 * viewing.position
-        history = xp.zeros((*np.shape(zero), HISTORY), zero.dtype)
-        level = 0 * viewing.chunk + self.config.first_level
-        blank = Playback(viewing.position, zero, viewing.chunk, level, history, history)
-        return self.step(world, viewing, blank, level, noise)
+    def reset(
+        self, params: SimParams, episode: EpisodeSpec, noise: Array | float = 1.0
+    ) -> tuple[SimState, ChunkInfo]:
+        """Download the first chunk, whose whole delay counts as rebuffering."""
+        xp, buffer = namespace(episode.start_time), 0 * episode.start_time
+        history = xp.zeros((*buffer.shape, HISTORY), buffer.dtype)
+        level = 0 * episode.first_chunk + self.config.first_level
+        state = SimState(episode.start_time, buffer, episode.first_chunk, level, history, history)
+        return self.step(params, episode, state, level, noise)
 
     def step(
-        self, world: World, viewing: Viewing, now: Playback, level: Any, noise: Any = 1.0
-    ) -> tuple[Playback, Chunk]:
+        self,
+        params: SimParams,
+        episode: EpisodeSpec,
+        state: SimState,
+        level: Array,
+        noise: Array | float = 1.0,
+    ) -> tuple[SimState, ChunkInfo]:
         """`noise` multiplies the delay. Neither it nor the round trip moves along the trace."""
-        xp, config, video = namespace(now.position, level), self.config, viewing.video
-        chunk = xp.minimum(now.chunk, world.chunks[video] - 1)
-        size = world.sizes[video, chunk, level]
-        load = size / (config.payload * viewing.bandwidth * viewing.slowness)
-        passed = world.links.seconds_for(viewing.trace, now.position, load)
-        delay = xp.maximum((passed * viewing.slowness + config.round_trip) * noise, 1e-9)
-        stall = xp.maximum(delay - now.buffer, 0)
-        buffer = xp.maximum(now.buffer - delay, 0) + world.chunk_seconds[video]
-        sleep = config.sleep_quantum * xp.ceil(
-            xp.maximum(buffer - config.buffer_cap, 0) / config.sleep_quantum
-        )
-        position = (now.position + passed + sleep / viewing.slowness) % world.links.period(
-            viewing.trace
-        )
+        xp, config, video = namespace(state.trace_time, level), self.config, episode.video
+        chunk = xp.minimum(state.next_chunk, params.chunks[video] - 1)
+        size = params.sizes[video, chunk, level]
+        trace_bytes = size / (config.payload * episode.rate_scale * episode.time_scale)
+        trace_seconds = params.traces.download_seconds(episode.trace, state.trace_time, trace_bytes)
+        delay = xp.maximum((trace_seconds * episode.time_scale + config.round_trip) * noise, 1e-9)
+        stall = xp.maximum(delay - state.buffer, 0)
+        buffer = xp.maximum(state.buffer - delay, 0) + params.chunk_seconds[video]
+        excess = xp.maximum(buffer - config.buffer_cap, 0)
+        sleep = config.sleep_quantum * xp.ceil(excess / config.sleep_quantum)
+        buffer = buffer - sleep
+        trace_time = state.trace_time + trace_seconds + sleep / episode.time_scale
 
-        previous = xp.maximum(chunk - 1, viewing.chunk)
-        qualities = (
-            self._quality(world, video, *at) for at in ((chunk, level), (previous, now.level))
+        previous_chunk = xp.maximum(chunk - 1, episode.first_chunk)
+        quality = self._quality(params, video, chunk, level)
+        previous_quality = self._quality(params, video, previous_chunk, state.last_level)
+        qoe = self.qoe(quality, previous_quality, stall)
+        next_state = SimState(
+            trace_time=trace_time % params.traces.duration(episode.trace),
+            buffer=buffer,
+            next_chunk=state.next_chunk + 1,
+            last_level=level,
+            download_bytes=_shift_in(state.download_bytes, size),
+            download_seconds=_shift_in(state.download_seconds, delay),
         )
-        downloads = (
-            xp.concatenate([old[..., 1:], new[..., None]], axis=-1)
-            for old, new in ((now.download_bytes, size), (now.download_seconds, delay))
-        )
-        after = Playback._make([position, buffer - sleep, now.chunk + 1, level, *downloads])
-        figures = world.bitrates[video, level], size, delay, sleep, after.buffer, stall
-        return after, Chunk(level, *figures, self.qoe(*qualities, stall))  # type: ignore[call-arg]
+        bitrate = params.bitrates[video, level]
+        return next_state, ChunkInfo(level, bitrate, size, delay, sleep, buffer, stall, qoe)
 
-    def observe(self, world: World, viewing: Viewing, now: Playback) -> Player:
+    def observe(self, params: SimParams, episode: EpisodeSpec, state: SimState) -> Player:
         """After the last chunk, the next sizes are 0."""
-        xp, video = namespace(now.position), viewing.video
-        left = xp.maximum(world.chunks[video] - now.chunk, 0)
-        chunk, more = xp.minimum(now.chunk, world.chunks[video] - 1), (left > 0)[..., None]
+        xp, video = namespace(state.trace_time), episode.video
+        chunks = params.chunks[video]
+        chunks_left = xp.maximum(chunks - state.next_chunk, 0)
+        chunk = xp.minimum(state.next_chunk, chunks - 1)
+        has_next = (chunks_left > 0)[..., None]
         return Player(
-            now.buffer,
-            now.level,
-            left,
-            world.chunk_seconds[video],
-            now.download_bytes,
-            now.download_seconds,
-            world.bitrates[video],
-            world.sizes[video, chunk] * more,
-            world.vmaf[video, chunk] * more,
-            world.vmaf[video, world.chunks[video] - left - 1, now.level],
+            buffer=state.buffer,
+            last_level=state.last_level,
+            chunks_left=chunks_left,
+            chunk_seconds=params.chunk_seconds[video],
+            download_bytes=state.download_bytes,
+            download_seconds=state.download_seconds,
+            bitrates=params.bitrates[video],
+            next_sizes=params.sizes[video, chunk] * has_next,
+            next_vmaf=params.vmaf[video, chunk] * has_next,
+            last_vmaf=params.vmaf[video, chunks - chunks_left - 1, state.last_level],
         )
 
-    def _quality(self, world: World, video: Any, chunk: Any, level: Any) -> Any:
+    def _quality(self, params: SimParams, video: Array, chunk: Array, level: Array) -> Array:
         if self.qoe.kind == "vmaf":
-            return world.vmaf[video, chunk, level]
-        return self.qoe.qualities(world.bitrates, None, namespace(world.bitrates))[video, level]
+            return params.vmaf[video, chunk, level]
+        return self.qoe.qualities(params.bitrates, None, namespace(params.bitrates))[video, level]
+
+
+def to_32_bits(array: Array) -> Array:
+    """The compiled simulator's precision, which must not depend on JAX's 64-bit mode."""
+    return array.astype(np.float32 if array.dtype.kind == "f" else np.int32)
+
+
+def _shift_in(history: Array, newest: Array) -> Array:
+    return namespace(history, newest).concatenate([history[..., 1:], newest[..., None]], axis=-1)

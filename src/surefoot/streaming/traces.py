@@ -1,4 +1,4 @@
-"""Bandwidth traces: what one is, making some up, and holding some out."""
+"""Bandwidth traces: the type, synthetic ones, and the validation split."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,9 +25,9 @@ class Trace:
     format: str = "arrays"
 
     def __post_init__(self) -> None:
-        times, rates = (np.asarray(each, float) for each in (self.times, self.rates))
-        sound = times.ndim == 1 and times.shape == rates.shape and np.isfinite([times, rates]).all()
-        if not (sound and np.all(np.diff(times) >= 0) and np.all(rates >= 0)):
+        times, rates = np.asarray(self.times, float), np.asarray(self.rates, float)
+        valid = times.ndim == 1 and times.shape == rates.shape and np.isfinite([times, rates]).all()
+        if not (valid and np.all(np.diff(times) >= 0) and np.all(rates >= 0)):
             raise InputError(f"{self.name} needs rising times, and a rate of 0 or more for each.")
         if not np.diff(times) @ rates[1:] > 1e-9:
             raise InputError(
@@ -43,24 +43,23 @@ class Trace:
 
     @cached_property
     def mean(self) -> float:
+        """The mean rate over time, in Mbit/s."""
         return float(np.diff(self.times) @ self.rates[1:]) / self.seconds
 
     @cached_property
     def variation(self) -> float:
-        """The standard deviation over time, as a share of the mean."""
-        return float(
-            np.sqrt(np.diff(self.times) @ (self.rates[1:] / self.mean - 1) ** 2 / self.seconds)
-        )
+        """The coefficient of variation: the standard deviation over time, divided by the mean."""
+        squared_deviations = (self.rates[1:] / self.mean - 1) ** 2
+        return float(np.sqrt(np.diff(self.times) @ squared_deviations / self.seconds))
 
     @cached_property
     def fingerprint(self) -> str:
-        """The same for a copy under another name, in another layout or at another scale."""
-        shares = np.cumsum(np.diff(self.times) * self.rates[1:]) / (self.mean * self.seconds)
-        marks = np.interp(np.linspace(0, self.seconds, 18)[1:-1], self.times[1:], shares)
+        """A hash that is the same for a copy with another name, file format or scale."""
+        delivered = np.cumsum(np.diff(self.times) * self.rates[1:]) / (self.mean * self.seconds)
+        samples = np.interp(np.linspace(0, self.seconds, 18)[1:-1], self.times[1:], delivered)
         level = self.mean if self.variation < 1e-9 else 0  # Constant traces differ only in this.
-        return hashlib.sha256(
-            f"{np.round(marks, 5).tolist()} {self.seconds:.2f} {level:.6g}".encode()
-        ).hexdigest()[:16]
+        summary = f"{np.round(samples, 5).tolist()} {self.seconds:.2f} {level:.6g}"
+        return hashlib.sha256(summary.encode()).hexdigest()[:16]
 
     def scaled(self, factor: float) -> Self:
         return replace(self, rates=self.rates * factor)
@@ -70,34 +69,37 @@ class Trace:
 
 
 def generate(count: int, seed: int) -> list[Trace]:
-    """Made-up networks that hop between levels, with noise on top; some drop out at times."""
-    traces = []
+    """Synthetic traces that jump between levels, with noise on top. Patchy ones also drop out."""
+    log_std = {"steady": 0.15, "shifting": 0.5, "patchy": 0.6}
+    rows, traces = 400, []
     for index in range(count):
-        rng, kind = rng_for(seed, "traces", index), ("steady", "shifting", "patchy")[index % 3]
-        spread = {"steady": 0.15, "shifting": 0.5, "patchy": 0.6}[kind]
-        stretches = np.cumsum(rng.random(400) < 1 / rng.uniform(8, 40))
-        levels = np.exp(spread * rng.standard_normal(400))
-        levels *= np.where((kind == "patchy") & (rng.random(400) < 0.1), 0.2, 1)
-        rates = (
-            np.exp(rng.uniform(-0.4, 1.5) + 0.2 * rng.standard_normal(400))
-            * levels[stretches % 400]
-        )
-        traces.append(
-            Trace(f"{kind}-{seed}-{index}", np.arange(400.0), rates, kind, format="generated")
-        )
+        rng = rng_for(seed, "traces", index)
+        kind = list(log_std)[index % len(log_std)]
+        segment = np.cumsum(rng.random(rows) < 1 / rng.uniform(8, 40))
+        levels = np.exp(log_std[kind] * rng.standard_normal(rows))
+        levels *= np.where((kind == "patchy") & (rng.random(rows) < 0.1), 0.2, 1)
+        noisy_base = np.exp(rng.uniform(-0.4, 1.5) + 0.2 * rng.standard_normal(rows))
+        times, rates = np.arange(rows), noisy_base * levels[segment % rows]
+        traces.append(Trace(f"{kind}-{seed}-{index}", times, rates, kind, format="generated"))
     return traces
 
 
-def hold_out(traces: Sequence[Trace], share: float, seed: int) -> tuple[list[Trace], list[Trace]]:
-    """Those to learn from, and those to validate on. With only one kind, it has to do for both."""
-    keys: dict[str, str] = {}  # A copy goes wherever its first does.
-    kinds = [keys.setdefault(t.fingerprint, t.playback or t.fingerprint) for t in traces]
-    distinct = sorted(set(kinds))
-    if len(distinct) == 1 or not share:
+def hold_out(
+    traces: Sequence[Trace], fraction: float, seed: int
+) -> tuple[list[Trace], list[Trace]]:
+    """Split into training and validation traces. If they cannot be split, both get them all.
+
+    Copies of a trace stay together, as do the traces of one playback.
+    """
+    group_of: dict[str, str] = {}
+    for trace in traces:
+        group_of.setdefault(trace.fingerprint, trace.playback or trace.fingerprint)
+    groups = sorted(set(group_of.values()))
+    if len(groups) == 1 or not fraction:
         return list(traces), list(traces)
-    count = min(max(round(share * len(distinct)), 1), len(distinct) - 1)
-    held = {
-        distinct[i] for i in rng_for(seed, "validation traces").permutation(len(distinct))[:count]
-    }
-    marked = [(trace, kind in held) for trace, kind in zip(traces, kinds, strict=True)]
-    return [t for t, out in marked if not out], [t for t, out in marked if out]
+    count = min(max(round(fraction * len(groups)), 1), len(groups) - 1)
+    order = rng_for(seed, "validation traces").permutation(len(groups))
+    held_out = {groups[index] for index in order[:count]}
+    training = [trace for trace in traces if group_of[trace.fingerprint] not in held_out]
+    validation = [trace for trace in traces if group_of[trace.fingerprint] in held_out]
+    return training, validation

@@ -1,4 +1,4 @@
-"""An encoded video: its ladder, and the size of every chunk at every level."""
+"""An encoded video: its bitrate ladder, and the size of every chunk at every level."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.seeds import rng_for
 
 LADDER = (0.3, 0.75, 1.2, 1.85, 2.85, 4.3)
-"""Pensieve's, in Mbit/s."""
+"""Pensieve's bitrates, in Mbit/s."""
 MAX_LEVELS, MAX_CHUNKS = 32, 20_000
 
 
@@ -27,15 +27,19 @@ class Video:
 
     def __post_init__(self) -> None:
         bitrates, sizes = np.asarray(self.bitrates, float), np.asarray(self.sizes, float)
-        rules = {
-            f"2 to {MAX_LEVELS} levels, each with a higher bitrate than the last": bitrates.ndim
-            == 1
+        valid_ladder = (
+            bitrates.ndim == 1
             and 2 <= len(bitrates) <= MAX_LEVELS
-            and np.all(np.diff([0, *bitrates, 1e6]) > 0),
-            f"2 to {MAX_CHUNKS:,} chunks, each with a size above 0 at every level": sizes.shape[1:]
-            == bitrates.shape
+            and np.all(np.diff([0, *bitrates, 1e6]) > 0)
+        )
+        valid_sizes = (
+            sizes.shape[1:] == bitrates.shape
             and 2 <= len(sizes) <= MAX_CHUNKS
-            and np.all((sizes > 0) & (sizes < 1e13)),
+            and np.all((sizes > 0) & (sizes < 1e13))
+        )
+        rules = {
+            f"2 to {MAX_LEVELS} levels, each with a higher bitrate than the last": valid_ladder,
+            f"2 to {MAX_CHUNKS:,} chunks, each with a size above 0 at every level": valid_sizes,
             "chunks of 0.01 to 600 seconds": 0.01 <= self.chunk_seconds <= 600,
             "a VMAF for every size": self.vmaf is None or np.shape(self.vmaf) == sizes.shape,
         }
@@ -49,11 +53,10 @@ class Video:
     def from_ladder(
         cls, bitrates: Sequence[float], chunk_seconds: float = 4, chunks: int = 48
     ) -> Self:
-        """Sizes vary about the bitrate by a tenth, alike at every level, as scenes make them."""
+        """A synthetic video, whose sizes vary by about a tenth from chunk to chunk."""
         rng = rng_for(0, "scenes")
-        noise = 0.1 * rng.standard_normal((chunks, 1)) + 0.03 * rng.standard_normal(
-            (chunks, len(bitrates))
-        )
+        scene_noise = 0.1 * rng.standard_normal((chunks, 1))  # The same at every level.
+        noise = scene_noise + 0.03 * rng.standard_normal((chunks, len(bitrates)))
         sizes = np.ceil(np.multiply(bitrates, 1e6 / 8 * chunk_seconds) * np.exp(noise))
         name = ",".join(f"{bitrate:g}" for bitrate in bitrates)
         return cls(name, np.array(bitrates), sizes, chunk_seconds, format="ladder")
@@ -67,6 +70,7 @@ class Video:
         return len(self.bitrates)
 
     def first(self, chunks: int) -> Self:
+        """The video cut to its first `chunks`."""
         if not 2 <= chunks <= self.chunks:
             raise InputError(f"chunks={chunks} must be from 2 to the {self.chunks} of {self.name}.")
         return replace(

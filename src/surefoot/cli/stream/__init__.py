@@ -2,20 +2,20 @@
 
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Any
 
 from surefoot.base.errors import InputError, did_you_mean
+from surefoot.cli.common import Command
 
 COMMANDS = {
-    "inspect": "Show what is understood of some traces and a video.",
+    "inspect": "Show how some traces and a video are read.",
     "train": "Train a bitrate controller.",
-    "evaluate": "Compare it with BOLA, RobustMPC and others.",
-    "adapt": "Fit it to a few traces of a new network.",
-    "export": "Write it as ONNX or JavaScript.",
+    "evaluate": "Compare a controller with BOLA, RobustMPC and others.",
+    "adapt": "Adapt a controller to a few traces of a new network.",
+    "export": "Write a controller as ONNX or JavaScript.",
 }
 
 
-def parse(arguments: Sequence[str]) -> Any:
+def parse(arguments: Sequence[str]) -> Command:
     name, *rest = arguments or ["--help"]
     if name in ("-h", "--help"):
         lines = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
@@ -24,6 +24,5 @@ def parse(arguments: Sequence[str]) -> Any:
     if name not in COMMANDS:
         hint = did_you_mean(name, COMMANDS) or " See surefoot stream --help."
         raise InputError(f"There is no command stream {name!r}.{hint}")
-    return import_module("surefoot.cli.export" if name == "export" else f"{__name__}.{name}").parse(
-        rest
-    )
+    module = "surefoot.cli.export" if name == "export" else f"{__name__}.{name}"
+    return import_module(module).parse(rest)

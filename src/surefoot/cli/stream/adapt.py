@@ -36,9 +36,10 @@ class Adapt(WithInputs):
         with new_folder(self.out, "stream-adapted") as out:
             result = adapt(policy, traces, self.updates, self.seed, out, video=video)
         before, after, kept = result.qoe_before, result.qoe_after, result.updates_kept
-        verdict = f"No update beat the old policy's validation QoE of {format_number(before)}, so it is kept."
+        old, new = format_number(before), format_number(after)
+        verdict = f"No update beat the old policy's validation QoE of {old}, so it is kept."
         if kept:
-            verdict = f"Validation QoE rose from {format_number(before)} to {format_number(after)}, at update {kept}."
+            verdict = f"Validation QoE rose from {old} to {new}, at update {kept}."
         data = {"qoe_before": before, "qoe_after": after, "updates_kept": kept, "path": str(out)}
         return Output(data, f"{verdict}\nPolicy: {out}\nReport: {out / REPORT}")
 

@@ -37,9 +37,9 @@ class Train(WithInputs):
     def run(self) -> Output:
         traces, videos = self.read_traces("synthetic"), self.read_videos()
         from surefoot.streaming import training
-        from surefoot.streaming.evaluation import mismatch
+        from surefoot.streaming.evaluation import rate_warnings
 
-        for caveat in mismatch(traces, videos[0]):
+        for caveat in rate_warnings(traces, videos[0]):
             log_message(f"warning: {caveat}")
         job = training.make_job(traces, videos, self.player, self.training, self.steps, self.seed)
         with new_folder(self.out, "stream") as out:

@@ -8,16 +8,20 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from numpy.typing import DTypeLike
 
 from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
+from surefoot.base.paths import wrap_read_error
 
 MAX_BYTES = 1 << 30
+PARSE_ERRORS = (OSError, EOFError, ValueError, TypeError, zipfile.BadZipFile, zlib.error)
+"""What reading a damaged zip raises, once the file is open."""
 
 
 class Archive(NamedTuple):
@@ -27,52 +31,46 @@ class Archive(NamedTuple):
 
 
 def read_archive(path: Path) -> Archive:
-    if not path.is_file():  # SB3 adds the ending by itself, so people leave it out.
-        path = path.with_name(f"{path.name}.zip") if Path(f"{path}.zip").is_file() else path
+    with wrap_read_error(path):
+        # SB3 adds the suffix by itself, so people leave it out.
+        if not path.is_file() and Path(f"{path}.zip").is_file():
+            path = Path(f"{path}.zip")
+        if not path.exists():
+            raise InputError(f"There is no file {path}.")
+        file = path.open("rb")
     try:
-        with zipfile.ZipFile(path) as file:
-            # Unpacking and packing again puts the files in a folder.
-            members = {Path(m.filename).name: m for m in file.infolist() if not m.is_dir()}
-            text, tensors = (_read(file, members, name) for name in ("data", "policy.pth"))
-        data = json.loads(text)
+        with file, zipfile.ZipFile(file) as archive:
+            data = json.loads(_read_member(archive, "data"))
+            tensors = _read_member(archive, "policy.pth")
         torch = import_extra("torch", extra="sb3", purpose="Reading Stable-Baselines3's weights")
         state = torch.load(io.BytesIO(tensors), map_location="cpu", weights_only=True)
         return Archive(dict(data), {name: value.float().numpy() for name, value in state.items()})
     except InputError:
         raise
-    except FileNotFoundError:
-        raise InputError(f"There is no file {path}.") from None
     except pickle.UnpicklingError:
         raise InputError(
             f"{path} holds more than weights in policy.pth, so it was not loaded."
         ) from None
-    except (
-        OSError,
-        EOFError,
-        ValueError,
-        TypeError,
-        AttributeError,
-        RuntimeError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except (*PARSE_ERRORS, AttributeError, RuntimeError) as error:
         raise InputError(
-            f"{path} is not a sound zip from a Stable-Baselines3 `save`: {error}."
+            f"{path} is not a valid zip from a Stable-Baselines3 `save`: {error}."
         ) from None
 
 
-def read_space(data: dict[str, Any], role: str) -> Space[Any]:
+def read_space(data: dict[str, Any], role: Literal["observation", "action"]) -> Space[Any]:
     fields = data.get(f"{role}_space") or {}
     try:
         kind = re.findall(r"\w+", fields[":type:"])[-1]
-        shape = tuple(int(n) for n in _numbers(fields.get("_shape", fields.get("shape"))))
+        shape = tuple(int(n) for n in _parse_array(fields.get("_shape", fields.get("shape"))))
         if kind == "Box":
-            low, high = (_numbers(fields[side], shape, fields["dtype"]) for side in ("low", "high"))
+            low, high = (
+                _parse_array(fields[side], shape, fields["dtype"]) for side in ("low", "high")
+            )
             return Box(low, high, shape, fields["dtype"])
         if kind == "Discrete":
             return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
         if kind == "MultiDiscrete":
-            return MultiDiscrete(_numbers(fields["nvec"], shape, int))
+            return MultiDiscrete(_parse_array(fields["nvec"], shape, int))
         if kind == "MultiBinary":
             return MultiBinary(shape[0] if len(shape) == 1 else shape)
     except (KeyError, IndexError, TypeError, ValueError):
@@ -83,16 +81,18 @@ def read_space(data: dict[str, Any], role: str) -> Space[Any]:
     )
 
 
-def _read(file: zipfile.ZipFile, members: dict[str, zipfile.ZipInfo], name: str) -> bytes:
+def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
+    # Unpacking and packing again puts the files in a folder.
+    members = {Path(info.filename).name: info for info in archive.infolist() if not info.is_dir()}
     if name not in members:
         raise ValueError(f"it has no {name}")
     if members[name].file_size > MAX_BYTES:
-        raise InputError(f"{name} in {file.filename} is over 1 GiB, the limit.")
-    return file.read(members[name])
+        raise InputError(f"{name} in {archive.filename} is over 1 GiB, the limit.")
+    return archive.read(members[name])
 
 
-def _numbers(
-    printed: object, shape: tuple[int, ...] | None = None, dtype: Any = float
+def _parse_array(
+    printed: object, shape: tuple[int, ...] | None = None, dtype: DTypeLike = float
 ) -> np.ndarray:
     """An array from its printed form. NumPy shortens long ones, which is fine if all are equal."""
     words = re.split(r"[\s,\[\]()]+", str(printed))

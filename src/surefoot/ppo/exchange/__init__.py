@@ -1,1 +1,0 @@
-"""Policies to and from other tools: out to ONNX, in from Stable-Baselines3."""

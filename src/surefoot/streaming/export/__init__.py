@@ -1,1 +1,0 @@
-"""Writing a policy for a player: as ONNX, or as a JavaScript module."""

@@ -1,0 +1,115 @@
+"""Kinds of network as tasks, for MAML to train on and adapt to."""
+
+import math
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import numpy as np
+
+from surefoot.base.errors import InputError
+from surefoot.base.seeds import rng_for
+from surefoot.meta.config import MetaConfig
+from surefoot.ppo.agent import Agent
+from surefoot.ppo.batch import Batch
+from surefoot.streaming.collector import RolloutCollector, subtract_group_baseline
+from surefoot.streaming.traces import Trace
+
+MAX_CLUSTERS = 12
+UNMATCHED = "(the rest)"
+GROUP_SIZE = 8
+JITTER = 0.15
+META_CONFIG = MetaConfig(
+    tasks=4,
+    episodes=128,
+    epochs=2,
+    workers=1,
+    gamma=0.95,
+    inner_learning_rate=0.6,
+    max_kl=0.005,
+    learning_rate=3e-4,
+    learning_rate_schedule="linear",
+    meta_sgd=True,
+    meta_sgd_speed=10,
+    clip=0.2,
+    dual_clip=3,
+    entropy_weight=0.02,
+)
+"""The hyperparameters of meta-training a controller, and of adapting one."""
+
+
+class TraceTask(NamedTuple):
+    traces: np.ndarray | None = None
+    """The indices of the task's traces; None for all of them."""
+    rate_scale: float = 1.0
+
+
+class TraceTasks:
+    """Samples tasks and collects episodes on them, for `MetaTrainer`."""
+
+    backend = "compiled"
+    label = "streaming"
+
+    def __init__(self, collector: RolloutCollector, groups: list[np.ndarray], agent: Agent) -> None:
+        self._collector = collector
+        self._groups = groups
+        self.tasks = self
+        self.observations = agent.spec.observations
+
+    def sample(self, count: int, rng: np.random.Generator) -> list[TraceTask]:
+        chosen = np.resize(rng.permutation(len(self._groups)), count)
+        return [TraceTask(self._groups[i], np.exp(0.4 * rng.standard_normal())) for i in chosen]
+
+    def play(self, agent: Agent, task: TraceTask, episodes: int, rng: np.random.Generator) -> Batch:
+        """Rewards are relative to those of the episodes that shared a trace."""
+        groups = math.ceil(episodes / GROUP_SIZE)
+        specs = self._collector.sampler.sample(rng, groups, jitter=JITTER, traces=task.traces)
+        specs = specs._replace(rate_scale=task.rate_scale * specs.rate_scale)
+        batch, _ = self._collector.collect(agent, specs, GROUP_SIZE, rng)
+        return batch._replace(
+            reward=subtract_group_baseline(batch.reward, GROUP_SIZE),
+            successor=np.roll(batch.observation, -1, axis=0),  # The last is never used.
+        )
+
+    def close(self) -> None:
+        """There is nothing to release."""
+
+
+def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict[str, np.ndarray]:
+    """Each task's name, and the indices of its traces. Every trace is in some task."""
+    folders = [trace.folder for trace in traces]
+    rule = list(rule) or ["folders" if len(set(folders)) > 1 else "clusters"]
+    if rule == ["folders"]:
+        labels = folders
+    elif rule == ["clusters"]:
+        labels = [f"cluster {index + 1}" for index in _cluster(traces, seed)]
+    else:
+        labels = [_first_match(trace, rule) for trace in traces]
+        if unused := [pattern for pattern in rule if pattern not in labels]:
+            raise InputError(
+                f"No training trace is left for the pattern {unused[0]!r}. They have names such as "
+                f"{traces[0].name}."
+            )
+    if len(set(labels)) < 2:
+        raise InputError(f"tasks={rule} makes one task, and meta-training needs two or more.")
+    return {label: np.flatnonzero(np.equal(labels, label)) for label in sorted(set(labels))}
+
+
+def _first_match(trace: Trace, patterns: Sequence[str]) -> str:
+    name = f"{trace.folder}/{trace.name}".lower()
+    return next((p for p in patterns if fnmatchcase(name, f"*{p.lower()}*")), UNMATCHED)
+
+
+def _cluster(traces: Sequence[Trace], seed: int) -> np.ndarray:
+    """k-means on each trace's mean rate, coefficient of variation and mean relative change."""
+    from scipy.cluster.vq import kmeans, vq
+
+    def describe(trace: Trace) -> list[float]:
+        change = np.abs(np.diff(trace.rates)).mean() / trace.mean
+        return [trace.mean, trace.variation + 0.05, change + 0.02]
+
+    points = np.log([describe(trace) for trace in traces])
+    points /= points.std(axis=0) + 1e-9
+    count = min(MAX_CLUSTERS, max(len(traces) // 4, 2), len(traces))
+    centroids, _ = kmeans(points, count, seed=rng_for(seed, "clusters"))
+    return vq(points, centroids)[0]

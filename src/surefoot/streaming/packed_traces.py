@@ -1,0 +1,68 @@
+"""Traces laid end to end in flat arrays, without padding, and the time that a download takes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from jaxtyping import Float, Integer
+
+from surefoot.core.arrays import Array, namespace
+from surefoot.streaming.traces import Trace
+
+
+class PackedTraces(NamedTuple):
+    """Every method takes NumPy or JAX arrays, with any batch shape."""
+
+    times: Float[Array, " rows"]
+    cumulative_bytes: Float[Array, " rows"]
+    """Bytes delivered since the start of the row's trace."""
+    rates: Float[Array, " rows"]
+    """Bytes a second from this row to the next."""
+    first_row: Integer[Array, " traces"]
+    last_row: Integer[Array, " traces"]
+    strides: Integer[Array, " bits"]
+    """Falling powers of two, for bisection. As an array, their number is known when compiling."""
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> Self:
+        rates = [np.append(trace.rates[1:], 0) * 1e6 / 8 for trace in traces]
+        cumulative_bytes = [
+            np.append(0, np.cumsum(rate[:-1] * np.diff(trace.times)))
+            for trace, rate in zip(traces, rates, strict=True)
+        ]
+        counts = np.array([len(rate) for rate in rates])
+        return cls(
+            times=np.concatenate([trace.times for trace in traces]),
+            cumulative_bytes=np.concatenate(cumulative_bytes),
+            rates=np.concatenate(rates),
+            first_row=counts.cumsum() - counts,
+            last_row=counts.cumsum() - 1,
+            strides=2 ** np.arange(int(counts.max()).bit_length())[::-1],
+        )
+
+    @property
+    def num_traces(self) -> int:
+        return len(self.first_row)
+
+    def duration(self, trace: Array) -> Array:
+        return self.times[self.last_row[trace]]
+
+    def download_seconds(self, trace: Array, start: Array, size: Array) -> Array:
+        """The time to deliver `size` bytes. One that ends as an outage begins waits that out."""
+        xp, last = namespace(self.times, start), self.last_row[trace]
+        delivered = self.cumulative_bytes
+        row = self._search(self.times, trace, start)
+        goal = delivered[row] + (start - self.times[row]) * self.rates[row] + size
+        loops, goal = xp.divmod(goal, delivered[last])
+        row = self._search(delivered, trace, goal)
+        end = self.times[row] + (goal - delivered[row]) / xp.maximum(self.rates[row], 1e-9)
+        return xp.maximum(loops * self.times[last] + end - start, 0)
+
+    def _search(self, column: Array, trace: Array, value: Array) -> Array:
+        """The row of the last of the trace's intervals that starts at or below `value`."""
+        xp = namespace(column, value)
+        row, final = self.first_row[trace], self.last_row[trace] - 1
+        for power in reversed(range(len(self.strides))):
+            further = xp.minimum(row + 2**power, final)
+            row = xp.where(column[further] <= value, further, row)
+        return row
