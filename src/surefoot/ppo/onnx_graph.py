@@ -12,7 +12,7 @@ from surefoot.core.onnx import Graph, Tensor
 from surefoot.core.statistics import NORM_CLIP
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import image_axes
-from surefoot.envs.spaces import Path, dotted
+from surefoot.envs.spaces import dotted
 from surefoot.ppo.agent import Agent
 
 
@@ -21,10 +21,10 @@ def agent_to_onnx(agent: Agent) -> bytes:
     actor, critic = agent.network
     assert actor.trunk is not None
     graph = Graph()
-    observation = {
-        path: graph.input(dotted("obs", path), part.dtype, part.shape or ())
-        for path, part in agent.spec.observations.parts
-    }
+    observation = {}
+    for path, part in agent.spec.observations.parts:
+        name = dotted("obs", path)
+        observation[name] = graph.input(name, part.dtype, part.shape or ())
     vector = _feature_vector(graph, agent, observation)
     images = _images(agent, observation)
 
@@ -49,11 +49,11 @@ def agent_to_onnx(agent: Agent) -> bytes:
     return graph.serialize("policy")
 
 
-def _feature_vector(graph: Graph, agent: Agent, observation: dict[Path, Tensor]) -> Tensor | None:
+def _feature_vector(graph: Graph, agent: Agent, observation: dict[str, Tensor]) -> Tensor | None:
     """The normalised features; None if the observation holds only images."""
     layout, columns = agent.spec.observations, []
     for path, part in layout.vector_parts:
-        flat = observation[path].reshape_rows(math.prod(part.shape or ()))
+        flat = observation[dotted("obs", path)].reshape_rows(math.prod(part.shape or ()))
         if path in layout.one_hots:
             choices, values = layout.one_hots[path]
             flat = graph.equal(graph.take(flat.astype(np.int64), choices, axis=1), values)
@@ -67,14 +67,14 @@ def _feature_vector(graph: Graph, agent: Agent, observation: dict[Path, Tensor])
     return graph.where(layout.is_continuous, scaled, vector)
 
 
-def _images(agent: Agent, observation: dict[Path, Tensor]) -> list[Tensor]:
+def _images(agent: Agent, observation: dict[str, Tensor]) -> list[Tensor]:
     """Each image scaled to at most 1, with its channels first."""
     layout, images = agent.spec.observations, []
     for (path, part), (height, width, channels), maximum in zip(
         layout.image_parts, layout.image_shapes, layout.image_maxima, strict=True
     ):
         height_axis, width_axis, *channel_axes = (axis + 1 for axis in image_axes(part))
-        image = observation[path].astype(np.float32) / maximum
+        image = observation[dotted("obs", path)].astype(np.float32) / maximum
         image = image.transpose(0, *channel_axes, height_axis, width_axis)
         images.append(image.reshape_rows(channels, height, width))
     return images

@@ -71,9 +71,7 @@ class RolloutCollector:
         def observe(state: SimState) -> Array:
             return self._spec.features(simulator.observe(params, episodes, state), jnp)
 
-        def step(
-            state: SimState, noise: tuple[Array, Array]
-        ) -> tuple[SimState, tuple[Batch, PolicyOutputs]]:
+        def step(state: SimState, noise: tuple[Array, Array]) -> tuple[SimState, PyTree]:
             delay_factor, gumbel = noise
             observation = observe(state)
             output = agent(observation, mask)
@@ -96,8 +94,7 @@ class RolloutCollector:
             return next_state, (transition, PolicyOutputs.of(output, action))
 
         first, _ = simulator.reset(params, episodes, delay_noise[0])
-        noise: PyTree = delay_noise[1:], action_noise
-        last, (batch, outputs) = jax.lax.scan(step, first, noise)
+        last, (batch, outputs) = jax.lax.scan(step, first, (delay_noise[1:], action_noise))
         truncated = jnp.asarray(batch.truncated).at[-1].set(last.next_chunk < end)
         value = jnp.concatenate([outputs.value, agent(observe(last), mask).value[None]])
         return batch._replace(truncated=truncated), outputs._replace(value=value)
