@@ -1,5 +1,6 @@
 """What `meta.py` measures, each in a process of its own."""
 
+import contextlib
 import resource
 import tempfile
 import time
@@ -9,12 +10,25 @@ from statistics import median
 from typing import Any
 
 import surefoot
+from surefoot.base.compile_time import total_compile_seconds
 from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.trainer import MetaTrainer
+from surefoot.meta.spec import MetaSpec
+from surefoot.meta.training import MetaTraining
+from surefoot.runs.algorithm import RunContext
 
 CONTROL_STEPS = {"navigation": 16_000_000, "cheetah-direction": 10_000_000}
 CONTROL_RULES = [{}, {"learning_rate": 0.5, "max_kl": 0.5}, {"learning_rate": 0.5, "max_kl": 3}]
 """A control has no learned rates, so it is given whichever of these serves it best."""
+
+
+@contextlib.contextmanager
+def open_training(
+    family: str, config: surefoot.MetaConfig, seed: int, ray: str | None = None
+) -> Any:
+    spec, inputs = MetaSpec.of(TaskDistribution.of(family), config, seed=seed)
+    context = RunContext()
+    with context.resources:
+        yield MetaTraining(spec, context, ray=ray, **inputs)
 
 
 def scores(family: str, seed: int, start: str, adapt: list[dict], share: float = 1.0) -> Any:
@@ -50,18 +64,17 @@ def scores(family: str, seed: int, start: str, adapt: list[dict], share: float =
 def iteration(seed: int, tasks: int = 20, repeats: int = 8) -> Any:
     """The peer's case: navigation, 20 episodes, one inner step, 5 epochs, 64-64 tanh."""
     config = surefoot.MetaConfig(tasks=tasks, normalize_observations=False)
-    with MetaTrainer(TaskDistribution.of("navigation"), config, seed) as trainer:
-        state, times = trainer.init(), []
+    with open_training("navigation", config, seed) as trainer:
+        state, times = trainer.init(seed), []
         for _ in range(1 + repeats):
             began = time.perf_counter()
-            state, _ = trainer.iterate(state, 0.0)
+            state, _ = trainer.step(state, 0.0)
             times.append(time.perf_counter() - began)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"seconds": median(times[1:]), "compile": trainer.compile_seconds, "megabytes": peak}
+    return {"seconds": median(times[1:]), "compile": total_compile_seconds(), "megabytes": peak}
 
 
 def peer(seed: int, script: str) -> Any:
-    import contextlib
     import io
     import runpy
 
@@ -83,18 +96,16 @@ def on_ray(seed: int, workers: int, repeats: int) -> Any:
     with (
         tempfile.TemporaryDirectory() as home,
         LoopbackCluster(Path(home), cores) as cluster,
-        MetaTrainer(
-            TaskDistribution.of("cheetah-direction"), config, seed, ray=cluster.address
-        ) as trainer,
+        open_training("cheetah-direction", config, seed, cluster.address) as trainer,
     ):
-        state, pool = trainer.init(), trainer.scheduler.pool.workers
-        while not all(worker.bytes_moved for worker in pool) or state.iteration < 3:
-            state, _ = trainer.iterate(state, 0.0)
-        moved, times, serial = sum(worker.bytes_moved for worker in pool), [], []
+        state, started = trainer.init(seed), trainer.scheduler.pool.workers
+        while not all(worker.bytes_moved for worker in started) or state.iteration < 3:
+            state, _ = trainer.step(state, 0.0)
+        moved, times, serial = sum(worker.bytes_moved for worker in started), [], []
         for _ in range(repeats):
             began, own = time.perf_counter(), time.process_time()
-            state, _ = trainer.iterate(state, 0.0)
+            state, _ = trainer.step(state, 0.0)
             times.append(time.perf_counter() - began)
             serial.append(time.process_time() - own)
-        moved = (sum(worker.bytes_moved for worker in pool) - moved) / repeats
+        moved = (sum(worker.bytes_moved for worker in started) - moved) / repeats
     return {"seconds": median(times), "serial": median(serial), "bytes": moved}

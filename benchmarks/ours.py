@@ -29,7 +29,7 @@ def speed(env: Any, seed: int, updates: int, **settings: Any) -> dict[str, float
 
 
 def compiled_speed(**arguments: Any) -> dict[str, float]:
-    import surefoot.ppo.training  # noqa: F401  Imports are no part of either side's compile time.
+    import surefoot.ppo.api  # noqa: F401  Imports are no part of either side's compile time.
 
     return speed(**arguments)
 

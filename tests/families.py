@@ -1,5 +1,6 @@
 """Small task families whose answers are known."""
 
+import contextlib
 import os
 import signal
 from pathlib import Path
@@ -11,6 +12,9 @@ import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 import surefoot
+from surefoot.meta.spec import MetaSpec
+from surefoot.meta.training import MetaTraining
+from surefoot.runs.algorithm import RunContext
 
 HERE = str(Path(__file__))
 SMALL = {
@@ -32,6 +36,15 @@ def meta_train(family, iterations=2, *, seed=0, out=None, **arguments):
     settings = {k: arguments.pop(k) for k in surefoot.MetaConfig.names() if k in arguments}
     config = small(**settings)
     return surefoot.meta_train(family, iterations, seed, out, config, progress=False, **arguments)
+
+
+@contextlib.contextmanager
+def open_training(family, config, ray=None):
+    """The algorithm behind `meta_train`, to be stepped by hand. Notices go to stderr."""
+    spec, inputs = MetaSpec.of(family, config, seed=0)
+    context = RunContext(progress=True)
+    with context.resources:
+        yield MetaTraining(spec, context, ray=ray, **inputs)
 
 
 def flat(policy):

@@ -25,9 +25,17 @@ def check_arrays(function):
     # JAX builds pytrees with placeholders for leaves, so constructors cannot be checked.
     if not inspect.isfunction(function) or function.__name__ == "__init__":
         return function
-    shaped = {name: hint for name, hint in function.__annotations__.items() if has_shape(hint)}
+    hints = function.__annotations__.items()
+    shaped = {name: without_self(hint) for name, hint in hints if has_shape(hint)}
     function.__annotations__ = shaped
     return beartype(function, conf=BeartypeConf(is_pep484_tower=True)) if shaped else function
+
+
+def without_self(hint):
+    """beartype cannot tell what `Self` is in a lone method."""
+    if typing.get_origin(hint) is tuple:
+        return tuple[*(object if part is typing.Self else part for part in typing.get_args(hint))]
+    return hint
 
 
 def has_shape(hint):

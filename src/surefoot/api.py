@@ -1,36 +1,70 @@
-"""What spans the methods: opening, continuing and reporting on runs, by their kind."""
+"""What spans the methods: loading, resuming and reporting on runs, by their kind."""
 
-import inspect
-from collections.abc import Mapping
-from os import PathLike
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Executor
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from surefoot.base.errors import InputError
-from surefoot.runs.folder import REPORT, find_runs
-from surefoot.runs.kinds import check_product, find_kind, kind_of, module, read_policy, write_report
+from surefoot.base.paths import StrPath, user_path
+from surefoot.base.user_code import load_object
+from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.folder import BEST, REPORT, find_runs, is_file, read_model, read_record
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.report import Report
 
 if TYPE_CHECKING:
+    import torch
+
+    from surefoot.core.optimizers import UserOptimizer
+    from surefoot.core.trees import ModuleLike
     from surefoot.envs.factory import EnvLike
-    from surefoot.ppo.agent import NetworkLike
-    from surefoot.ppo.loop import Callback
-
-StrPath = str | PathLike[str]
-_FOR_ONE_CALL = ("workers", "max_seconds", "eval_episodes")
 
 
-def load(path: StrPath, network: "NetworkLike | None" = None, *, best: bool = False) -> Any:
+class Kind(NamedTuple):
+    """Both are named, not imported: a method may need JAX or PyTorch, and its report neither."""
+
+    method_name: str
+    report_name: str
+    artifact: Literal["policy", "controller", "point", "model"]
+
+    @property
+    def method(self) -> Method:
+        return load_object(f"surefoot.{self.method_name}")
+
+    @property
+    def report(self) -> Report[Any]:
+        return load_object(f"surefoot.{self.report_name}")
+
+
+KINDS = {
+    "ppo": Kind("ppo.training:METHOD", "ppo.report:REPORT", "policy"),
+    "meta": Kind("meta.training:METHOD", "meta.report:REPORT", "policy"),
+    "adapt": Kind("meta.adaptation:METHOD", "meta.report:ADAPT_REPORT", "policy"),
+    "minimize": Kind("blackbox.api:METHOD", "blackbox.report:REPORT", "point"),
+    "stream": Kind("streaming.training:METHOD", "streaming.report:REPORT", "controller"),
+    "stream-adapt": Kind(
+        "streaming.adaptation:METHOD", "streaming.report:ADAPT_REPORT", "controller"
+    ),
+    "prune": Kind("pruning.api:METHOD", "pruning.report:REPORT", "model"),
+}
+_NOT_A_POLICY = {
+    "controller": "is a bitrate controller. See surefoot stream --help.",
+    "point": "is a minimisation, which has no policy. Try surefoot report.",
+    "model": "is a pruned network, not a policy. Open it with surefoot.pruning.load(path, model).",
+}
+
+
+def load(path: StrPath, network: "ModuleLike | str | None" = None, *, best: bool = False) -> Any:
     """A run's latest policy, its `best` one in evaluation, or a file from `Policy.save`.
 
     No code is run or imported, so a network of your own has to be passed again. A streaming run
     gives a `StreamPolicy`, and always its best.
     """
-    saved = read_policy(Path(path), best=best)
-    if saved.metadata.get("kind") == "optimizer":
-        raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
-    kind = find_kind(saved.metadata.get("kind"), path)
-    check_product(kind, Path(path), "policy", "controller")
-    if kind.product == "controller":
+    saved = read_policy(user_path(path), best=best)
+    if KINDS[saved.metadata["kind"]].artifact == "controller":
         from surefoot.streaming.policy import StreamPolicy
 
         return StreamPolicy.from_checkpoint(saved)
@@ -43,37 +77,37 @@ def resume(
     path: StrPath,
     steps: int | None = None,
     env: "EnvLike | None" = None,
-    network: "NetworkLike | None" = None,
-    optimizer: Any = None,
+    network: "ModuleLike | str | None" = None,
+    optimizer: "UserOptimizer | str | None" = None,
     *,
     iterations: int | None = None,
     ray: str | None = None,
     budget: int | None = None,
-    fun: Any = None,
-    args: tuple[Any, ...] | None = None,
-    constraints: Any = None,
-    workers: Any = None,
+    fun: Callable[..., object] | str | None = None,
+    args: tuple[object, ...] | None = None,
+    constraints: object = None,
+    workers: int | Executor | tuple[Executor, int] | None = None,
     max_seconds: float | None = None,
     eval_episodes: int | None = None,
     eval_env: "EnvLike | None" = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
-    curiosity_model: Any = None,
-    model: Any = None,
-    batches: Any = None,
-    validation: Any = None,
-    forward: Any = None,
-    loss: Any = None,
-    score: Any = None,
-    cost: Any = None,
-    callback: "Callback | None" = None,
+    curiosity_model: "ModuleLike | str | None" = None,
+    model: "torch.nn.Module | None" = None,
+    batches: Iterable[object] | None = None,
+    validation: Iterable[object] | None = None,
+    forward: Callable[..., object] | str | None = None,
+    loss: Callable[..., object] | str | None = None,
+    score: Callable[..., object] | str | None = None,
+    cost: Callable[..., object] | str | None = None,
+    callback: CallbackLike | None = None,
     progress: bool = True,
 ) -> Any:
-    """Go on from a run's last checkpoint, to its end or to a new total of `steps`.
+    """Resume from a run's last checkpoint, to its end or to a new total of `steps`.
 
     This imports the environment, network and optimiser that the run names. Pass again whatever
-    had no importable name, such as a lambda or a live environment. A meta-training run also takes
-    a total of `iterations`, and the address of a `ray` cluster. Both return a policy.
+    had no importable name, such as a lambda or an environment instance. A meta-training run also
+    takes a total of `iterations`, and the address of a `ray` cluster. Both return a policy.
     `workers`, `max_seconds` and `eval_episodes` replace the run's own for this call.
 
     A minimisation takes a new `budget`, and `fun`, `args` and `constraints` if it could
@@ -82,35 +116,9 @@ def resume(
     Pruning that was started from Python takes its `model`, `batches` and `validation` again, and
     any function that it could not name. It returns what `prune` does.
     """
-    return resume_run(
-        Path(path),
-        steps=steps,
-        iterations=iterations,
-        ray=ray,
-        budget=budget,
-        fun=fun,
-        args=args,
-        constraints=constraints,
-        workers=workers,
-        max_seconds=max_seconds,
-        eval_episodes=eval_episodes,
-        env=env,
-        env_kwargs=env_kwargs,
-        eval_env=eval_env,
-        eval_env_kwargs=eval_env_kwargs,
-        network=network,
-        optimizer=optimizer,
-        curiosity_model=curiosity_model,
-        model=model,
-        batches=batches,
-        validation=validation,
-        forward=forward,
-        loss=loss,
-        score=score,
-        cost=cost,
-        callback=callback,
-        progress=progress,
-    )[0]
+    arguments = dict(locals())
+    folder = user_path(arguments.pop("path"))
+    return kind_of(folder).method.resume(folder, **arguments).value
 
 
 def report(*paths: StrPath, out: StrPath | None = None) -> Path:
@@ -120,26 +128,50 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
     """
     if not paths:
         raise InputError("A report needs at least one run folder.")
-    runs = list({run.resolve(): run for path in paths for run in find_runs(Path(path))}.values())
-    target = Path(paths[0] if len(paths) == 1 else "", REPORT) if out is None else Path(out)
-    target = target / REPORT if target.is_dir() else target
+    folders = [user_path(path) for path in paths]
+    runs = {run.resolve(): run for folder in folders for run in find_runs(folder)}
+    if out is None:
+        out = folders[0] if len(folders) == 1 else Path()
+    target = user_path(out)
+    target = target / REPORT if os.path.isdir(target) else target  # noqa: PTH112
     if target.suffix.lower() not in (".html", ".htm"):
         raise InputError(
             f"out={str(target)!r} must end in .html. Try {target.with_suffix('.html')}."
         )
-    write_report(runs, target)
+    by_kind = defaultdict(list)
+    for run in runs.values():
+        by_kind[kind_of(run)].append(run)
+    page, *others = (kind.report.build(paths) for kind, paths in by_kind.items())
+    for other in others:
+        page.extend(other)
+    page.write(target)
     return target
 
 
-def resume_run(path: Path, **arguments: Any) -> Any:
-    """Its product and its `summary`. Arguments that are None count as not given."""
-    if (method := kind_of(path).resume) is None:
+def kind_of(run: Path) -> Kind:
+    return _find_kind(read_record(run)["kind"], run)
+
+
+def require_artifact(kind: Kind, path: Path, *wanted: str) -> None:
+    if kind.artifact not in wanted:
+        raise InputError(f"{path} {_NOT_A_POLICY[kind.artifact]}")
+
+
+def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
+    """A policy file; or a run's latest or `best` policy. A controller is always its run's best."""
+    if not is_file(path):
+        require_artifact(kind := kind_of(path), path, "policy", "controller")
+        best = (path / BEST).exists() if kind.artifact == "controller" else best
+    saved = read_model(path, best=best)
+    if saved.metadata.get("kind") == "optimizer":
+        raise InputError(f"{path} is a saved Optimizer. Open it with surefoot.Optimizer.load.")
+    require_artifact(_find_kind(saved.metadata.get("kind"), path), path, "policy", "controller")
+    return saved
+
+
+def _find_kind(name: object, path: Path) -> Kind:
+    if not isinstance(name, str) or name not in KINDS:
         raise InputError(
-            f"{path} is an adapted policy, not a training run. For more updates, adapt it."
+            f"{path} is of a kind, {name!r}, that this Surefoot does not know. Upgrade it."
         )
-    proceed = module(method).proceed
-    given = {name: value for name, value in arguments.items() if value is not None}
-    changes = {name: given.pop(name) for name in _FOR_ONE_CALL if name in given}
-    if foreign := sorted(given.keys() - inspect.signature(proceed).parameters.keys()):
-        raise InputError(f"{foreign[0]} does not apply to the kind of run in {path}. Leave it out.")
-    return proceed(path, changes=changes, **given)
+    return KINDS[name]

@@ -15,10 +15,9 @@ import numpy as np
 import surefoot
 from surefoot.base.errors import WorkerLostError
 from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.trainer import MetaTrainer
 
 from cluster import LoopbackCluster
-from families import HERE, flat, meta_train, small
+from families import HERE, flat, meta_train, open_training, small
 from helpers import cli, rows
 
 LINE = f"{HERE}:Line"
@@ -33,17 +32,16 @@ def assert_as_local(policy, iterations):
 def losses(cluster):
     """A worker is killed between two epochs, and then a whole node."""
     notices, config = [], small(**SETTINGS, workers=2)
-    with MetaTrainer(
-        TaskDistribution.of(LINE), config, 0, ray=cluster.address, notify=notices.append
-    ) as trainer:
-        scheduler, state = trainer.scheduler, trainer.init()
+    with open_training(TaskDistribution.of(LINE), config, cluster.address) as trainer:
+        trainer.scheduler.pool._notify = notices.append
+        scheduler, state = trainer.scheduler, trainer.init(0)
 
         def until_both_work(state):
             for _ in range(5):  # A new worker may be placed on a node that is just going.
                 for worker in scheduler.pool.workers:
                     with contextlib.suppress(WorkerLostError):
                         worker.ready(60)
-                state, _ = trainer.iterate(state, 0)
+                state, _ = trainer.step(state, 0)
                 if len(scheduler.pool.ready_workers()) == 2:
                     return state
             raise AssertionError(notices)
@@ -60,25 +58,25 @@ def losses(cluster):
         state = until_both_work(state)
         moved = sum(worker.bytes_moved for worker in scheduler.pool.workers)
         state = until_both_work(state)
-        weights = 8 * len(state.start.weights)
+        weights = 8 * len(state.params.weights)
         assert sum(worker.bytes_moved for worker in scheduler.pool.workers) - moved < 2 * 3 * (
             4 * weights + 2500
         )
-        assert_as_local(trainer.policy(state), state.iteration)
+        assert_as_local(trainer.model(state), state.iteration)
 
         import ray
 
         pid = ray.get(scheduler.pool.workers[0]._actor.__ray_call__.remote(lambda _: os.getpid()))
         after_the_next_gradient(lambda: os.kill(pid, signal.SIGKILL))
-        state = until_both_work(trainer.iterate(state, 0)[0])
+        state = until_both_work(trainer.step(state, 0)[0])
         assert len(notices) == 1, notices
 
         after_the_next_gradient(lambda: cluster.kill_node(cluster.nodes[0]))
         while len(notices) < 2:  # Its worker outlives the node by a moment.
-            state, _ = trainer.iterate(state, 0)
+            state, _ = trainer.step(state, 0)
         cluster.add_node(cluster.cores[0])
         state = until_both_work(state)
-        assert_as_local(trainer.policy(state), state.iteration)
+        assert_as_local(trainer.model(state), state.iteration)
 
 
 def lost_cluster(cluster):

@@ -8,7 +8,7 @@ from scipy import stats
 
 import surefoot
 from surefoot.meta.adaptation import Adaptation
-from surefoot.meta.recorded import read_episodes
+from surefoot.meta.offline_episodes import read_episodes
 
 from families import Bandit, Line, flat, meta_train
 from helpers import assert_exports, rows, same, train
@@ -138,7 +138,7 @@ def test_an_adapter_learns_from_recorded_episodes(gambler, walker):
 
 def test_clipped_actions_are_given_back_their_tails(walker):
     adapter, episodes = surefoot.Adapter(walker), record(walker, Line(), 300)
-    batch = read_episodes(episodes, adapter._learner, adapter._start, np.random.default_rng(0))
+    batch = read_episodes(episodes, adapter._learner, adapter._params, np.random.default_rng(0))
     std = np.exp(walker.agent.log_std[0])
     noise = (batch.action[batch.valid] - walker.predict(batch.observation[batch.valid])[0]) / std
     assert stats.kstest(noise[:, 0], "norm").pvalue > 0.01

@@ -1,4 +1,5 @@
 import random
+from contextlib import ExitStack
 
 import gymnasium
 import numpy as np
@@ -6,10 +7,9 @@ import pytest
 from gymnasium.spaces import Box, Discrete
 
 import surefoot
-from surefoot.core.compiler import Compiler
 from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.episodes import Stage
 from surefoot.meta.presets import PRESETS
+from surefoot.meta.sampler import EnvSampler
 
 from families import Bandit, Line, meta_train, small
 
@@ -19,11 +19,11 @@ def walker():
     return meta_train(Line, 1).agent
 
 
-def play(agent, env, task, episodes=4, vary=None, **settings):
-    stage = Stage.for_policy(
-        TaskDistribution.of(env, vary=vary), small(**settings), agent.spec, Compiler()
+def rollout(agent, env, task, episodes=4, vary=None, **settings):
+    sampler = EnvSampler.for_policy(
+        TaskDistribution.of(env, vary=vary), small(**settings), agent.spec, ExitStack()
     )
-    return stage.play(agent, task, episodes, np.random.default_rng(0))
+    return sampler.rollout(agent, task, episodes, np.random.default_rng(0))
 
 
 def total(env, policy):
@@ -78,7 +78,7 @@ def test_each_preset_is_a_valid_config(name):
 
 
 def test_a_batch_is_whole_episodes_from_fresh_resets_of_every_copy_on_the_task(walker):
-    batch = play(walker, lambda: gymnasium.wrappers.OrderEnforcing(Line()), 40.0, episodes=23)
+    batch = rollout(walker, lambda: gymnasium.wrappers.OrderEnforcing(Line()), 40.0, episodes=23)
     lengths = batch.valid.sum(axis=0)
     assert len(lengths) == 23
     assert len(set(lengths)) > 3
@@ -91,7 +91,7 @@ def test_a_batch_is_whole_episodes_from_fresh_resets_of_every_copy_on_the_task(w
 @pytest.mark.parametrize("env", [Line, Line()], ids=["factory", "live"])
 def test_ranges_reach_keyword_arguments_and_attributes(walker, env):
     vary = {"stride": (0, 1), "goal": (5, 9)}
-    batch = play(walker, env, {"stride": 0.0, "goal": 7.0}, vary=vary)
+    batch = rollout(walker, env, {"stride": 0.0, "goal": 7.0}, vary=vary)
     assert set(batch.reward[batch.valid]) == {-7}
 
 
@@ -99,7 +99,9 @@ def test_pendulums_gravity_varies_in_compiled_code_as_in_the_original():
     family = TaskDistribution.of("Pendulum-v1", vary={"g": (5, 15)})
     agent = meta_train("Pendulum-v1", 1, vary=family.vary, horizon=4).agent
     for backend in ("compiled", "gymnasium"):
-        batch = play(agent, "Pendulum-v1", {"g": 6.0}, vary=family.vary, backend=backend, horizon=4)
+        batch = rollout(
+            agent, "Pendulum-v1", {"g": 6.0}, vary=family.vary, backend=backend, horizon=4
+        )
         (_, sine, speed), after = batch.observation[0].T, batch.successor[0, :, 2]
         torque = 2 * batch.action[0, :, 0].clip(-1, 1)
         np.testing.assert_allclose(after - speed, (1.5 * 6 * sine + 3 * torque) * 0.05, atol=1e-5)
@@ -110,7 +112,7 @@ def test_pendulums_gravity_varies_in_compiled_code_as_in_the_original():
 @pytest.mark.parametrize("family", [Line, "navigation"])
 def test_the_previous_step_shows_the_action_and_the_reward(family):
     policy = meta_train(family, 1, previous_step=True, horizon=2)
-    batch, size = play(policy.agent, family, None, horizon=2), policy.action_space.shape[0]
+    batch, size = rollout(policy.agent, family, None, horizon=2), policy.action_space.shape[0]
     assert not batch.observation[0].any()
     np.testing.assert_allclose(batch.observation[1, :, size:-1], batch.action[0].clip(-1, 1))
     np.testing.assert_allclose(batch.observation[1, :, -1], batch.reward[0])

@@ -8,10 +8,9 @@ import pytest
 
 import surefoot
 from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.objective import Weighting
-from surefoot.meta.trainer import MetaTrainer
+from surefoot.meta.maml import LossWeights
 
-from families import HERE, Bandit, Headed, Line, flat, meta_train, small
+from families import HERE, Bandit, Headed, Line, flat, meta_train, open_training, small
 from helpers import rows, same, same_checkpoint
 
 
@@ -58,15 +57,16 @@ def test_every_step_is_counted_and_every_return_is_filed_under_its_own_number():
 
 
 def test_tasks_weigh_equally_and_share_no_statistics():
-    with MetaTrainer(TaskDistribution.of(Line), small(), 0) as trainer:
-        start, scheduler = trainer.init().start, trainer.scheduler
+    with open_training(TaskDistribution.of(Line), small()) as trainer:
+        start, scheduler = trainer.init(0).params, trainer.scheduler
         near, far = (
-            a._replace(task=t) for a, t in zip(trainer._assign("x", 0, 2), (0.1, 900), strict=True)
+            a._replace(task=t)
+            for a, t in zip(trainer._sample_tasks("x", 0, 2), (0.1, 900), strict=True)
         )
 
         def gradient(*tasks):
-            scheduler.play(start, tasks, keep=True)
-            return scheduler.gradient(start, Weighting(np.float32(0), np.float32(0)))
+            scheduler.rollout(start, tasks, keep=True)
+            return scheduler.gradient(start, LossWeights(0.0, 0.0))
 
         np.testing.assert_allclose(gradient(near, far), (gradient(near) + gradient(far)) / 2)
         np.testing.assert_allclose(gradient(far, near), gradient(near, far))
@@ -148,11 +148,12 @@ def test_a_killed_process_is_replaced_and_changes_nothing():
     kwargs, notices = {"fuse": str(Path("fuse").resolve()), "trainer": os.getpid()}, []
     family = TaskDistribution.of(f"{HERE}:Doomed", kwargs)
     Path("fuse").touch()
-    with MetaTrainer(family, small(workers=2), 0, notify=notices.append) as trainer:
-        state = trainer.init()
+    with open_training(family, small(workers=2)) as trainer:
+        trainer.scheduler.pool._notify = notices.append
+        state = trainer.init(0)
         while len(trainer.scheduler.pool.ready_workers()) < 2 or not notices:
-            state, _ = trainer.iterate(state, 0)
+            state, _ = trainer.step(state, 0)
             trainer.scheduler.pool.workers[1].ready(5)
     assert "Restarting it" in notices[0]
     alone = meta_train(Line, state.iteration)
-    np.testing.assert_allclose(flat(trainer.policy(state)), flat(alone), rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(flat(trainer.model(state)), flat(alone), rtol=1e-5, atol=1e-7)

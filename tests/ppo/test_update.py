@@ -9,7 +9,7 @@ from scipy import stats
 
 import surefoot
 from surefoot.base.errors import NonFiniteError
-from surefoot.core.sgd import minibatch_indices
+from surefoot.core.sgd import HostKey, minibatch_indices
 
 from helpers import rows, same, small, train
 from tasks import Aim, Counter
@@ -220,7 +220,7 @@ def test_rewards_are_scaled_by_the_spread_of_the_discounted_return():
 
 
 def test_each_epoch_uses_every_sample_once():
-    epochs = minibatch_indices(np.random.default_rng(0), (16, 4), size=32, epochs=2).reshape(2, 64)
+    epochs = minibatch_indices(HostKey(0, 0), "test", (16, 4), size=32, epochs=2).reshape(2, 64)
     np.testing.assert_array_equal(np.sort(epochs), [range(64)] * 2)
     assert (epochs[0] != epochs[1]).any()
 

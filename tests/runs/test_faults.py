@@ -10,8 +10,8 @@ import pytest
 import surefoot
 from surefoot.base.errors import InputError, StorageError
 from surefoot.cli.main import run
-from surefoot.runs import recorder
 from surefoot.runs.folder import RunFolder, new_folder
+from surefoot.runs.page import Page
 
 from helpers import SMALL_FLAGS, contents, rows, train
 
@@ -54,12 +54,12 @@ def test_a_failed_start_leaves_an_existing_folder_vacant():
 
     Path("run").mkdir()
     with pytest.raises(StorageError):
-        RunFolder.create(Path("run"), {"kind": "ppo"}, add=add)
+        RunFolder.create(Path("run"), {"kind": "ppo"}, add)
     assert list(contents("run")) == [".lock"]
 
 
 def test_a_report_that_cannot_be_written_does_not_cost_the_result(monkeypatch, capsys):
-    monkeypatch.setattr(recorder, "write_report", refuse)
+    monkeypatch.setattr(Page, "write", refuse)
     assert surefoot.minimize(sum, bounds=[(0, 1)], budget=20, out="run").nfev == 20
     assert "surefoot report run" in capsys.readouterr().err
 

@@ -26,7 +26,7 @@ def test_a_run_folder_holds_the_documented_files_and_versions():
     }
     assert contents("run").keys() == names
     record = json.loads(Path("run/run.json").read_text())
-    assert (record["format"], record["kind"], record["config"]["gamma"]) == (1, "ppo", 0.5)
+    assert (record["format"], record["kind"], record["config"]["gamma"]) == (2, "ppo", 0.5)
     assert record["versions"]["surefoot"] == surefoot.__version__
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from surefoot.base.checks import check_names
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.paths import user_path, wrap_read_error
 from surefoot.base.text import decode
@@ -45,12 +46,15 @@ def read_config_file(path: Path, known: Iterable[str]) -> dict[str, Any]:
 
 def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
     """Read KEY=VALUE pairs. A value is JSON or a Python literal where it can be, else text."""
-    parsed = {}
+    parsed: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
         if not (equals and key.strip().isidentifier()):
             raise InputError(f"{pair!r} must have the form KEY=VALUE, such as g=9.81.")
-        parsed[key.strip()] = parse_value(text)
+        key, value = key.strip(), parse_value(text)
+        if parsed.get(key, value) != value:
+            log_message(f"warning: {key} is given twice. The last value, {text}, is used.")
+        parsed[key] = value
     return parsed
 
 

@@ -1,6 +1,8 @@
 """Every error that Surefoot raises on purpose."""
 
-from collections.abc import Iterable
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 
 
@@ -16,8 +18,17 @@ class MissingExtraError(InputError, ImportError):
     """An optional dependency is not installed."""
 
 
+class NothingToResumeError(InputError):
+    """An adaptation has finished, and kept only its result."""
+
+    def __init__(self, path: object) -> None:
+        super().__init__(
+            f"{path} is an adapted policy, not a training run. For more updates, adapt it."
+        )
+
+
 class RunError(SurefootError, RuntimeError):
-    """Work that had started could not go on. The command line exits with 1."""
+    """Work that had started could not continue. The command line exits with 1."""
 
 
 class NonFiniteError(RunError):
@@ -34,6 +45,30 @@ class WorkerLostError(WorkerError):
 
 class StorageError(RunError):
     """A file could not be written."""
+
+
+class OutOfMemoryError(RunError, MemoryError):
+    """An allocation failed, on the host or on an accelerator."""
+
+
+@contextlib.contextmanager
+def explain_out_of_memory() -> Iterator[None]:
+    """Turn a failed allocation in Python, NumPy, JAX or PyTorch into one clear error."""
+    try:
+        yield
+    except SurefootError:
+        raise
+    except (MemoryError, RuntimeError) as error:
+        detail = str(error).partition("\n")[0]
+        of_library = re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory|can't allocate memory", detail)
+        if not (isinstance(error, MemoryError) or of_library):
+            raise
+        explained = OutOfMemoryError(
+            f"Out of memory ({detail or type(error).__name__}). Try smaller batches or networks: "
+            "for PPO, a lower num_envs, rollout_steps, minibatch_size or hidden_sizes."
+        )
+        vars(explained).update(vars(error))  # Such as a minimisation's partial result.
+        raise explained from error
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -36,12 +36,12 @@ def load_object(name: str) -> Any:
     return found
 
 
-def resolve(thing: Any) -> Any:
+def resolve(thing: object) -> Any:
     """`thing` itself, or what it names if it is text."""
     return load_object(thing) if isinstance(thing, str) else thing
 
 
-def importable_name(thing: Any) -> str | None:
+def importable_name(thing: object) -> str | None:
     """A name by which another process, in any folder, can load `thing`; None if it has none."""
     if isinstance(thing, str):
         source, _, attribute = thing.rpartition(":")
@@ -57,12 +57,12 @@ def importable_name(thing: Any) -> str | None:
     return f"{module}:{attribute}" if found is thing else None
 
 
-def code_name(code: Any) -> str | None:
+def code_name(code: object) -> str | None:
     """How a run records optional code."""
     return None if code is None else importable_name(code) or UNNAMED
 
 
-def recorded(name: str | None, given: Any, argument: str) -> Any:
+def resolve_override(name: str | None, given: object, argument: str) -> Any:
     """`given`, or else the name that the run recorded for it."""
     if given is None and name == UNNAMED:
         raise InputError(

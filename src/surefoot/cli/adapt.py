@@ -3,33 +3,33 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import tyro
 
 from surefoot import api
-from surefoot.base.config_file import parse_value
-from surefoot.base.console import log_message
-from surefoot.base.text import format_number, format_table
+from surefoot.base.config_file import parse_pairs, parse_value
 from surefoot.base.user_code import code_name
-from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
+from surefoot.cli.common import Group, Output, Pairs, RunCommand, parse_as
 from surefoot.cli.origin import Origin
+from surefoot.cli.summary import describe_run
 from surefoot.envs.registry import FAMILIES
-from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.job import recorded_task
-from surefoot.runs.folder import REPORT, new_folder
+from surefoot.envs.task_distribution import Task, TaskDistribution
+from surefoot.meta.spec import MetaSpec
+from surefoot.runs.config import RunConfig
+from surefoot.runs.folder import BEST, new_folder
 
 
 @dataclass(frozen=True, kw_only=True)
-class Adapt(Command):
+class Adapt(RunCommand):
     """Fit a copy of a policy to a new task. This imports the code that the run names."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run; or a policy file, with --env."""
     updates: int = 3
-    """How many."""
+    """The number of gradient updates."""
     episodes: int = 40
-    """Whole episodes for each update."""
+    """The number of episodes for each update."""
     tasks: int | None = None
     """Draw this many fresh tasks, and adapt to each; the first one's policy is saved. By default
     one is drawn from the run's family, unless --task, --env or --env-kwargs sets it."""
@@ -42,68 +42,62 @@ class Adapt(Command):
     vary: Pairs = ()
     """Ranges to draw tasks from, in place of the run's."""
     horizon: int | None = None
-    """Cut episodes here. By default where meta-training did."""
+    """Cut episodes here. The default is meta-training's horizon."""
     learning_rate: float | None = None
-    """In place of the policy's own inner learning rate."""
+    """A learning rate in place of the policy's own inner one."""
     max_kl: float | None = None
-    """In place of the policy's own caps on how far an update may move it."""
+    """The largest KL divergence of an update, in place of the policy's own limits."""
     best: bool = False
     """Start from the policy that did best in validation, not the latest."""
     network: str | None = None
     """Your own network, if the run could not name it."""
     seed: int = 0
-    """Picks the tasks and the episodes."""
+    """The random seed, which picks the tasks and the episodes."""
     out: Path | None = None
-    """A new or empty folder for the adapted policy. By default runs/ENV-adapted-N."""
+    """A new or empty folder for the adapted policy. The default is runs/ENV-adapted-N."""
+    run_config: Group[RunConfig] = RunConfig(checkpoint_seconds=0)
 
     def run(self) -> Output:
-        origin, vary = Origin.of(self.path), keywords(self.vary)
-        family = origin.family(self.env, keywords(self.env_kwargs))
+        origin, vary = Origin.of(self.path), parse_pairs(self.vary)
+        family = origin.family(self.env, parse_pairs(self.env_kwargs))
         family = TaskDistribution.of(family.env_factory, vary=vary) if vary else family
         network = origin.network(self.network)
-        from surefoot.meta.adaptation import Plan, run
+        from surefoot.meta.adaptation import start_adapting
 
-        caps = self.horizon, self.learning_rate, self.max_kl
         task, count = self._tasks(origin)
-        plan = Plan(self.updates, self.episodes, self.seed, task, count, *caps)
         policy = api.load(self.path, network, best=self.best)
-        names = {"source": str(self.path), "network": code_name(network)}
         with new_folder(self.out, f"{family.label}-adapted") as out:
-            result = run(policy, family, plan, out, origin=names)
-        if caveat := result.caveat():
-            log_message(f"warning: {caveat}")
+            result = start_adapting(
+                policy,
+                family,
+                out,
+                source=str(self.path / BEST if self.best else self.path),
+                network=code_name(network),
+                updates=self.updates,
+                episodes=self.episodes,
+                seed=self.seed,
+                task=task,
+                tasks=count,
+                horizon=self.horizon,
+                learning_rate=self.learning_rate,
+                max_kl=self.max_kl,
+                config=self.run_config,
+                callback=self.callback,
+            )
+        return describe_run(result.summary)
 
-        means, intervals = result.mean_returns, result.intervals
-        data = {"mean_returns": means, "intervals": intervals, "improved": result.improved}
-        rows = [
-            [str(k), format_number(mean), " to ".join(map(format_number, intervals[k]))]
-            for k, mean in enumerate(means)
-        ]
-        count = len(result.tasks)
-        lines = [
-            f"{family.label}, {count} task{'s' * (count > 1)}, {plan.episodes} episodes an update",
-            format_table([["updates", "return", "95% interval"], *rows]),
-            f"Adapted policy{' for the first task' * (count > 1)}: {out}",
-            f"Report: {out / REPORT}",
-        ]
-        return Output(data | {"steps": result.steps, "path": str(out)}, "\n".join(lines))
-
-    def _tasks(self, origin: Origin) -> tuple[Any, int | None]:
+    def _tasks(self, origin: Origin) -> tuple[Task, int | None]:
         """The task to set, and how many to draw instead."""
         if self.task is not None:
-            named = "=" in self.task
-            return keywords((tuple(self.task.split()),)) if named else parse_value(
-                self.task
-            ), self.tasks
+            task = parse_pairs(self.task.split()) if "=" in self.task else parse_value(self.task)
+            return task, self.tasks
         if self.tasks is not None:
             return None, self.tasks
         if self.vary or (self.env in FAMILIES and not self.env_kwargs):
             return None, 1
-        if self.env or self.env_kwargs or origin.record is None:
+        if self.env or self.env_kwargs:
             return None, None
-        return (
-            (None, 1) if origin.record["kind"] == "meta" else (recorded_task(origin.record), None)
-        )
+        return (None, 1) if isinstance(origin.spec, MetaSpec) else (origin.task(), None)
 
 
 def parse(arguments: Sequence[str]) -> Adapt:

@@ -10,15 +10,16 @@ import tyro
 
 from surefoot import api
 from surefoot.base.checks import whole_number
+from surefoot.base.config_file import parse_pairs
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.text import format_number, format_table
-from surefoot.cli.common import Command, Output, Pairs, keywords, parse_as
+from surefoot.cli.common import Command, Output, Pairs, parse_as
 from surefoot.cli.origin import Origin
 from surefoot.envs.factory import EnvFactory
-from surefoot.meta.job import recorded_task
+from surefoot.meta.spec import MetaSpec
 from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.job import KIND
+from surefoot.ppo.spec import PPOSpec
 
 if TYPE_CHECKING:
     from surefoot.ppo.evaluation import Evaluation
@@ -26,28 +27,28 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluate(Command):
-    """Play episodes on the original environment. This imports the code that the run names."""
+    """Roll out a policy on the original environment. This imports the code that the run names."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run; or a policy file, with --env."""
     episodes: int = 20
-    """How many to play."""
+    """The number of episodes."""
     seed: int = 0
-    """Picks the episodes."""
+    """The random seed, which picks the episodes."""
     best: bool = False
-    """Play the policy that did best in periodic evaluation, not the latest."""
+    """Take the policy that did best in periodic evaluation, not the latest."""
     deterministic: bool = True
-    """Take the likeliest actions, rather than sample them."""
+    """Take deterministic (greedy) actions, rather than sample them."""
     baseline: bool = True
-    """Also play random actions, for comparison."""
+    """Also roll out random actions, for comparison."""
     env: str | None = None
-    """Play here, not where the policy was trained."""
+    """Use this environment, not the one that the policy was trained on."""
     env_kwargs: Pairs = ()
     """Keyword arguments for making the environment."""
     info_keys: tuple[str, ...] = ()
-    """Entries of each episode's last info to show. By default the run's."""
+    """The entries of each episode's last info to show. The default is the run's."""
     max_steps: int | None = None
-    """Cut an episode that has not ended here. By default the run's eval_max_steps or horizon."""
+    """Cut episodes after this many steps. The default is the run's eval_max_steps or horizon."""
     video: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[FILE.gif]")] = None
     """Save the first episode as a GIF; with no name, as video.gif beside the policy."""
     network: str | None = None
@@ -55,15 +56,13 @@ class Evaluate(Command):
 
     def run(self) -> Output:
         origin = Origin.of(self.path)
-        record = origin.record or {"kind": None}
-        config = PPOConfig(**record["config"]) if record["kind"] == KIND else PPOConfig()
-        env_factory, video = self._recipe(origin), self._video_path()
+        config = origin.spec.config if isinstance(origin.spec, PPOSpec) else PPOConfig()
+        env_factory, video = self._env_factory(origin), self._video_path()
         whole_number("episodes", self.episodes, least=1)
         network = origin.network(self.network)
-        limit = record.get("config", record).get("horizon") or config.eval_max_steps
+        limit = origin.horizon or config.eval_max_steps
         policy = api.load(self.path, network, best=self.best)
-        from surefoot.ppo.evaluation import evaluate
-        from surefoot.ppo.validation import caveats
+        from surefoot.ppo.evaluation import evaluate, evaluation_warnings
         from surefoot.ppo.video import save_video
 
         if video:
@@ -78,20 +77,25 @@ class Evaluate(Command):
             max_steps=limit if self.max_steps is None else self.max_steps,
         )
         keys = self.info_keys or config.info_keys
-        for warning in caveats(result, keys, "--max-steps"):
+        for warning in evaluation_warnings(result, keys, "--max-steps"):
             log_message(warning)
-        data = _data(result, keys) | {"env": env_factory.label, "video": video and str(video)}
-        data["random"] = result.random and _data(result.random, keys)
+        data = _data(result, keys) | {
+            "env": env_factory.label,
+            "video": str(video) if video else None,
+        }
+        data["random"] = None if result.random is None else _data(result.random, keys)
         lines = [f"{env_factory.label}, {self.episodes} episodes", _table(data, keys)]
-        return Output(data, "\n".join(lines + [f"Video: {video}"] * bool(video)))
+        if video:
+            lines.append(f"Video: {video}")
+        return Output(data, "\n".join(lines))
 
-    def _recipe(self, origin: Origin) -> EnvFactory:
-        family = origin.family(self.env, keywords(self.env_kwargs))
-        if self.env is not None or origin.record is None:
+    def _env_factory(self, origin: Origin) -> EnvFactory:
+        family = origin.family(self.env, parse_pairs(self.env_kwargs))
+        if self.env is not None or origin.spec is None:
             return family.env_factory
-        if origin.record["kind"] == "meta":
+        if isinstance(origin.spec, MetaSpec):
             log_message("This is the policy before it adapts. To see it after: surefoot adapt")
-        return family.on_task(None if self.env_kwargs else recorded_task(origin.record))
+        return family.on_task(None if self.env_kwargs else origin.task())
 
     def _video_path(self) -> Path | None:
         if self.video is None:
@@ -126,9 +130,9 @@ def _table(data: dict[str, Any], keys: Sequence[str]) -> str:
             "length": format_number(scores["mean_length"]),
         } | {name: format_number(value) for name, value in extras.items() if value is not None}
 
-    players = {name: cells(s) for name, s in (("policy", data), ("random", data["random"])) if s}
-    header = list(players["policy"])
-    rows = [[name, *(row.get(column, "") for column in header)] for name, row in players.items()]
+    columns = {name: cells(s) for name, s in (("policy", data), ("random", data["random"])) if s}
+    header = list(columns["policy"])
+    rows = [[name, *(row.get(column, "") for column in header)] for name, row in columns.items()]
     return format_table([["", *header], *rows])
 
 

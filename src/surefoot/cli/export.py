@@ -10,7 +10,7 @@ import tyro
 from surefoot import api
 from surefoot.base.errors import InputError
 from surefoot.cli.common import Command, Output, parse_as
-from surefoot.runs.kinds import kind_of, read_policy
+from surefoot.runs.folder import is_file
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,7 @@ class Export(Command):
     """Take the policy that did best in periodic evaluation, not the latest."""
 
     def run(self) -> Output:
-        pruned = self.path.is_dir() and kind_of(self.path).product == "model"
+        pruned = not is_file(self.path) and api.kind_of(self.path).artifact == "model"
         error = self._export_model() if pruned else self._export_policy()
         checked = f" Largest relative error against the {'model' if pruned else 'policy'}: "
         text = f"Wrote {self.file}." + f"{checked}{error:.1e}" * (
@@ -34,13 +34,13 @@ class Export(Command):
         return Output({"max_error": error, "path": str(self.file)}, text)
 
     def _export_model(self) -> float:
-        from surefoot.pruning import running
+        from surefoot.pruning.api import export_run
 
-        return running.export_run(self.path, self.file)
+        return export_run(self.path, self.file)
 
     def _export_policy(self) -> float:
-        notes = read_policy(self.path, best=self.best).metadata
-        from surefoot.ppo.exchange.export import CUSTOM_NETWORK, export
+        notes = api.read_policy(self.path, best=self.best).metadata
+        from surefoot.ppo.export import CUSTOM_NETWORK, export
 
         if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
             raise InputError(CUSTOM_NETWORK)

@@ -11,18 +11,20 @@ from pathlib import Path
 from typing import NoReturn
 
 import surefoot
-from surefoot.base.console import log_message
-from surefoot.base.errors import InputError, SurefootError, did_you_mean
+from surefoot.base.console import log_message, protect_standard_streams
+from surefoot.base.errors import InputError, SurefootError, did_you_mean, explain_out_of_memory
+from surefoot.cli.common import warn_of_overridden_flags
+from surefoot.runs.interrupts import Interrupts
 
 COMMANDS = {
     "train": "Train a policy with PPO.",
-    "meta-train": "Train a policy that adapts to a new task in a few episodes.",
+    "meta-train": "Meta-train a policy with MAML, so that it adapts in a few episodes.",
     "adapt": "Fit a copy of a policy to a new task, and show the gain.",
-    "minimize": "Minimise a function or a program from its values alone.",
+    "minimize": "Minimise a function or a program without derivatives.",
     "stream": "Train, adapt and compare video bitrate controllers.",
-    "prune": "Shrink a PyTorch network to a budget.",
-    "resume": "Go on with a run from its last checkpoint.",
-    "evaluate": "Play episodes with a trained policy, beside a random one.",
+    "prune": "Prune a PyTorch network to a budget.",
+    "resume": "Resume a run from its last checkpoint.",
+    "evaluate": "Roll out a trained policy, and compare it with a random one.",
     "report": "Write an HTML report on one run, or compare several.",
     "export": "Write a policy or a pruned network as one ONNX file.",
     "import-sb3": "Turn a Stable-Baselines3 MLP policy into a Surefoot one.",
@@ -30,6 +32,7 @@ COMMANDS = {
 
 
 def main() -> NoReturn:
+    protect_standard_streams()
     sys.path.append(str(Path.cwd()))  # For users' package.module:name.
     sys.exit(run(sys.argv[1:]))
 
@@ -45,7 +48,9 @@ def run(arguments: Sequence[str]) -> int:
             hint = did_you_mean(name, COMMANDS) or " See surefoot --help."
             raise InputError(f"There is no command {name!r}.{hint}")
         command = import_module(f"surefoot.cli.{name.replace('-', '_')}").parse(rest)
-        with _stdout_to_stderr() if command.json else contextlib.nullcontext():
+        warn_of_overridden_flags(command, rest)
+        redirection = _stdout_to_stderr() if command.json else contextlib.nullcontext()
+        with Interrupts(), explain_out_of_memory(), redirection:
             output = command.run()
     except SurefootError as error:
         log_message(f"error: {error}")
@@ -60,7 +65,7 @@ def _usage() -> str:
     lines = "\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items())
     return (
         "usage: surefoot COMMAND [OPTIONS]\n\n"
-        "Improve things that can only be tried, not differentiated.\n\n"
+        "Reinforcement learning and derivative-free optimisation.\n\n"
         f"commands:\n{lines}\n\n"
         "Start with `surefoot train CartPole-v1`. For a command's options: surefoot COMMAND --help"
     )

@@ -9,12 +9,13 @@ from typing import Annotated, Any
 import tyro
 
 from surefoot.base.checks import convert_fields
-from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Training
+from surefoot.base.config_file import parse_pairs
+from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
+from surefoot.cli.training import Training
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.config import MetaConfig
-from surefoot.meta.job import MetaJob
 from surefoot.meta.presets import preset_or_defaults
+from surefoot.meta.spec import MetaSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,13 +28,13 @@ class Settings(MetaConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class MetaTrain(Training):
-    """Train a policy that adapts to a new task of a family in a few episodes."""
+    """Meta-train a policy with MAML, so that it adapts to a new task in a few episodes."""
 
     family: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FAMILY")]
     """navigation, corners, cheetah-direction, cheetah-velocity, ant-direction, your own as
     file.py:name, or any environment with --vary."""
     iterations: Count = None
-    """By default the preset's, or 200."""
+    """The number of iterations. The default is the preset's, or 200."""
     steps: Count = None
     """The length in environment steps, such as 10M, in place of --iterations."""
     vary: Pairs = ()
@@ -42,24 +43,23 @@ class MetaTrain(Training):
     """Work on this Ray cluster: HOST:PORT, or auto."""
     config: Path | None = None
     """A TOML file of settings. It may also hold iterations, steps, seed, [vary], [env_kwargs]."""
-    meta: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
-        Settings()
-    )
-    tables: tyro.conf.Suppress[Any] = None
+    meta: Group[Settings] = Settings()
+    tables: tyro.conf.Suppress[dict[str, dict[str, Any]] | None] = None
 
     def run(self) -> Output:
-        kwargs, vary = (self.tables[k] | keywords(getattr(self, k)) for k in ("env_kwargs", "vary"))
-        job = MetaJob.of(
-            TaskDistribution.of(self.family, kwargs, vary),
+        tables = self.tables or {}
+        kwargs = tables["env_kwargs"] | parse_pairs(self.env_kwargs)
+        spec, inputs = MetaSpec.of(
+            TaskDistribution.of(self.family, kwargs, tables["vary"] | parse_pairs(self.vary)),
             MetaConfig(**dataclasses.asdict(self.meta)),
-            self.seed,
-            self.iterations,
-            self.steps,
+            seed=self.seed,
+            iterations=self.iterations,
+            steps=self.steps,
+            init=self.init,
             network=self.network,
             optimizer=self.optimizer,
-            init=self.init,
         )
-        return self.train("meta.training", job, job.family.label, ray=self.ray)
+        return self.train(spec, inputs, ray=self.ray)
 
 
 def parse(arguments: Sequence[str]) -> MetaTrain:

@@ -1,42 +1,53 @@
-"""Where a saved policy came from, as the commands that play it need to know."""
+"""Where a saved policy came from, as the commands that roll it out need to know."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from surefoot import api
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.errors import InputError
-from surefoot.base.user_code import recorded
-from surefoot.envs.task_distribution import TaskDistribution
-from surefoot.meta.job import recorded_family
-from surefoot.ppo.job import KIND, read_job_record
-from surefoot.runs.folder import Record, read_record
-from surefoot.runs.kinds import check_product, find_kind
+from surefoot.base.user_code import resolve_override
+from surefoot.envs.task_distribution import Task, TaskDistribution
+from surefoot.meta.spec import AdaptSpec, MetaSpec
+from surefoot.ppo.spec import PPOSpec
+from surefoot.runs.folder import is_file
+from surefoot.runs.spec import read_spec
 
 
 class Origin(NamedTuple):
     path: Path
-    record: Record | None
+    spec: PPOSpec | MetaSpec | AdaptSpec | None
     """None for a policy file."""
 
     @classmethod
     def of(cls, path: Path) -> Self:
-        if path.is_file():
+        if is_file(path):
+            api.read_policy(path)  # If it is no policy, say that before anything else.
             return cls(path, None)
-        name = read_record(path)["kind"]
-        check_product(find_kind(name, path), path, "policy")
-        record = read_job_record(path) if name == KIND else read_record(path, ["env", "network"])
-        return cls(path, record)
+        api.require_artifact(kind := api.kind_of(path), path, "policy")
+        return cls(path, read_spec(path, kind.report.spec))
 
-    def network(self, given: str | None) -> Any:
-        return recorded(self.record and self.record["network"], given, "network")  # type: ignore[arg-type]
+    @property
+    def horizon(self) -> int | None:
+        if isinstance(self.spec, MetaSpec):
+            return self.spec.config.horizon
+        return self.spec.horizon if isinstance(self.spec, AdaptSpec) else None
+
+    def network(self, given: str | None) -> str | None:
+        return given if self.spec is None else resolve_override(self.spec.network, given, "network")
+
+    def task(self) -> Task:
+        """The task that the run adapted to; None for any other kind of run."""
+        return self.spec.first_task() if isinstance(self.spec, AdaptSpec) else None
 
     def family(self, env: str | None, kwargs: dict[str, Any]) -> TaskDistribution:
         """`env`; or else the run's own environment, with `kwargs` added to its arguments."""
         if env is not None:
             return TaskDistribution.of(env, kwargs)
-        if self.record is None:
+        if self.spec is None:
             raise InputError(
                 f"{self.path} is a policy alone, which names no environment. Add --env."
             )
-        merged = arguments_from_json(self.record["env"]["kwargs"] or {}) | kwargs
-        return recorded_family(self.record, None, merged or None)
+        merged = arguments_from_json(self.spec.env.kwargs or {}) | kwargs
+        vary = None if isinstance(self.spec, PPOSpec) else self.spec.vary
+        return TaskDistribution.of(self.spec.env.factory(None, merged or None), vary=vary)

@@ -8,20 +8,20 @@ from typing import Annotated
 import tyro
 
 from surefoot import api
-from surefoot.cli.common import Command, Count, Output, parse_as
-from surefoot.cli.summary import each_in_turn, several_runs
+from surefoot.base.errors import NothingToResumeError
+from surefoot.cli.common import Count, Output, RunCommand, parse_as
+from surefoot.cli.summary import describe_run, describe_runs
 from surefoot.runs.folder import find_runs
-from surefoot.runs.kinds import kind_of
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resume(Command):
-    """Go on with a run from its last checkpoint. This imports the code that the run names."""
+class Resume(RunCommand):
+    """Resume a run from its last checkpoint. This imports the code that the run names."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run, or a folder of runs such as --seeds makes."""
     steps: Count = None
-    """A new total. Schedules stretch to it."""
+    """A new total number of steps. Schedules stretch to it."""
     iterations: Count = None
     """For meta-training, a new total in place of --steps."""
     ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
@@ -35,26 +35,30 @@ class Resume(Command):
     workers: int | None = None
     """A worker count in place of the run's own."""
     eval_episodes: int | None = None
-    """Episodes in each evaluation, in place of the run's own; 0 turns evaluation off."""
+    """The episodes in each evaluation, in place of the run's own; 0 turns evaluation off."""
     env: str | None = None
     """The environment, if the run could not name it or it has moved."""
     eval_env: str | None = None
-    """Likewise, evaluation's environment."""
+    """The environment for evaluation, if the run could not name it or it has moved."""
     network: str | None = None
-    """Likewise, your own network."""
+    """Your own network, if the run could not name it or it has moved."""
     optimizer: str | None = None
-    """Likewise, your own optimiser."""
+    """Your own optimiser, if the run could not name it or it has moved."""
     curiosity_model: str | None = None
-    """Likewise, your own curiosity model."""
+    """Your own curiosity model, if the run could not name it or it has moved."""
 
     def run(self) -> Output:
-        runs = find_runs(self.path)
-        runs = [run for run in runs if kind_of(run).resume] or runs
         flags = {name: value for name, value in vars(self).items() if name not in ("json", "path")}
-        summaries = [api.resume_run(run, **flags).summary for run in runs]
-        if runs != [self.path] and all("backend" in summary for summary in summaries):
-            return several_runs(self.path, summaries)
-        return each_in_turn(summaries)
+        runs, summaries = find_runs(self.path), []
+        for run in runs:
+            try:
+                summaries.append(api.kind_of(run).method.resume(run, **flags).summary)
+            except NothingToResumeError:
+                if run == runs[-1] and not summaries:
+                    raise
+        if runs == [self.path]:
+            return describe_run(summaries[0])
+        return describe_runs(self.path, summaries)
 
 
 def parse(arguments: Sequence[str]) -> Resume:

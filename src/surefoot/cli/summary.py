@@ -1,84 +1,118 @@
 """What the commands that make or resume a run print."""
 
 import shlex
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from surefoot import api
-from surefoot.base.text import format_number, format_table
+from surefoot.base.console import log_message
+from surefoot.base.text import format_count, format_number, format_table
 from surefoot.cli.common import Output
-from surefoot.pruning.figures import Report
+from surefoot.pruning.summary import Report
 from surefoot.runs.folder import PRUNED, REPORT
 from surefoot.runs.intervals import mean_and_margin
+from surefoot.runs.launch import warn_if_report_fails
+
+Summary = dict[str, Any]
+MAX_VARIABLES_SHOWN = 20
 
 
-def one_run(summary: dict[str, Any]) -> Output:
+def describe_run(summary: Summary) -> Output:
     path = summary["path"]
-    backend = f" ({summary['backend']} backend)" if "backend" in summary else ""
-    lines = [
-        f"Reached {summary['steps']:,} steps in {summary['seconds']:.1f} s, of which "
-        f"{summary['compile_seconds']:.1f} s compiling{backend}."
-    ]
-    if returns := summary.get("eval_returns"):
-        each = ", ".join(map(format_number, returns))
-        lines.append(f"Return on held-out tasks, before adapting and after each update: {each}")
-    elif summary.get("validation_qoe") is not None:
-        lines.append(f"Best validation QoE: {format_number(summary['validation_qoe'])}")
-    elif summary.get("eval_return") is not None:
-        lines.append(f"Evaluation return: {format_number(summary['eval_return'])}")
-    if summary.get("stopped_by") == "max_seconds":
-        lines.append(f"Time ran out. To go on: surefoot resume {shlex.quote(path)}")
+    if summary.get("warning"):
+        log_message(f"warning: {summary['warning']}")
+    lines = list(_LINES.get(summary["kind"], _training)(summary))
+    if summary["stopped_by"] in _STOPPED_EARLY:
+        why = _STOPPED_EARLY[summary["stopped_by"]]
+        lines.append(f"{why} To resume: surefoot resume {shlex.quote(path)}")
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
 
 
-def several_runs(folder: Path, summaries: list[dict[str, Any]]) -> Output:
-    """Also writes the report that compares them."""
+def describe_runs(folder: Path, summaries: list[Summary]) -> Output:
+    """Runs of `train` and `meta-train` get totals, and a report that compares them."""
+    if not all("backend" in run for run in summaries):
+        outputs = [describe_run(run) for run in summaries]
+        text = "\n\n".join(output.text for output in outputs)
+        return outputs[0] if len(outputs) == 1 else Output({"runs": summaries}, text)
     totals = {
         key: sum(run[key] for run in summaries) for key in ("steps", "seconds", "compile_seconds")
     }
     data = totals | {"backend": summaries[0]["backend"], "path": str(folder), "runs": summaries}
-    lines = [f"{len(summaries)} runs took {totals['seconds']:.1f} s."]
+    lines = [f"{format_count(len(summaries), 'run')} took {totals['seconds']:.1f} s."]
     scores = [run["eval_return"] for run in summaries if run["eval_return"] is not None]
+    paths = [Path(run["path"]) for run in summaries]
     # The returns of other runs than one command's seeds may not be comparable.
-    if scores and all(
-        Path(run["path"]).parent == folder and Path(run["path"]).match("seed-*")
-        for run in summaries
-    ):
-        mean, margin = mean_and_margin(scores)
+    if scores and all(path.parent == folder and path.match("seed-*") for path in paths):
+        mean, margin = map(format_number, mean_and_margin(scores))
         each = ", ".join(map(format_number, scores))
-        lines.append(
-            f"Evaluation return: {format_number(mean)} ± {format_number(margin)} (95% interval; {each})"
-        )
-    return Output(data, "\n".join([*lines, f"Runs: {folder}", f"Report: {api.report(folder)}"]))
+        lines.append(f"Evaluation return: {mean} ± {margin} (95% interval; {each})")
+    lines.append(f"Runs: {folder}")
+    with warn_if_report_fails(folder):
+        lines.append(f"Report: {api.report(folder)}")
+    return Output(data, "\n".join(lines))
 
 
-def minimized(summary: dict[str, Any]) -> Output:
-    path, x, value = summary["path"], summary["x"], summary["fun"]
-    names = summary["names"] or [f"x{index}" for index in range(len(x))]
-    failed = f", of which {summary['failures']:,} failed" * bool(summary["failures"])
-    error = f" ± {summary['fun_error']:.2g} (standard error)" if summary.get("fun_error") else ""
-    rows = [[name, f"{place:.10g}"] for name, place in zip(names, x, strict=True)]
-    lines = [
-        f"{summary['message']} {summary['nfev']:,} evaluations{failed}.",
-        "Value: none" if value is None else f"Value: {value:.10g}{error}",
-        format_table(rows[:20])
-        + f"\nand {len(rows) - 20:,} more; --json lists them all" * (len(rows) > 20),
+def _training(run: Summary) -> Iterator[str]:
+    backend = f" ({run['backend']} backend)" if "backend" in run else ""
+    yield (
+        f"Reached {run['steps']:,} steps in {run['seconds']:.1f} s, of which "
+        f"{run['compile_seconds']:.1f} s compiling{backend}."
+    )
+    if run.get("eval_returns"):
+        each = ", ".join(map(format_number, run["eval_returns"]))
+        yield f"Return on held-out tasks, before adapting and after each update: {each}"
+    elif run.get("validation_qoe") is not None:
+        yield f"Best validation QoE: {format_number(run['validation_qoe'])}"
+    elif run.get("eval_return") is not None:
+        yield f"Evaluation return: {format_number(run['eval_return'])}"
+
+
+def _adaptation(run: Summary) -> Iterator[str]:
+    tasks = format_count(run["tasks"], "task")
+    yield f"{run['env']}, {tasks}, {run['episodes']} episodes an update"
+    rows = [
+        [
+            str(update),
+            format_number(mean),
+            " to ".join(map(format_number, run["intervals"][update])),
+        ]
+        for update, mean in enumerate(run["mean_returns"])
     ]
-    return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
+    yield format_table([["updates", "return", "95% interval"], *rows])
+    if run["tasks"] > 1:
+        yield "The run holds the policy that was adapted to the first task."
 
 
-def pruned(summary: dict[str, Any]) -> Output:
-    report, path = Report.from_json(summary), Path(summary["path"])
-    lines = [str(report), f"Model: {path / PRUNED}", f"Run: {path}", f"Report: {path / REPORT}"]
-    return Output(summary, "\n".join(lines))
+def _stream_adaptation(run: Summary) -> Iterator[str]:
+    before, after = format_number(run["qoe_before"]), format_number(run["qoe_after"])
+    if run["updates_kept"]:
+        yield f"Validation QoE rose from {before} to {after}, at update {run['updates_kept']}."
+    else:
+        yield f"No update beat the old policy's validation QoE of {before}, so it is kept."
 
 
-def each_in_turn(summaries: list[dict[str, Any]]) -> Output:
-    """For runs whose results cannot be averaged."""
-    outputs = [
-        (minimized if "nfev" in run else pruned if "macs" in run else one_run)(run)
-        for run in summaries
-    ]
-    if len(outputs) == 1:
-        return outputs[0]
-    return Output({"runs": summaries}, "\n\n".join(output.text for output in outputs))
+def _minimization(run: Summary) -> Iterator[str]:
+    failed = f", of which {run['failures']:,} failed" if run["failures"] else ""
+    yield f"{run['message']} {run['nfev']:,} evaluations{failed}."
+    error = f" ± {run['fun_error']:.2g} (standard error)" if run.get("fun_error") else ""
+    yield "Value: none" if run["fun"] is None else f"Value: {run['fun']:.10g}{error}"
+    names = run["names"] or [f"x{index}" for index in range(len(run["x"]))]
+    rows = [[name, f"{value:.10g}"] for name, value in zip(names, run["x"], strict=True)]
+    yield format_table(rows[:MAX_VARIABLES_SHOWN])
+    if len(rows) > MAX_VARIABLES_SHOWN:
+        yield f"and {len(rows) - MAX_VARIABLES_SHOWN:,} more; --json lists them all"
+
+
+def _pruning(run: Summary) -> Iterator[str]:
+    yield str(Report.from_json(run))
+    yield f"Model: {Path(run['path'], PRUNED)}"
+
+
+_STOPPED_EARLY = {"max_seconds": "Time ran out.", "callback": "A callback stopped the run."}
+_LINES: dict[str, Callable[[Summary], Iterator[str]]] = {
+    "adapt": _adaptation,
+    "stream-adapt": _stream_adaptation,
+    "minimize": _minimization,
+    "prune": _pruning,
+}

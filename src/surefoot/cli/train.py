@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import tyro
 
-from surefoot.base.checks import convert_fields, whole_number
-from surefoot.cli.common import Count, Output, Pairs, keywords, parse_as, read_settings
-from surefoot.cli.seeds import Training
-from surefoot.envs.factory import EnvFactory
+from surefoot.base.checks import convert_fields
+from surefoot.base.config_file import parse_pairs
+from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
+from surefoot.cli.training import Training
 from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.job import Job, evaluation_recipe
 from surefoot.ppo.presets import preset_or_defaults
+from surefoot.ppo.spec import PPOSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Settings(PPOConfig):
     """Flags win over --config, and that over the task's preset, and that over these defaults."""
 
     eval_every: Count = None
-    """Steps between evaluations; if unset, a tenth of the run but at least 20,000."""
+    """The number of steps between evaluations; if unset, a tenth of the run or 20,000 if more."""
 
     def __post_init__(self) -> None:
         """Unchecked, since only preset, file and flags together need to make sense."""
@@ -35,7 +35,7 @@ class Train(Training):
     env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
     """A Gymnasium id, file.py:name or package.module:name."""
     steps: Count = None
-    """Environment steps, such as 500k. By default the preset's, or 200k."""
+    """The number of environment steps, such as 500k. The default is the preset's, or 200k."""
     config: Path | None = None
     """A TOML file of PPO settings. It may also hold steps, seed and an [env_kwargs] table."""
     eval_env: str | None = None
@@ -43,28 +43,25 @@ class Train(Training):
     eval_env_kwargs: Pairs = ()
     """Keyword arguments for evaluation's environment."""
     curiosity_model: str | None = None
-    """Your own source of a curiosity bonus, as file.py:name."""
-    ppo: Annotated[Settings, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes] = (
-        Settings()
-    )
-    file_kwargs: tyro.conf.Suppress[Any] = None
+    """Your own model of an intrinsic reward, as file.py:name."""
+    ppo: Group[Settings] = Settings()
+    file_kwargs: tyro.conf.Suppress[dict[str, Any] | None] = None
 
     def run(self) -> Output:
-        kwargs = (self.file_kwargs or {}) | keywords(self.env_kwargs)
-        job = Job(
-            env=EnvFactory.of(self.env, kwargs),
-            eval_env=evaluation_recipe(
-                self.env, kwargs, self.eval_env, keywords(self.eval_env_kwargs)
-            ),
-            seed=whole_number("seed", self.seed, least=0),
+        spec, inputs = PPOSpec.of(
+            self.env,
+            env_kwargs=(self.file_kwargs or {}) | parse_pairs(self.env_kwargs),
+            eval_env=self.eval_env,
+            eval_env_kwargs=parse_pairs(self.eval_env_kwargs),
             steps=self.steps,
+            seed=self.seed,
             config=PPOConfig(**dataclasses.asdict(self.ppo)),
+            init=self.init,
             network=self.network,
             optimizer=self.optimizer,
             curiosity_model=self.curiosity_model,
-            init=self.init,
         )
-        return self.train("ppo.training", job, job.env.label)
+        return self.train(spec, inputs)
 
 
 def parse(arguments: Sequence[str]) -> Train:

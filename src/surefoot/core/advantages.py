@@ -2,7 +2,7 @@
 
 from jaxtyping import Bool, Float
 
-from surefoot.core.arrays import Array, namespace
+from surefoot.core.arrays import Array, Scalar, namespace
 from surefoot.core.statistics import Valid
 
 
@@ -13,8 +13,8 @@ def generalized_advantage(
     terminated: Bool[Array, "time *envs"],
     truncated: Bool[Array, "time *envs"],
     *,
-    gamma: float,
-    lam: float,
+    gamma: Scalar,
+    lam: Scalar,
     valid: Valid = None,
 ) -> Float[Array, "time *envs"]:
     """GAE (Schulman et al. 2016, eq. 16). With `lam=1` it is the plain return minus `value`.
@@ -24,25 +24,38 @@ def generalized_advantage(
     """
     xp = namespace(reward, value, next_value, terminated, truncated, valid)
     error = reward + gamma * xp.where(terminated, 0, next_value) - value
-    goes_on = ~(terminated | truncated)
+    continues = ~(terminated | truncated)
     if valid is not None:
-        error, goes_on = xp.where(valid, error, 0), goes_on & valid
-    return _accumulate(error[::-1], gamma * lam * goes_on[::-1].astype(error.dtype))[::-1]
+        error, continues = xp.where(valid, error, 0), continues & valid
+    return _accumulate(error[::-1], gamma * lam * continues[::-1].astype(error.dtype))[::-1]
 
 
 def running_sum(
     carry: Float[Array, "*envs"],
     values: Float[Array, "time *envs"],
-    ended: Bool[Array, "time *#envs"],
+    done: Bool[Array, "time *#envs"],
     *,
-    discount: float | Array = 1.0,
+    discount: Scalar = 1.0,
 ) -> tuple[Float[Array, "*envs"], Float[Array, "time *envs"]]:
     """u_t = discount · u_{t-1} + values_t, started afresh after each end. Returns (carry, u)."""
-    xp = namespace(carry, values, ended)
-    goes_on = xp.concatenate([xp.ones_like(ended[:1]), ~ended[:-1]]).astype(values.dtype)
+    xp = namespace(carry, values, done)
+    continues = xp.concatenate([xp.ones_like(done[:1]), ~done[:-1]]).astype(values.dtype)
     values = xp.concatenate([values[:1] + discount * carry, values[1:]])
-    sums = _accumulate(values, discount * goes_on)
-    return xp.where(ended[-1], 0, sums[-1]), sums
+    sums = _accumulate(values, discount * continues)
+    return xp.where(done[-1], 0, sums[-1]), sums
+
+
+def subtract_group_mean(
+    values: Float[Array, "time envs"], group_size: int
+) -> Float[Array, "time envs"]:
+    """A group-relative baseline: minus the mean of each `group_size` columns.
+
+    It takes out the luck that episodes on one problem share. A group of one is left alone.
+    """
+    if group_size == 1:
+        return values
+    grouped = values.reshape(len(values), -1, group_size)
+    return (grouped - grouped.mean(axis=2, keepdims=True)).reshape(values.shape)
 
 
 def _accumulate(x: Array, decay: Array) -> Array:

@@ -1,17 +1,29 @@
-"""Compiling: for which device, and how long it took."""
+"""Compiling: for which device, with which options, and how long it took."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
+from surefoot.base.compile_time import count_compilation
 from surefoot.base.errors import InputError
 
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
-def find_device(name: str, *, prefer_cpu: bool) -> Any:
+_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
+"""XLA stops at 256 bits unless told otherwise; processors without AVX-512 are not affected."""
+
+with jax.ensure_compile_time_eval():
+    _NOT_TRACING = get_opaque_trace_state()
+
+
+def find_device(name: str, *, prefer_cpu: bool) -> jax.Device:
     """The device for "cpu", "gpu" or "auto"."""
     if name == "auto":
         return jax.devices("cpu" if prefer_cpu else None)[0]
@@ -24,43 +36,42 @@ def find_device(name: str, *, prefer_cpu: bool) -> Any:
         ) from None
 
 
-_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
-"""XLA stops at 256 bits unless told otherwise; processors without AVX-512 are not affected."""
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `scan`, `vmap` or another transformation."""
+    return get_opaque_trace_state() != _NOT_TRACING
 
 
-class Compiler:
-    """Compiles jitted functions ahead of their first call, and adds up the time."""
+def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`jax.jit` with our compiler options, and with the time spent compiling counted.
 
-    def __init__(self) -> None:
-        self.seconds = 0.0
-        self._lock = threading.Lock()
+    Inside a transformation it is the plain function, as only the outermost `jit` takes options.
+    """
+    this_thread = threading.local()
+
+    @functools.wraps(function)
+    def trace(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        this_thread.traced = True
         # XLA allocates its scratch space on every call, and glibc hands megabytes back to the
         # system in between, unless it has seen a larger block freed. Paging them in again took
         # a third of a meta-gradient's time. This block is never touched, so it costs nothing.
         np.empty(31 << 20, np.uint8)
+        return function(*args, **kwargs)
 
-    def compiled(self, jitted: Any, **static: Any) -> Callable[..., Any]:
-        """`jitted` with its static arguments fixed, for arguments that keep their first shapes."""
-        executable = None
+    jitted = jax.jit(trace, compiler_options=_OPTIONS)
 
-        def call(*arguments: Any) -> Any:
-            nonlocal executable
-            if executable is None:
-                with self._lock:
-                    if executable is None:  # Another thread may have got there first.
-                        start = time.perf_counter()
-                        executable = jitted.lower(*arguments, **static).compile(_OPTIONS)
-                        self.seconds += time.perf_counter() - start
-            return executable(*arguments)
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if is_tracing():
+            return function(*args, **kwargs)
+        this_thread.traced, started = False, time.perf_counter()
+        result: Result = jitted(*args, **kwargs)
+        if this_thread.traced:
+            count_compilation(started)
+        return result
 
-        return call
+    return call
 
-    def for_any_shape(self, jitted: Any) -> Callable[..., Any]:
-        """`jitted`, compiled once for each set of shapes."""
-        by_shapes: dict[tuple[Any, ...], Callable[..., Any]] = {}
 
-        def call(*arguments: Any) -> Any:
-            shapes = tuple(leaf.shape for leaf in jax.tree.leaves(arguments))
-            return by_shapes.setdefault(shapes, self.compiled(jitted))(*arguments)
-
-        return call
+def to_host(tree: Result) -> Result:
+    """Its arrays as NumPy's, unless they are being traced."""
+    return tree if is_tracing() else jax.tree.map(np.asarray, tree)

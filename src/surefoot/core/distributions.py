@@ -14,7 +14,7 @@ from jaxtyping import Float
 from surefoot.core.arrays import Array
 
 MASKED_LOGIT = -1e30
-"""The logit of a choice that cannot be made. It is finite, so that 0 · log 0 stays 0."""
+"""The logit of a masked action. It is finite, so that 0 · log 0 stays 0."""
 
 _LOG_ROOT_TWO_PI = 0.5 * math.log(2 * math.pi)
 
@@ -69,7 +69,7 @@ class Categorical(NamedTuple):
 class Joint(NamedTuple):
     """A Gaussian and a categorical side by side, either of which may be empty.
 
-    Actions and noise hold the Gaussian's entries first. Zero noise gives the likeliest action.
+    Actions and noise hold the Gaussian's entries first. Zero noise gives the deterministic action.
     """
 
     gaussian: Gaussian

@@ -7,14 +7,14 @@ longer than a short run trains.
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from surefoot.core.arrays import Array
+from surefoot.core.arrays import Array, namespace
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> Any:
+def orthogonal(rng: np.random.Generator, rows: int, columns: int, gain: float) -> np.ndarray:
     """A uniformly drawn matrix with orthogonal rows or columns (Saxe et al. 2014)."""
     q, r = np.linalg.qr(rng.standard_normal((max(rows, columns), min(rows, columns))))
     q *= gain * np.sign(np.diag(r))
@@ -39,13 +39,12 @@ class Dense(NamedTuple):
     def create(
         cls, rng: np.random.Generator, inputs: int, outputs: int, gain: float = math.sqrt(2)
     ) -> Self:
-        bias: Any = np.zeros(outputs, np.float32)
-        return cls(orthogonal(rng, outputs, inputs, gain), bias)
+        return cls(orthogonal(rng, outputs, inputs, gain), np.zeros(outputs, np.float32))
 
     def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
         return x @ self.weight.T + self.bias
 
-    def apply_transposed(self, x: Float[Array, "inputs batch"]) -> Any:
+    def apply_transposed(self, x: Float[Array, "inputs batch"]) -> Float[Array, "outputs batch"]:
         """The faster layout on a CPU, whose vectors then run along the batch."""
         if x.shape[1] <= 16:  # Too short to fill them, as when a few environments act.
             return self(x.T).T
@@ -72,48 +71,72 @@ def dense_stack(rng: np.random.Generator, sizes: Sequence[int]) -> tuple[Dense, 
     return tuple(Dense.create(rng, inputs, outputs) for inputs, outputs in pairwise(sizes))
 
 
+class MLP(NamedTuple):
+    """Dense layers with a ReLU between them."""
+
+    layers: tuple[Dense, ...]
+
+    @classmethod
+    def create(cls, rng: np.random.Generator, sizes: Sequence[int], gain: float = 1.0) -> Self:
+        """`gain` is that of the output layer."""
+        return cls((*dense_stack(rng, sizes[:-1]), Dense.create(rng, sizes[-2], sizes[-1], gain)))
+
+    def __call__(self, x: Float[Array, "*batch inputs"]) -> Float[Array, "*batch outputs"]:
+        for layer in self.layers[:-1]:
+            x = namespace(x, layer.weight).maximum(layer(x), 0)
+        return self.layers[-1](x)
+
+    def apply_transposed(self, x: Float[Array, "inputs batch"]) -> Float[Array, "outputs batch"]:
+        for layer in self.layers[:-1]:
+            x = jax.nn.relu(layer.apply_transposed(x))
+        return self.layers[-1].apply_transposed(x)
+
+
 class LSTM(NamedTuple):
-    """An LSTM whose memory is one row, the output and then the cell. Gates go i, f, g, o."""
+    """An LSTM whose recurrent state is one row, h and then c. Gates go i, f, g, o."""
 
     input: Dense
     recurrent: Float[Array, "gates size"]
 
     @classmethod
     def create(cls, rng: np.random.Generator, inputs: int, size: int) -> Self:
-        # A gain of 2 gives each of the four gates the spread of a square orthogonal matrix.
+        # A gain of 2 gives each of the four gates the scale of a square orthogonal matrix.
         return cls(Dense.create(rng, inputs, 4 * size, 2.0), orthogonal(rng, 4 * size, size, 1.0))
 
     def __call__(
         self,
         x: Float[Array, "*batch inputs"],
-        memory: Float[Array, "*envs memory"],
-        ended: Bool[Array, "time *envs"] | None = None,
-    ) -> tuple[Float[Array, "*batch size"], Float[Array, "*envs memory"]]:
-        """One step; or, given `ended`, a sequence whose memory is wiped after each episode."""
-        drive = self.input(x)  # For all of a sequence at once, outside the loop.
-        state = tuple(jnp.split(memory, 2, axis=-1))
-        if ended is None:
-            state = self._cell(state, drive)
+        carry: Float[Array, "*envs carry"],
+        done: Bool[Array, "time *envs"] | None = None,
+    ) -> tuple[Float[Array, "*batch size"], Float[Array, "*envs carry"]]:
+        """One step; or, given `done`, a sequence whose carry is reset after each episode."""
+        input_gates = self.input(x)  # For all of a sequence at once, outside the loop.
+        state: tuple[Array, ...] = tuple(jnp.split(carry, 2, axis=-1))
+        if done is None:
+            state = self._cell(state, input_gates)
             return state[0], jnp.concatenate(state, axis=-1)
 
-        def step(state: tuple[Array, ...], now: tuple[Array, Array]) -> tuple[Any, Array]:
-            state = self._cell(state, now[0])
-            return tuple(reset_carry(part, now[1]) for part in state), state[0]
+        def step(
+            state: tuple[Array, ...], inputs: tuple[Array, Array]
+        ) -> tuple[tuple[Array, ...], Array]:
+            input_gates, done = inputs
+            state = self._cell(state, input_gates)
+            return tuple(reset_carry(part, done) for part in state), state[0]
 
-        state, outputs = jax.lax.scan(step, state, (drive, ended))
+        state, outputs = jax.lax.scan(step, state, (input_gates, done))
         return outputs, jnp.concatenate(state, axis=-1)
 
-    def _cell(self, state: tuple[Array, ...], drive: Array) -> tuple[Array, Array]:
+    def _cell(self, state: tuple[Array, ...], input_gates: Array) -> tuple[Array, Array]:
         output, cell = state
-        i, f, g, o = jnp.split(drive + output @ self.recurrent.T, 4, axis=-1)
+        i, f, g, o = jnp.split(input_gates + output @ self.recurrent.T, 4, axis=-1)
         cell = jax.nn.sigmoid(f) * cell + jax.nn.sigmoid(i) * jnp.tanh(g)
         return jax.nn.sigmoid(o) * jnp.tanh(cell), cell
 
 
 def reset_carry(
-    memory: Float[Array, "*envs memory"], ended: Bool[Array, "*envs"]
-) -> Float[Array, "*envs memory"]:
-    return jnp.where(ended[..., None], 0.0, memory)
+    carry: Float[Array, "*envs carry"], done: Bool[Array, "*envs"]
+) -> Float[Array, "*envs carry"]:
+    return jnp.where(done[..., None], 0.0, carry)
 
 
 class ConvNet(NamedTuple):

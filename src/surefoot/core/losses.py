@@ -2,7 +2,7 @@
 
 from jaxtyping import Float
 
-from surefoot.core.arrays import Array, namespace
+from surefoot.core.arrays import Array, Scalar, namespace
 from surefoot.core.statistics import Valid, masked_mean
 
 # exp(20) is far past any clip, yet its square still fits in float32.
@@ -13,8 +13,8 @@ def policy_loss(
     log_ratio: Float[Array, "*batch"],
     advantage: Float[Array, "*batch"],
     *,
-    clip: float | Array | None,
-    dual_clip: float | None = None,
+    clip: Scalar | None,
+    dual_clip: Scalar | None = None,
     valid: Valid = None,
 ) -> Float[Array, ""]:
     """PPO's surrogate (Schulman et al. 2017, eq. 7), negated; `log_ratio` is new minus old.
@@ -37,7 +37,7 @@ def value_loss(
     old_value: Float[Array, "*batch"],
     target: Float[Array, "*batch"],
     *,
-    clip: float | None = None,
+    clip: Scalar | None = None,
     valid: Valid = None,
 ) -> Float[Array, ""]:
     """Half the squared error. With `clip`, no sample gains by moving further from `old_value`."""
@@ -57,10 +57,11 @@ def kl_estimate(log_ratio: Float[Array, "*batch"], valid: Valid = None) -> Float
 
 
 def clip_fraction(
-    log_ratio: Float[Array, "*batch"], *, clip: float | Array, valid: Valid = None
+    log_ratio: Float[Array, "*batch"], *, clip: Scalar, valid: Valid = None
 ) -> Float[Array, ""]:
-    """The share of samples whose ratio lies outside 1 ± `clip`."""
-    return masked_mean((abs(_ratio(log_ratio) - 1) > clip).astype(log_ratio.dtype), valid)
+    """The fraction of samples whose ratio lies outside 1 ± `clip`."""
+    outside = namespace(log_ratio).abs(_ratio(log_ratio) - 1) > clip
+    return masked_mean(outside.astype(log_ratio.dtype), valid)
 
 
 def _ratio(log_ratio: Array) -> Array:

@@ -2,20 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from surefoot.core.arrays import Array
+from surefoot.core.arrays import Array, PyTree
 from surefoot.core.layers import ACTIVATIONS, LSTM, ConvNet, Dense, dense_stack, reset_carry
 from surefoot.core.trees import ArraysOnly
 
-Memory = Float[Array, "*envs memory"] | None
-Ended = Bool[Array, "time *envs"] | None
-"""Given for sequences only: where an episode ended, so that memory is wiped after that step."""
+Carry = Float[Array, "*envs carry"] | None
+"""The recurrent state; None for a feed-forward network."""
+Done = Bool[Array, "time *envs"] | None
+"""Given for sequences only: where an episode ended, so that the carry is reset after that step."""
 
 
 class Inputs(NamedTuple):
@@ -28,7 +29,7 @@ class Inputs(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Trunk:
-    """Convolutions for images, then an LSTM if there is memory, then dense layers."""
+    """Convolutions for images, then an LSTM if it is recurrent, then dense layers."""
 
     encoders: tuple[ConvNet, ...]
     lstm: LSTM | None
@@ -54,17 +55,29 @@ class Trunk:
         )
 
     def __call__(
-        self, inputs: Inputs, memory: Memory = None, ended: Ended = None
-    ) -> tuple[Float[Array, "width samples"], Memory]:
+        self, inputs: Inputs, carry: Carry = None, done: Done = None
+    ) -> tuple[Float[Array, "width samples"], Carry]:
         """One column of features for each sample, with the batch axes flattened."""
-        seen = [encoder(image) for encoder, image in zip(self.encoders, inputs.images, strict=True)]
-        x = jnp.concatenate([inputs.vector, *seen], axis=-1)
-        if self.lstm is not None and memory is not None:
-            x, memory = self.lstm(x, memory, ended)
+        encoded = [
+            encoder(image) for encoder, image in zip(self.encoders, inputs.images, strict=True)
+        ]
+        x: Array = jnp.concatenate([inputs.vector, *encoded], axis=-1)
+        if self.lstm is not None and carry is not None:
+            x, carry = self.lstm(x, carry, done)
         x = x.reshape(-1, x.shape[-1]).T
         for layer in self.layers:
             x = ACTIVATIONS[self.activation](layer.apply_transposed(x))
-        return x, memory
+        return x, carry
+
+
+class Network(Protocol):
+    """A pytree from inputs to the actor's outputs, the value and the next carry."""
+
+    @property
+    def memory_size(self) -> int:
+        """The length of the carry; 0 for a feed-forward network."""
+
+    def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]: ...
 
 
 class Head(NamedTuple):
@@ -74,7 +87,7 @@ class Head(NamedTuple):
 
 
 class ActorCritic(NamedTuple):
-    """The built-in network. With two trunks, memory is the actor's half and then the critic's."""
+    """The built-in network. With two trunks, the carry is the actor's and then the critic's."""
 
     actor: Head
     critic: Head
@@ -95,55 +108,57 @@ class ActorCritic(NamedTuple):
         trunks = [trunk for trunk in (self.actor.trunk, self.critic.trunk) if trunk is not None]
         return sum(2 * trunk.lstm.recurrent.shape[1] for trunk in trunks if trunk.lstm is not None)
 
-    def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
+    def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]:
         assert self.actor.trunk is not None
         if self.critic.trunk is None:
-            actor_features, memory = self.actor.trunk(inputs, memory, ended)
+            actor_features, carry = self.actor.trunk(inputs, carry, done)
             critic_features = actor_features
         else:
-            first, second = (None, None) if memory is None else jnp.split(memory, 2, axis=-1)
-            actor_features, first = self.actor.trunk(inputs, first, ended)
-            critic_features, second = self.critic.trunk(inputs, second, ended)
+            halves: Sequence[Carry] = [None, None] if carry is None else jnp.split(carry, 2, -1)
+            actor_features, first = self.actor.trunk(inputs, halves[0], done)
+            critic_features, second = self.critic.trunk(inputs, halves[1], done)
             if first is not None and second is not None:
-                memory = jnp.concatenate([first, second], axis=-1)
+                carry = jnp.concatenate([first, second], axis=-1)
         batch = inputs.vector.shape[:-1]
         outputs = self.actor.output.apply_transposed(actor_features).T.reshape(*batch, -1)
-        return outputs, self.critic.output.apply_transposed(critic_features).reshape(batch), memory
+        return outputs, self.critic.output.apply_transposed(critic_features).reshape(batch), carry
 
 
 class UserNetwork(ArraysOnly):
     """Runs a module written for one observation over batches and sequences.
 
-    The module maps `x` to `(outputs, value)`; or, if it has a `memory_size`, `(x, memory)` to
-    `(outputs, value, memory)`. `x` is the feature vector, or `Inputs` where there are images.
+    The module maps `x` to `(outputs, value)`; or, if it has a `memory_size`, `(x, carry)` to
+    `(outputs, value, carry)`. `x` is the feature vector, or `Inputs` where there are images.
     """
 
     @property
     def memory_size(self) -> int:
         return int(getattr(self.module, "memory_size", 0))
 
-    def __call__(self, inputs: Inputs, memory: Memory, ended: Ended) -> tuple[Array, Array, Memory]:
-        if ended is None or memory is None:
-            return self._batched(inputs, memory)
+    def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]:
+        if done is None or carry is None:
+            return self._batched(inputs, carry)
 
-        def step(memory: Any, now: Any) -> tuple[Any, tuple[Array, Array]]:
-            outputs, value, memory = self._batched(now[0], memory)
-            return reset_carry(memory, now[1]), (outputs, value)
+        def step(carry: PyTree, now: PyTree) -> tuple[Array, tuple[Array, Array]]:
+            inputs, done = now
+            outputs, value, next_carry = self._batched(inputs, carry)
+            assert next_carry is not None
+            return reset_carry(next_carry, done), (outputs, value)
 
-        scanned: Any = jax.lax.scan(step, memory, (inputs, ended))
-        memory, (outputs, value) = scanned
-        return outputs, value, memory
+        scanned: PyTree = jax.lax.scan(step, carry, (inputs, done))
+        carry, (outputs, value) = scanned
+        return outputs, value, carry
 
-    def _batched(self, inputs: Inputs, memory: Memory) -> Any:
+    def _batched(self, inputs: Inputs, carry: Carry) -> tuple[Array, Array, Carry]:
         call = self._single
         for _ in range(inputs.vector.ndim - 1):
             call = jax.vmap(call)
-        return call(inputs, memory)
+        return call(inputs, carry)
 
-    def _single(self, inputs: Inputs, memory: Memory) -> tuple[Array, Array, Memory]:
+    def _single(self, inputs: Inputs, carry: Carry) -> tuple[Array, Array, Carry]:
         x = inputs if inputs.images else inputs.vector
-        if memory is None:
+        if carry is None:
             outputs, value = self.module(x)
         else:
-            outputs, value, memory = self.module(x, memory)
-        return outputs, jnp.reshape(value, ()), memory
+            outputs, value, carry = self.module(x, carry)
+        return outputs, jnp.reshape(value, ()), carry

@@ -1,6 +1,6 @@
 """Means and variances: over a padded batch, and running over a whole run."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -31,8 +31,8 @@ def standardize(values: Float[Array, "*batch"], valid: Valid = None) -> Float[Ar
     """Zero mean and unit variance. A lone sample is left alone: centring would erase it."""
     xp = namespace(values, valid)
     count = values.size if valid is None else valid.sum(dtype=values.dtype)
-    spread = xp.sqrt(masked_variance(values, valid)) + EPSILON
-    return xp.where(count > 1, (values - masked_mean(values, valid)) / spread, values)
+    std = xp.sqrt(masked_variance(values, valid)) + EPSILON
+    return xp.where(count > 1, (values - masked_mean(values, valid)) / std, values)
 
 
 def explained_variance(
@@ -75,19 +75,19 @@ class RunningMeanStd(NamedTuple):
     def _pooled(self, count: Array, shift: Array, variance: Array) -> Self:
         """The pairwise formula of Chan, Golub and LeVeque (1979)."""
         xp = namespace(count, shift, self.mean)
-        share = count / xp.maximum(self.count + count, 1)
-        variance = (1 - share) * self.variance + share * (variance + (1 - share) * shift**2)
+        weight = count / xp.maximum(self.count + count, 1)
+        variance = (1 - weight) * self.variance + weight * (variance + (1 - weight) * shift**2)
         return type(self)(
-            *map(xp.asarray, (self.count + count, self.mean + share * shift, variance))
+            *map(xp.asarray, (self.count + count, self.mean + weight * shift, variance))
         )
 
     @property
     def std(self) -> Float[Array, "*feature"]:
         return (self.variance + EPSILON) ** 0.5
 
-    def normalize(self, values: Array) -> Any:
+    def normalize(self, values: Array) -> Array:
         return self.scale(values - self.mean)
 
-    def scale(self, values: Array) -> Any:
+    def scale(self, values: Array) -> Array:
         """Divide by the standard deviation. Centring would change what a reward asks for."""
         return (values / self.std).clip(-NORM_CLIP, NORM_CLIP)

@@ -1,24 +1,29 @@
 """Pytrees as `jax.jit` and as files want them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import KeyPath
 
 from surefoot.base.errors import InputError
+from surefoot.core.arrays import Array, PyTree
 
 Tree = TypeVar("Tree")
+ModuleLike = eqx.Module | Callable[[int, int, jax.Array], eqx.Module]
+"""A user's module, or a function of two sizes and a key that builds one."""
 
 
 class ArraysOnly(eqx.Module):
     """Holds any module so that only its arrays are leaves, and plain `jax.jit` accepts it."""
 
-    arrays: Any
+    arrays: PyTree
     rest: tuple[Any, ...] = eqx.field(static=True)
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: eqx.Module) -> None:
         self.arrays, others = eqx.partition(module, eqx.is_array)
         leaves, structure = jax.tree.flatten(others)
         self.rest = (structure, tuple(leaves))
@@ -28,7 +33,7 @@ class ArraysOnly(eqx.Module):
         return eqx.combine(self.arrays, jax.tree.unflatten(*self.rest))
 
 
-def build_module(source: Any, name: str, sizes: dict[str, int], rng: np.random.Generator) -> Any:
+def build_module(source: object, name: str, sizes: dict[str, int], rng: np.random.Generator) -> Any:
     """A user's module: `source` itself, or what it returns given `sizes` and a key."""
     if callable(source) and not isinstance(source, eqx.Module):
         source = source(*sizes.values(), jax.random.key(rng.integers(2**31)))
@@ -41,7 +46,7 @@ def build_module(source: Any, name: str, sizes: dict[str, int], rng: np.random.G
     return eqx.nn.inference_mode(source)
 
 
-def to_arrays(tree: Any, prefix: str) -> dict[str, np.ndarray]:
+def to_arrays(tree: PyTree, prefix: str) -> dict[str, np.ndarray]:
     """The leaves of `tree` by dotted path."""
     return {
         _name(prefix, path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
@@ -61,20 +66,18 @@ def from_arrays(like: Tree, arrays: Mapping[str, np.ndarray], prefix: str) -> Tr
                 "that it was trained with."
             )
 
-    def restore(path: tuple[Any, ...], leaf: Any) -> Any:
-        array: Any = arrays[_name(prefix, path)]
-        return (
-            jax.random.wrap_key_data(array, impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else array
-        )
+    def restore(path: KeyPath, leaf: Array) -> Array:
+        array = arrays[_name(prefix, path)]
+        if _is_key(leaf):
+            return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
+        return array
 
     return jax.tree.map_with_path(restore, like)
 
 
-def _name(prefix: str, path: tuple[Any, ...]) -> str:
+def _name(prefix: str, path: KeyPath) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
 
 
-def _is_key(leaf: Any) -> bool:
+def _is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -1,41 +1,44 @@
-"""`adapt`: playing a task and updating in turns, and measuring what that gained."""
+"""`adapt`: rolling out a task and updating in turns, and measuring what that gained."""
 
-import contextlib
-import copy
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from jaxtyping import Float
 
 from surefoot.base.arguments import arguments_to_json
 from surefoot.base.checks import whole_number
-from surefoot.base.errors import InputError
+from surefoot.base.errors import InputError, NothingToResumeError
+from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
 from surefoot.base.text import format_number
-from surefoot.base.user_code import UNNAMED
-from surefoot.core.compiler import Compiler
-from surefoot.envs.factory import EnvLike
+from surefoot.base.user_code import UNNAMED, resolve_override
+from surefoot.core.trees import ModuleLike
+from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.registry import FAMILIES
-from surefoot.envs.task_distribution import Task, TaskDistribution
+from surefoot.envs.task_distribution import CompiledTasks, Task, TaskDistribution
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.config import MetaConfig
-from surefoot.meta.episodes import Stage
-from surefoot.meta.paths import Paths
-from surefoot.meta.rule import Rule
+from surefoot.meta.inner_loop import InnerLoop
+from surefoot.meta.report import ADAPT_REPORT
+from surefoot.meta.sampler import EnvSampler
+from surefoot.meta.spec import AdaptSpec
+from surefoot.ppo.batch import Batch
 from surefoot.ppo.policy import Policy
+from surefoot.ppo.spec import EnvRecord, Kwargs
+from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, require_empty_dir
+from surefoot.runs.config import RunConfig
 from surefoot.runs.intervals import mean_and_margin
-from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import recording
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.metrics import Metrics
 
-KIND = "adapt"
+PLOTTED_TASKS, PLOTTED_EPISODES, PLOTTED_STEPS = 6, 10, 500
+"""How many trajectories are kept for the report, when the observation is a point in the plane."""
 
 
 @dataclass(frozen=True)
@@ -45,8 +48,8 @@ class Adaptation:
     policies: list[Policy]
     """One for each task."""
     tasks: list[Task]
-    returns: np.ndarray
-    """Of every episode played, by update, task and episode."""
+    returns: Float[np.ndarray, "rounds tasks episodes"]
+    """Of every episode, before each update and after the last."""
     steps: int
 
     @property
@@ -102,19 +105,23 @@ def adapt(
     task: Any = None,
     tasks: int | None = None,
     vary: Mapping[str, tuple[float, float]] | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
+    env_kwargs: Kwargs | None = None,
     horizon: int | None = None,
     learning_rate: float | None = None,
     max_kl: float | None = None,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
+    callback: CallbackLike | None = None,
+    checkpoint_seconds: float = 0.0,
+    max_seconds: float | None = None,
+    tensorboard: bool = False,
     progress: bool = True,
 ) -> Adaptation:
     """Fit a copy of `policy` to a task, and measure the return after each update.
 
     Args:
         policy: A meta-trained policy, or any other. It is not changed.
-        env: Any environment that `train` takes, played as it is; or a built-in family's name.
-        updates: How many. One more batch is played after the last, to measure it.
+        env: Any environment that `train` takes, used as it is; or a built-in family's name.
+        updates: How many. One more batch is collected after the last, to measure it.
         episodes: Whole episodes in each batch.
         seed: Picks the tasks and the episodes.
         task: The task to set, for a family.
@@ -126,116 +133,212 @@ def adapt(
         learning_rate: In place of the policy's own inner learning rate.
         max_kl: In place of the policy's own caps on how far an update may move it.
         out: A new or empty folder for the adapted policy, its metrics and a report.
+        callback: Called as `callback(metrics, policy)` after each round of batches; True stops.
+        checkpoint_seconds: The time between checkpoints. By default every round is saved.
+        max_seconds: Stop when another round would end later than this. A run that stopped early
+            has made one update more than it has measured, and can be resumed.
+        tensorboard: Also write the metrics for TensorBoard, in `out`.
         progress: Whether to show progress on stderr.
     """
     family = TaskDistribution.of(env, env_kwargs, vary)
     built_in = isinstance(env, str) and env in FAMILIES and not env_kwargs
     drawn = 1 if tasks is None and task is None and (built_in or vary) else tasks
-    plan = Plan(updates, episodes, seed, task, drawn, horizon, learning_rate, max_kl)
-    result = run(policy, family, plan, None if out is None else Path(out), progress=progress)
+    result = start_adapting(
+        policy,
+        family,
+        out,
+        updates=updates,
+        episodes=episodes,
+        seed=seed,
+        task=task,
+        tasks=drawn,
+        horizon=horizon,
+        learning_rate=learning_rate,
+        max_kl=max_kl,
+        config=RunConfig(
+            checkpoint_seconds=checkpoint_seconds, max_seconds=max_seconds, tensorboard=tensorboard
+        ),
+        callback=callback,
+        progress=progress,
+    ).value
     if caveat := result.caveat():
         warnings.warn(caveat, stacklevel=2)
     return result
 
 
-@dataclass
-class Plan:
-    updates: int
-    episodes: int
-    seed: int
-    task: Task
-    tasks: int | None
-    """How many to draw; if None, `task` is played."""
-    horizon: int | None
-    learning_rate: float | None
-    max_kl: float | None
-
-    def __post_init__(self) -> None:
-        self.updates = whole_number("updates", self.updates, least=0)
-        self.seed = whole_number("seed", self.seed, least=0)
-        if self.task is not None and self.tasks is not None:
-            raise InputError("task names one task, and tasks draws fresh ones. Give only one.")
-        count = 1 if self.tasks is None else self.tasks
-        sizes = MetaConfig(episodes=self.episodes, tasks=count, horizon=self.horizon)
-        self.episodes, self.horizon = sizes.episodes, sizes.horizon
-        self.tasks = self.tasks and sizes.tasks
-
-
-def run(
+def start_adapting(
     policy: Policy,
     family: TaskDistribution,
-    plan: Plan,
-    out: Path | None,
+    out: StrPath | None,
     *,
-    origin: Record | None = None,
+    task: Task,
+    callback: CallbackLike | None,
     progress: bool = True,
-) -> Adaptation:
-    """`origin` has the names of the policy's `source` and `network`, for the record."""
-    adapter = Adapter(policy, learning_rate=plan.learning_rate, max_kl=plan.max_kl)
-    if out is not None:
-        require_empty_dir(out)
-    family = family.with_task(plan.task)
-    config, spec = Rule.of(policy).config, policy.agent.spec
-    config = dataclasses.replace(config, horizon=plan.horizon or config.horizon)
-    with contextlib.ExitStack() as stack:
-        stage = Stage.for_policy(family, config, spec, Compiler())
-        stack.callback(stage.close)
-        rng = rng_for(plan.seed, "tasks to adapt to")
-        tasks = [plan.task] if plan.tasks is None else stage.tasks.sample(plan.tasks, rng)
-        stage.has_masks(tasks[0])  # A task that cannot be set is refused before a folder is made.
-        paths, recorder = Paths(stage, tasks), None
-
-        def checkpoint(policy: Policy, steps: int) -> Checkpoint:
-            arrays, notes = policy.to_checkpoint()
-            return Checkpoint(arrays | paths.arrays, notes | {"steps": steps})
-
-        if out is not None:
-            record = {"source": None, "network": UNNAMED if spec.custom_network else None}
-            record |= (origin or {}) | _record(family, plan, tasks[0], config)
-            folder = stack.enter_context(RunFolder.create(out, record, checkpoint(policy, 0)))
-            recorder = stack.enter_context(recording(folder, checkpoint(policy, 0)))
-        total = (plan.updates + 1) * len(tasks)
-        bar = stack.enter_context(Progress(family.label, 0, total, shown=progress, unit="batches"))
-        for result in _rounds(adapter, stage, tasks, plan, paths, bar):
-            if recorder is not None:  # After each round, as a real machine's episodes are dear.
-                low, high = result.intervals[-1]
-                row = {"step": result.steps, "update": len(result.returns) - 1}
-                recorder.log(row | {"return": result.mean_returns[-1], "margin": (high - low) / 2})
-                recorder.save(checkpoint(result.policy, result.steps))
-    return result
-
-
-def _rounds(
-    first: Adapter, stage: Stage, tasks: list[Task], plan: Plan, paths: Paths, bar: Progress
-) -> Iterator[Adaptation]:
-    """The result so far, after each batch has been played on every task."""
-    adapters = [copy.copy(first) for _ in tasks]  # They share its compiled code.
-    returns, steps, status = np.zeros((0, len(tasks), plan.episodes)), 0, ""
-    for update in range(plan.updates + 1):
-        earned = []
-        for index, (task, adapter) in enumerate(zip(tasks, adapters, strict=True)):
-            rng = rng_for(plan.seed, "adapting", update, index)
-            batch = stage.play(adapter.policy.agent, task, plan.episodes, rng)
-            earned.append(batch.reward.sum(axis=0, dtype=float))
-            steps += int(np.count_nonzero(batch.valid))
-            paths.keep(index, "after" if update else "before", batch)
-            if update < plan.updates:
-                adapter._learn(batch)
-            if index == len(tasks) - 1:
-                status = f"return {format_number(np.mean(earned))} after {update} updates"
-            bar.advance(update * len(tasks) + index + 1, status)
-        returns = np.concatenate([returns, [earned]])
-        yield Adaptation([adapter.policy for adapter in adapters], tasks, returns, steps)
-
-
-def _record(family: TaskDistribution, plan: Plan, task: Task, config: MetaConfig) -> Record:
-    return {
-        "kind": KIND,
-        "env": family.env_factory.to_json(),
-        "vary": family.vary,
-        **vars(plan),
-        "task": arguments_to_json({"task": task}),
-        "horizon": config.horizon,
-        "learning_rate": plan.learning_rate and float(plan.learning_rate),
-        "max_kl": plan.max_kl and float(plan.max_kl),
+    **fields: Any,
+) -> RunResult[Adaptation]:
+    """`fields` are those of an `AdaptSpec`, as the user gave them."""
+    if task is not None and fields["tasks"] is not None:
+        raise InputError("task names one task, and tasks draws fresh ones. Give only one.")
+    count = 1 if fields["tasks"] is None else fields["tasks"]
+    sizes = MetaConfig(episodes=fields["episodes"], tasks=count, horizon=fields["horizon"])
+    family = family.with_task(task)
+    checked: dict[str, Any] = {
+        "updates": whole_number("updates", fields["updates"], least=0),
+        "seed": whole_number("seed", fields["seed"], least=0),
+        "episodes": sizes.episodes,
+        "horizon": sizes.horizon,
+        "tasks": None if fields["tasks"] is None else sizes.tasks,
     }
+    spec = AdaptSpec(
+        env=EnvRecord.of(family.env_factory),
+        vary=family.vary,
+        task=None,
+        **fields | checked,
+    )
+    inputs = {"policy": policy, "env": family.env_factory, "task": task}
+    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs)
+
+
+class State(NamedTuple):
+    adapters: list[Adapter]
+    """One for each task."""
+    returns: Float[np.ndarray, "rounds tasks episodes"]
+    steps: int
+    trajectories: dict[str, np.ndarray]
+    """`paths.<task>.before`, `.after` and `.goal`; NaN follows the end of an episode."""
+
+
+class Adapting(Algorithm[State]):
+    """A step is one round: a batch on every task, and an update on it unless it is the last."""
+
+    spec: AdaptSpec
+
+    def __init__(
+        self,
+        spec: AdaptSpec,
+        context: RunContext,
+        *,
+        policy: Policy | None = None,
+        task: Task = None,
+        env: EnvLike | EnvFactory | None = None,
+        env_kwargs: Kwargs | None = None,
+        network: ModuleLike | str | None = None,
+    ) -> None:
+        if context.saved is not None:
+            if "adapted" not in context.saved.metadata:
+                raise NothingToResumeError(context.path)
+            self._network = resolve_override(spec.network, network, "network")
+            policy = Policy.from_checkpoint(context.saved, self._network)
+            task = None if spec.tasks else spec.first_task()
+        self._first = Adapter(policy, learning_rate=spec.learning_rate, max_kl=spec.max_kl)  # type: ignore[arg-type]
+        config, agent = InnerLoop.of(self._first.policy).config, self._first.policy.agent.spec
+        config = dataclasses.replace(config, horizon=spec.horizon or config.horizon)
+        family = spec.family(env, env_kwargs)
+        self._sampler = EnvSampler.for_policy(family, config, agent, context.resources)
+        rng = rng_for(spec.seed, "tasks to adapt to")
+        self._tasks = [task] if spec.tasks is None else self._sampler.sample_tasks(spec.tasks, rng)
+        self._sampler.has_masks(self._tasks[0])  # Refuse a task that cannot be set.
+        self._planar = self._sampler.tasks.env.observation_space.shape == (2,)
+        self.spec = spec.replace(
+            task=arguments_to_json({"task": self._tasks[0]}),
+            network=(spec.network or UNNAMED) if agent.custom_network else None,
+            horizon=config.horizon,
+            learning_rate=None if spec.learning_rate is None else float(spec.learning_rate),
+            max_kl=None if spec.max_kl is None else float(spec.max_kl),
+        )
+        self.plan = Plan(
+            config=spec.config,
+            total=spec.updates + 1,
+            unit="rounds",
+            finished="updates",
+            displayed={"return": "return"},
+        )
+
+    def init(self, seed: int) -> State:
+        returns = np.zeros((0, len(self._tasks), self.spec.episodes))
+        return State([self._first] * len(self._tasks), returns, 0, self._goals())
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        spec, update, steps = self.spec, len(state.returns), state.steps
+        adapters = [adapter._copy() for adapter in state.adapters]
+        returns, trajectories = [], dict(state.trajectories)
+        for index, (task, adapter) in enumerate(zip(self._tasks, adapters, strict=True)):
+            rng = rng_for(spec.seed, "adapting", update, index)
+            batch = self._sampler.rollout(adapter.policy.agent, task, spec.episodes, rng)
+            returns.append(batch.reward.sum(axis=0, dtype=float))
+            steps += int(np.count_nonzero(batch.valid))
+            if self._planar and index < PLOTTED_TASKS:
+                trajectories[f"paths.{index}.{'after' if update else 'before'}"] = self._points(
+                    batch
+                )
+            if update < spec.updates:
+                adapter._learn(batch)
+        state = State(adapters, np.concatenate([state.returns, [returns]]), steps, trajectories)
+        so_far = self._adaptation(state)
+        low, high = so_far.intervals[-1]
+        mean, margin = so_far.mean_returns[-1], (high - low) / 2
+        return state, {"step": steps, "update": update, "return": mean, "margin": margin}
+
+    def save(self, state: State) -> Checkpoint:
+        """The first task's policy; and while rounds are left, all that they need."""
+        saved = self.model(state).to_checkpoint() | Checkpoint(state.trajectories, {})
+        if len(state.returns) > self.spec.updates:
+            return saved
+        saved |= Checkpoint({"returns": state.returns}, {"adapted": len(state.adapters)})
+        for index, adapter in enumerate(state.adapters):
+            saved |= adapter.policy.to_checkpoint().nested(f"task.{index}")
+        return saved
+
+    def restore(self, saved: Checkpoint) -> State:
+        returns, adapters = saved.arrays["returns"], []
+        if not len(returns):
+            return self.init(self.spec.seed)
+        for index in range(len(self._tasks)):
+            policy = Policy.from_checkpoint(saved.part(f"task.{index}"), self._network)
+            adapters.append(self._first._copy(policy, returns[:, index].mean(axis=1).tolist()))
+        trajectories = {name: x for name, x in saved.arrays.items() if name.startswith("paths.")}
+        return State(adapters, returns, saved.metadata["steps"], trajectories)
+
+    def counters(self, state: State) -> dict[str, int]:
+        return {"steps": state.steps, "rounds": len(state.returns)}
+
+    def model(self, state: State) -> Policy:
+        return state.adapters[0].policy
+
+    def result(self, state: State, ending: Ending) -> RunResult[Adaptation]:
+        result = self._adaptation(state)
+        summary = {
+            "mean_returns": result.mean_returns,
+            "intervals": result.intervals,
+            "improved": result.improved,
+            "warning": result.caveat(),
+            "env": self.spec.label,
+            "tasks": len(self._tasks),
+            "episodes": self.spec.episodes,
+        }
+        return RunResult(result, summary)
+
+    def _adaptation(self, state: State) -> Adaptation:
+        policies = [adapter.policy for adapter in state.adapters]
+        return Adaptation(policies, self._tasks, state.returns, state.steps)
+
+    def _goals(self) -> dict[str, np.ndarray]:
+        """The tasks that are themselves points in the plane."""
+        goals, family = {}, self._sampler.tasks
+        for index, task in enumerate(self._tasks[:PLOTTED_TASKS] if self._planar else []):
+            if task is None and isinstance(family, CompiledTasks):
+                task = family.env.params
+            is_pair = isinstance(task, tuple | list | np.ndarray) and np.size(task) == 2
+            if is_pair and all(isinstance(x, float | int | np.number) for x in task):
+                goals[f"paths.{index}.goal"] = np.array(task, np.float32)
+        return goals
+
+    def _points(self, batch: Batch) -> np.ndarray:
+        kept = np.s_[:PLOTTED_STEPS, :PLOTTED_EPISODES]
+        rows = np.concatenate([batch.observation[:1], batch.successor])[kept]
+        valid = np.concatenate([batch.valid[:1], batch.valid])[kept]
+        points = self._sampler.observations.vector(rows)[..., :2]
+        return np.where(valid[..., None], points, np.nan).astype(np.float32)
+
+
+METHOD = Method(Adapting, ADAPT_REPORT)

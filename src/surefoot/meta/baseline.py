@@ -3,6 +3,7 @@
 import numpy as np
 
 from surefoot.core.advantages import generalized_advantage, running_sum
+from surefoot.core.arrays import Array
 from surefoot.core.statistics import NORM_CLIP, RunningMeanStd, standardize
 from surefoot.meta.config import MetaConfig
 from surefoot.ppo.batch import Batch
@@ -12,16 +13,16 @@ MAX_FEATURES = 512
 RIDGE = 1e-5
 
 
-def discounted_returns(batch: Batch, gamma: float) -> np.ndarray:
-    """What each step's episode still earned; 0 for padding."""
+def discounted_returns(batch: Batch, gamma: float) -> Array:
+    """What each step's episode went on to earn; 0 for padding."""
     reward = batch.reward[::-1].astype(float)
-    unbroken = np.zeros((len(reward), 1), bool)  # Padding earns nothing.
-    return running_sum(np.zeros(reward.shape[1]), reward, unbroken, discount=gamma)[1][::-1]
+    never_done = np.zeros((len(reward), 1), bool)  # Padding earns nothing.
+    return running_sum(np.zeros(reward.shape[1]), reward, never_done, discount=gamma)[1][::-1]
 
 
 def advantages(
-    batch: Batch, returns: np.ndarray, value: np.ndarray, last: np.ndarray, config: MetaConfig
-) -> np.ndarray:
+    batch: Batch, returns: Array, value: Array, last: Array, config: MetaConfig
+) -> Array:
     """GAE over whole episodes. `last` is the value of what follows each cut episode."""
     gamma, lam = config.gamma, config.gae_lambda
     if lam == 1 and config.finite_horizon:
@@ -33,9 +34,7 @@ def advantages(
     )
 
 
-def standard_advantages(
-    advantage: np.ndarray, returns: np.ndarray, valid: np.ndarray
-) -> np.ndarray:
+def standard_advantages(advantage: Array, returns: Array, valid: Array) -> Array:
     """Zero mean and unit variance at any scale of reward; 0 if they are only rounding errors."""
     size = np.abs(advantage).max()
     if size <= 1e-6 * np.abs(returns).max():
@@ -44,27 +43,27 @@ def standard_advantages(
 
 
 def linear_values(
-    batch: Batch, returns: np.ndarray, seen: np.ndarray, after: np.ndarray, config: MetaConfig
-) -> tuple[np.ndarray, np.ndarray]:
+    batch: Batch, returns: Array, observed: Array, after: Array, config: MetaConfig
+) -> tuple[Array, Array]:
     """The linear feature baseline of Duan et al. 2016: values, and those after each episode.
 
-    `seen` has the features of each observation, and `after` those that followed each episode.
+    `observed` has the features of each observation, and `after` those that followed each episode.
     """
     valid, lengths = batch.valid, batch.valid.sum(axis=0)
     time, episode = np.nonzero(valid)
-    moments = RunningMeanStd.empty(min(seen.shape[-1], MAX_FEATURES))
-    seen, after = (x[..., : len(moments.mean)].astype(float) for x in (seen[valid], after))
-    moments = moments.update(seen, np.ones(len(seen), bool))
+    moments = RunningMeanStd.empty(min(observed.shape[-1], MAX_FEATURES))
+    observed, after = (x[..., : len(moments.mean)].astype(float) for x in (observed[valid], after))
+    moments = moments.update(observed, np.ones(len(observed), bool))
 
-    def features(observed: np.ndarray, time: np.ndarray) -> np.ndarray:
-        x = np.clip((observed - moments.mean) / moments.std, -NORM_CLIP, NORM_CLIP).T
-        clock = time / lengths.max() * config.finite_horizon
+    def features(rows: Array, time: Array) -> Array:
+        x = np.clip((rows - moments.mean) / moments.std, -NORM_CLIP, NORM_CLIP).T
+        clock = time / lengths.max() if config.finite_horizon else np.zeros(len(time))
         return np.vstack(
             [x, x * x, clock, clock * clock, clock * clock * clock, np.ones(len(time))]
         )
 
-    now = fitted = features(seen, time)
-    end = np.zeros((len(now), len(lengths)))
+    now = fitted = features(observed, time)
+    end: Array = np.zeros((len(now), len(lengths)))
     if not config.finite_horizon:  # Fit value = return + discounted value after the cut.
         end = features(after, lengths) * ~batch.terminated.any(axis=0)
         fitted = now - config.gamma ** (lengths[episode] - time) * end[:, episode]

@@ -1,67 +1,99 @@
-"""The report on one meta-training run, or on several side by side."""
+"""The reports on meta-training and on adapting."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from surefoot.meta.job import read_meta_record
-from surefoot.runs.comparison import Columns, Comparison, Run, described, last
-from surefoot.runs.curves import Curve, read_curves
-from surefoot.runs.folder import Record
-from surefoot.runs.page import Chart, Page
+from surefoot.meta.spec import AdaptSpec, MetaSpec
+from surefoot.runs.charts import COLORS
+from surefoot.runs.checkpoint import read_checkpoint
+from surefoot.runs.curves import Curve
+from surefoot.runs.folder import CHECKPOINT
+from surefoot.runs.page import Drawing, Page
+from surefoot.runs.report import Chart, Column, Groups, Report, Run, first, last
 
-_COLUMNS: Columns = {
-    "Iterations": ("iteration", np.max),
-    "Steps": ("step", np.max),
-    "Seconds": ("seconds", np.max),
-    "Before adapting": ("eval_return_0", last),
-    "After adapting": ("eval_return", last),
-    "Best after adapting": ("eval_return", np.max),
-}
-_RESULTS = {
-    "eval_return": ("Held-out tasks, after adapting", "The same tasks in each validation."),
-    "return": ("Training tasks, after adapting", "Fresh tasks in each iteration."),
-    "return_0": ("Training tasks, before adapting", "It need not rise: the task is hidden."),
-}
-_DIAGNOSTICS = {
-    "step_kl": ("Inner step", "How far the first one moves the policy, in KL."),
-    "kl": ("Outer step", "How far an iteration moves the adapted policy, in KL."),
-    "entropy": ("Entropy", "Of the adapted policy."),
-    "clip_fraction": ("Clip fraction", "Share of samples outside the clip, in the last epoch."),
-    "gradient_norm": ("Meta-gradient", "Its norm, before clipping."),
-    "value_loss": ("Value loss", "Half the critic's squared error."),
-}
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
-def build_page(paths: Sequence[Path]) -> Page:
-    runs = Comparison(map(_read, paths), _settings)
-    page = Page(f"Meta-training on {runs.labels()}")
-    runs.add_summary(page, _COLUMNS)
-    page.heading("Results")
-    if not any(run.curves for run in runs.runs):
-        page.paragraph("No iteration has finished yet.")
-    page.legend(runs.groups)
-    note = "On held-out tasks, in the last validation."
-    gain = Chart("Return against updates", note, runs.lines("adapting"), "updates")
-    page.charts([gain, *runs.charts(_RESULTS)], large=True)
-    page.heading("Diagnostics")
-    page.charts(runs.charts(_DIAGNOSTICS))
-    runs.add_settings(page)
-    return page
+def _add_last_validation(runs: Sequence[Run[MetaSpec]]) -> None:
+    for _, spec, curves in runs:
+        if "eval_return" in curves:
+            updates = np.arange(spec.config.inner_steps + 1)
+            returns = [curves[f"eval_return_{k}"].values[-1] for k in updates]
+            curves["adapting"] = Curve(updates, np.array(returns))
 
 
-def _read(path: Path) -> Run:
-    record, curves = read_meta_record(path), read_curves(path)
-    if "eval_return" in curves:
-        updates = np.arange(record["config"]["inner_steps"] + 1)
-        returns = [curves[f"eval_return_{k}"].values[-1] for k in updates]
-        curves["adapting"] = Curve(updates, np.array(returns))
-    return Run(path, record, curves)
+def _add_return_by_update(runs: Sequence[Run[AdaptSpec]]) -> None:
+    for _, _, curves in runs:
+        if curves:
+            curves["return"] = Curve(*(curves[k].values for k in ("update", "return", "margin")))
 
 
-def _settings(record: Record) -> dict[str, Any]:
-    names = ("vary", "iterations", "steps", "network", "optimizer", "init")
-    own = {"family": described(record["env"])} | {name: record[name] for name in names}
-    return own | record["config"] | {"backend": record["backend"]}
+def _add_trajectories(page: Page, groups: Groups[AdaptSpec]) -> None:
+    for name, (run, *_) in groups.items():
+        arrays = read_checkpoint(run.path / CHECKPOINT).arrays
+        tasks = sorted(int(key.split(".")[1]) for key in arrays if key.endswith(".before"))
+        if tasks:
+            page.heading(f"Trajectories in {name}")
+            page.paragraph("Grey is before adapting and blue after. A star marks the goal.")
+            drawings = (Drawing(f"Task {i + 1}", "", partial(_paint, arrays, i)) for i in tasks)
+            page.drawings(drawings, square=True)
+
+
+def _paint(arrays: dict[str, np.ndarray], task: int, axes: "Axes") -> None:
+    for when, color in (("before", "#aaaaaa"), ("after", COLORS[0])):
+        if (points := arrays.get(f"paths.{task}.{when}")) is not None:
+            axes.plot(points[..., 0], points[..., 1], color=color, linewidth=0.8, alpha=0.7)
+    if (goal := arrays.get(f"paths.{task}.goal")) is not None:
+        axes.plot(*goal, marker="*", markersize=14, color=COLORS[1], markeredgecolor="white")
+    axes.set(xlabel="x", ylabel="y")
+    axes.set_aspect("equal", adjustable="datalim")
+
+
+REPORT = Report(
+    spec=MetaSpec,
+    title="Meta-training on {}",
+    columns=[
+        Column("Iterations", "iteration"),
+        Column("Steps", "step"),
+        Column("Seconds", "seconds"),
+        Column("Before adapting", "eval_return_0", last),
+        Column("After adapting", "eval_return", last),
+        Column("Best after adapting", "eval_return"),
+    ],
+    results=[
+        Chart("adapting", "Return against updates", "In the last validation.", x="updates"),
+        Chart("eval_return", "Held-out tasks, after adapting", "The same tasks each time."),
+        Chart("return", "Training tasks, after adapting", "Fresh tasks in each iteration."),
+        Chart("return_0", "Training tasks, before adapting", "It need not rise."),
+    ],
+    diagnostics=[
+        Chart("step_kl", "Inner step", "How far the first one moves the policy, in KL."),
+        Chart("kl", "Outer step", "How far an iteration moves the adapted policy, in KL."),
+        Chart("entropy", "Entropy", "Of the adapted policy."),
+        Chart("clip_fraction", "Clip fraction", "Samples outside the range, in the last epoch."),
+        Chart("gradient_norm", "Meta-gradient", "Its norm, before clipping."),
+        Chart("value_loss", "Value loss", "Half the critic's squared error."),
+    ],
+    add_curves=_add_last_validation,
+)
+
+_INTERVAL = (
+    "Sampled actions. Shading is the 95% interval over tasks, or for one task over episodes."
+)
+ADAPT_REPORT = Report(
+    spec=AdaptSpec,
+    title="Adapting to {}",
+    columns=[
+        Column("Updates", "update"),
+        Column("Steps", "step"),
+        Column("Return before", "return", first),
+        Column("Return after", "return", last),
+    ],
+    results=[Chart("return", "Return against updates", _INTERVAL, x="updates")],
+    add_curves=_add_return_by_update,
+    add_details=_add_trajectories,
+)

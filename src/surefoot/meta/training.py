@@ -1,47 +1,59 @@
-"""Starting a meta-training run, and going on with one."""
+"""`meta_train`: MAML-PPO on a family of environments, as the training loop runs it."""
 
 import dataclasses
-import time
-from collections.abc import Mapping
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Mapping
+from fractions import Fraction
+from functools import cached_property, partial
 
-from surefoot.base.checks import check_names, check_total
-from surefoot.base.console import log_message
-from surefoot.base.user_code import resolve
+from surefoot.base.errors import InputError
+from surefoot.base.paths import StrPath
+from surefoot.base.seeds import rng_for
+from surefoot.base.user_code import UNNAMED, importable_name, resolve, resolve_override
 from surefoot.core.optimizers import UserOptimizer
-from surefoot.envs.factory import EnvLike
+from surefoot.core.trees import ModuleLike
+from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.task_distribution import TaskDistribution
+from surefoot.envs.vec_env import VecEnvOptions
+from surefoot.meta.algorithm import MetaTrainer, State
 from surefoot.meta.config import MetaConfig
-from surefoot.meta.job import MetaJob, read_meta_record
-from surefoot.meta.loop import run_loop
-from surefoot.meta.trainer import MetaTrainer, State
-from surefoot.ppo.agent import NetworkLike
-from surefoot.ppo.loop import Callback
+from surefoot.meta.report import REPORT
+from surefoot.meta.sampler import EnvSampler
+from surefoot.meta.scheduler import TaskScheduler
+from surefoot.meta.spec import MetaSpec
+from surefoot.meta.task_worker import RemoteTaskWorker
+from surefoot.ppo.agent import Agent, create_agent
+from surefoot.ppo.agent_spec import AgentSpec
+from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy, initial_policy
-from surefoot.ppo.training import Result
+from surefoot.ppo.spec import Kwargs
+from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, require_empty_dir
-from surefoot.runs.recorder import recording
-from surefoot.runs.tensorboard import import_tensorboard
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.metrics import Metrics
+from surefoot.workers.pool import Worker, WorkerPool
+from surefoot.workers.processes import ProcessWorker
+from surefoot.workers.ray import RayWorker, connect_to_ray
+from surefoot.workers.remote import WorkerJob
+from surefoot.workers.threads import InlineWorker, ThreadWorker, available_cores
+
+MAX_LOCAL_WORKERS = 8
 
 
 def meta_train(
     family: EnvLike,
     iterations: int | None = None,
     seed: int = 0,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
     config: MetaConfig | None = None,
     *,
     steps: int | None = None,
     vary: Mapping[str, tuple[float, float]] | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    init: Policy | str | PathLike[str] | None = None,
-    network: NetworkLike | None = None,
+    env_kwargs: Kwargs | None = None,
+    init: Policy | StrPath | None = None,
+    network: ModuleLike | str | None = None,
     optimizer: UserOptimizer | str | None = None,
     ray: str | None = None,
-    callback: Callback | None = None,
+    callback: CallbackLike | None = None,
     progress: bool = True,
 ) -> Policy:
     """Train a policy that `adapt` can fit to a new task of `family` in a few episodes.
@@ -63,123 +75,148 @@ def meta_train(
         callback: Called as `callback(metrics, policy)` after each iteration; True stops the run.
         progress: Whether to show progress and notices on stderr.
     """
-    own = {"network": network, "optimizer": optimizer, "init": init}
-    job = MetaJob.of(
-        TaskDistribution.of(family, env_kwargs, vary), config, seed, iterations, steps, **own
+    spec, inputs = MetaSpec.of(
+        TaskDistribution.of(family, env_kwargs, vary),
+        config,
+        seed=seed,
+        iterations=iterations,
+        steps=steps,
+        init=init,
+        network=network,
+        optimizer=optimizer,
     )
-    path = None if out is None else Path(out)
-    return start(job, path, ray=ray, callback=callback, progress=progress).policy
+    return METHOD.start(spec, out, callback=callback, progress=progress, ray=ray, **inputs).value
 
 
-def start(
-    job: MetaJob,
-    out: Path | None,
-    *,
-    ray: str | None = None,
-    callback: Callback | None = None,
-    progress: bool = True,
-) -> Result:
-    if out is not None:
-        require_empty_dir(out)
-    session = _Session(job, ray, callback, progress)
-    with session.trainer as trainer:
-        state = trainer.init()
-        if out is None:
-            return session.run(state, None)
-        with session.create(out) as folder:
-            return session.record(state, folder, trainer.to_checkpoint(state))
+class MetaTraining(MetaTrainer, Algorithm[State]):
+    spec: MetaSpec
+    sampler: EnvSampler
 
-
-def prepare(job: MetaJob, out: Path) -> None:
-    """Make the run's folder, and leave all of the training to `proceed`."""
-    alone = dataclasses.replace(job, config=dataclasses.replace(job.config, workers=1))
-    session = _Session(alone, None, None, progress=False)
-    session.job = job
-    with session.trainer, session.create(out):
-        pass
-
-
-def proceed(
-    path: Path,
-    *,
-    iterations: int | None = None,
-    steps: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-    env: EnvLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    network: Any = None,
-    optimizer: Any = None,
-    ray: str | None = None,
-    callback: Callback | None = None,
-    progress: bool = True,
-) -> Result:
-    """Go on from the last checkpoint. `changes` to the config hold for this call only."""
-    record = read_meta_record(path)
-    check_names(changes or {}, MetaConfig.names(), where="A meta-training run")
-    with RunFolder(path) as folder:
-        saved = folder.read_checkpoint()
-        old = MetaJob.from_record(record, env, env_kwargs, network, optimizer)
-        job = old.lasting(iterations, steps)
-        done = job.done(saved.metadata["iteration"], saved.metadata["steps"])
-        if (job.unit, job.total) != (old.unit, old.total):
-            check_total(job.unit, job.total, done)
-        policy = Policy.from_checkpoint(saved, job.network)
-        config = dataclasses.replace(job.config, **(changes or {}))
-        job = dataclasses.replace(job, config=config, init=policy)
-        session, amended = _Session(job, ray, callback, progress), job.amend(record)
-        with session.trainer as trainer:
-            state = trainer.restore(saved, policy)
-            return session.record(state, folder, saved, None if amended == record else amended)
-
-
-class _Session:
     def __init__(
-        self, job: MetaJob, ray: str | None, callback: Callback | None, progress: bool
+        self,
+        spec: MetaSpec,
+        context: RunContext,
+        *,
+        env: EnvLike | EnvFactory | None = None,
+        env_kwargs: Kwargs | None = None,
+        network: ModuleLike | str | None = None,
+        optimizer: UserOptimizer | str | None = None,
+        init: Policy | StrPath | None = None,
+        ray: str | None = None,
     ) -> None:
-        self.job, self._callback, self._progress = job, callback, progress
-        self._began = time.monotonic()
-        if job.config.tensorboard:
-            import_tensorboard()
-        self.trainer = MetaTrainer(
-            job.family,
-            job.config,
-            job.seed,
-            init=None if job.init is None else initial_policy(job.init, resolve(job.network)),
-            network=job.network,
-            optimizer=job.optimizer,
-            ray=ray,
-            notify=log_message if progress else lambda _: None,
+        self._context, config, family = context, spec.config, spec.family(env, env_kwargs)
+        network = resolve_override(spec.network, network, "network")
+        optimizer = resolve(resolve_override(spec.optimizer, optimizer, "optimizer"))
+        if context.saved is not None:
+            init = Policy.from_checkpoint(context.saved, network)
+            config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
+        if init is None:
+            options = VecEnvOptions(rescale_actions=True, action_masks=True)
+            sampler = EnvSampler(family, config, options, context.resources)
+            self._initial = Policy(_new_agent(sampler, config, spec.seed, resolve(network)))
+        else:
+            self._initial = initial_policy(init, resolve(network))
+            agent_spec = self._initial.agent.spec
+            sampler = EnvSampler.for_policy(family, config, agent_spec, context.resources)
+            sampler.sample_tasks(1, rng_for(spec.seed, "first task"))  # Refuse a bad family early.
+        super().__init__(sampler, self._initial.agent, config, spec.seed, optimizer)
+        self._start_workers = self._choose_workers(family, network, ray)
+
+        if self._initial.agent.spec.custom_network and network is None:
+            spec = spec.replace(network=UNNAMED)
+        self.spec = spec.replace(backend=sampler.backend)
+        unit, total = (
+            ("iterations", spec.iterations) if spec.iterations else ("steps", spec.steps or 1)
+        )
+        interval = Interval(Fraction(total, 10), unit)
+        if config.eval_every:
+            interval = Interval(config.eval_every, "iterations")
+        self.plan = Plan(
+            config=config,
+            total=total,
+            unit=unit,
+            evaluation=interval if config.eval_tasks else None,
+            displayed={"return_0": "return", "return": "adapted"},
         )
 
-    def create(self, out: Path) -> RunFolder:
-        trainer, state = self.trainer, self.trainer.init()
-        custom = trainer.policy(state).agent.spec.custom_network
-        record = self.job.to_record(backend=trainer.stage.backend, custom_network=custom)
-        return RunFolder.create(out, record, trainer.to_checkpoint(state))
+    @cached_property
+    def scheduler(self) -> TaskScheduler:
+        """The workers start at the first step, so preparing a folder starts none."""
+        pool = WorkerPool((start() for start in self._start_workers), notify=self._context.notify)
+        return TaskScheduler(self._context.resources.enter_context(pool))
 
-    def record(
-        self, state: State, folder: RunFolder, last: Checkpoint, changed: Record | None = None
-    ) -> Result:
-        config = self.job.config
-        with recording(folder, last, config.checkpoint_seconds, config.tensorboard, changed) as log:
-            result = self.run(state, log)
-        return result._replace(summary=result.summary | {"path": str(folder.path)})
+    def init(self, seed: int) -> State:
+        return self.start_from(self._initial.agent)
 
-    def run(self, state: State, recorder: Any) -> Result:
-        job, trainer = self.job, self.trainer
-        state, reason, scores = run_loop(
-            job, trainer, state, recorder, self._callback, self._progress
-        )
+    def restore(self, saved: Checkpoint) -> State:
+        return self.restore_with(self._initial, saved)
+
+    def counters(self, state: State) -> dict[str, int]:
+        return {"steps": state.steps, "iterations": state.iteration}
+
+    def score(self, state: State, evaluation: Metrics) -> float:
+        return float(evaluation["eval_return"])
+
+    def result(self, state: State, ending: Ending) -> RunResult[Policy]:
+        last = ending.last_metrics
         summary = {
-            "steps": state.steps,
-            "iterations": state.iteration,
-            "seconds": time.monotonic() - self._began,
-            "compile_seconds": trainer.compile_seconds,
-            "backend": trainer.stage.backend,
-            "workers": len(trainer.scheduler.pool.workers),
-            "seed": job.seed,
-            "stopped_by": reason,
-            "eval_return": scores.get("eval_return"),
-            "eval_returns": [value for name, value in scores.items() if name != "eval_return"],
+            "backend": self.spec.backend,
+            "workers": len(self._start_workers),
+            "eval_return": last.get("eval_return"),
+            "eval_returns": [last[name] for name in last if name.startswith("eval_return_")],
         }
-        return Result(trainer.policy(state), summary)
+        return RunResult(self.model(state), summary)
+
+    def _choose_workers(
+        self, family: TaskDistribution, network: ModuleLike | str | None, ray: str | None
+    ) -> list[Callable[[], Worker]]:
+        """For each worker, a function that starts it."""
+        config, name = self.config, f"A worker of {family.label}"
+        if ray is not None:
+            job = self._worker_job(family, network)
+            cpus = self._context.resources.enter_context(connect_to_ray(ray))
+            count = min(config.workers or cpus or available_cores(), config.tasks)
+            return [partial(RayWorker, name, job)] * count
+        inline = partial(InlineWorker, self._worker)
+        others = min(config.workers or min(available_cores(), MAX_LOCAL_WORKERS), config.tasks) - 1
+        if self.sampler.backend == "compiled" or not others:  # It holds no state, so threads do.
+            return [inline, *[partial(ThreadWorker, self._worker)] * others]
+        try:
+            job = self._worker_job(family, network)
+        except InputError:
+            if config.workers:
+                raise
+            return [inline]
+        return [inline, *[partial(ProcessWorker, name, job)] * others]
+
+    def _worker_job(self, family: TaskDistribution, network: ModuleLike | str | None) -> WorkerJob:
+        if not family.env_factory.makes_copies:
+            raise InputError(
+                f"{family.label} is an environment instance, which cannot move to a worker. Give "
+                "its id or a factory, or try workers=1."
+            )
+        network = importable_name(network) if isinstance(network, str) else network
+        policy = Policy(self._initial.agent).to_checkpoint()
+        build = partial(RemoteTaskWorker, family, policy, network, self.config)
+        names = family.env_factory.name, network
+        return WorkerJob.of(build, names, label=family.label, instead="workers=1")
+
+
+def _new_agent(
+    sampler: EnvSampler, config: MetaConfig, seed: int, network: ModuleLike | None
+) -> Agent:
+    (task,) = sampler.sample_tasks(1, rng_for(seed, "first task"))
+    shape = PPOConfig(
+        hidden_sizes=config.hidden_sizes,
+        activation=config.activation,
+        normalize_observations=config.normalize_observations,
+        shared_trunk=config.baseline == "linear",  # Which leaves the critic one unused row.
+    )
+    spaces = sampler.observations.space, sampler.actions.space
+    masked, custom = sampler.has_masks(task), network is not None
+    spec = AgentSpec.of(*spaces, shape, masked=masked, custom_network=custom)
+    rng = rng_for(seed, "weights")
+    return create_agent(spec, rng, log_std=config.initial_log_std, network=network)
+
+
+METHOD = Method(MetaTraining, REPORT)

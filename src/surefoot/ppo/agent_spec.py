@@ -98,7 +98,7 @@ class AgentSpec:
             ("observation", self.observations.space, observations.space),
             ("action", self.actions.space, actions.space),
         ):
-            if outline(ours) != outline(theirs):
+            if space_signature(ours) != space_signature(theirs):
                 raise InputError(
                     f"The policy's {role} space is {ours}, but that of {label} is {theirs}. "
                     "Only the bounds may differ; the order of a Dict's keys counts too."
@@ -120,7 +120,7 @@ class AgentSpec:
         return cls(**fields)
 
 
-def outline(space: Space[Any]) -> list[Any]:
+def space_signature(space: Space[Any]) -> list[Any]:
     """What a network's inputs or outputs depend on: all of a space but its bounds and dtypes."""
     return [
         (

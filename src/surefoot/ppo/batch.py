@@ -1,10 +1,13 @@
 """What collecting hands to the update, whichever way it was collected."""
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
+import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from surefoot.core.arrays import Array
+from surefoot.envs.vec_env import VecStep
 
 
 class Batch(NamedTuple):
@@ -13,7 +16,7 @@ class Batch(NamedTuple):
     observation: Shaped[Array, "time envs packed"]
     action_mask: Bool[Array, "time envs options"] | None
     memory: Float[Array, "time envs memory"] | None
-    """What a recurrent policy remembered before it saw `observation`."""
+    """A recurrent policy's state before it saw `observation`."""
     action: Float[Array, "time envs action"]
     """As sampled: only the environment gets the clipped and rescaled one."""
     successor: Shaped[Array, "time envs packed"]
@@ -24,18 +27,24 @@ class Batch(NamedTuple):
     valid: Bool[Array, "time envs"]
     """False for padding: an autoreset's filler step, or one lost in a crash. It is `truncated`."""
 
+    @classmethod
+    def of_step(
+        cls,
+        observation: Array,
+        mask: Array | None,
+        carry: Array | None,
+        action: Array,
+        step: VecStep,
+    ) -> Self:
+        """One row of a rollout, for `stack`."""
+        ends = step.terminated, step.truncated
+        return cls(observation, mask, carry, action, step.successor, step.reward, *ends, step.valid)
+
+    @classmethod
+    def stack(cls, rows: Sequence[Self]) -> Self:
+        columns = zip(*rows, strict=True)
+        return cls._make(None if column[0] is None else np.array(column) for column in columns)
+
     @property
     def ended(self) -> Bool[Array, "time envs"]:
         return self.terminated | self.truncated
-
-
-class RunnerState(NamedTuple):
-    """Where the environments stand between two rollouts."""
-
-    observation: Any
-    action_mask: Any
-    memory: Any
-    env_state: Any = None
-    """For compiled environments, their state and how long each episode has run."""
-    ended: Any = None
-    """For compiled environments, which of them reset before their next step."""

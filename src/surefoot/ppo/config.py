@@ -1,11 +1,10 @@
-"""Every setting of PPO. Each is also a flag and a key of a config file."""
+"""The hyperparameters of PPO. Each is also a flag and a key of a config file."""
 
 import math
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
 from surefoot.base.checks import (
-    Config,
     Fraction,
     NonNegative,
     NonNegativeInt,
@@ -17,6 +16,7 @@ from surefoot.base.checks import (
     require,
 )
 from surefoot.ppo.presets import find_preset
+from surefoot.runs.config import RunConfig
 
 Schedule = Literal["constant", "linear", "cosine"]
 Width = Annotated[int, Range(at_least=1, at_most=16_384)]
@@ -25,80 +25,80 @@ MAX_ROLLOUT_SIZE = 1 << 24
 
 
 @dataclass(frozen=True, kw_only=True)
-class PPOConfig(Config):
-    """Settings of PPO. The defaults listed are for a task that has no preset."""
+class PPOConfig(RunConfig):
+    """PPO's hyperparameters. The defaults listed are for a task that has no preset."""
 
     # Collecting
     num_envs: PositiveInt = 8
-    """Copies of the environment, stepped side by side."""
+    """The number of copies of the environment, which are stepped together."""
     rollout_steps: PositiveInt = 256
-    """Steps that each copy takes before an update."""
+    """The number of steps that each copy takes before an update."""
     backend: Literal["auto", "compiled", "gymnasium"] = "auto"
-    """auto trains on a compiled twin where there is one; gymnasium declines it."""
+    """With auto, training uses the environment's JAX implementation if there is one."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
-    """auto uses an accelerator only for compiled environments and images."""
+    """With auto, an accelerator is used only for compiled environments and images."""
 
     # Optimising
     minibatch_size: PositiveInt = 64
-    """Steps in one gradient step. It must divide num_envs x rollout_steps."""
+    """The number of samples in one gradient step. It must divide num_envs x rollout_steps."""
     epochs: PositiveInt = 10
-    """Passes over each rollout."""
+    """The number of passes over each rollout."""
     learning_rate: Positive = 3e-4
-    """Step size of the optimiser (Adam, unless you bring your own)."""
+    """The learning rate of the optimiser, which is Adam unless you bring your own."""
     critic_learning_rate: Annotated[float, Range(above=0, example=0.001)] | None = None
     """Gives the critic an optimiser of its own, with this rate and its own gradient clipping."""
     learning_rate_schedule: Schedule = "constant"
-    """How the learning rates fall to 0 over the run."""
+    """How the learning rates decay to 0 over the run."""
     max_gradient_norm: Positive | None = 0.5
     """Each optimiser's gradient is scaled down to this norm."""
 
     # Advantages
     gamma: Fraction = 0.99
-    """Discount."""
+    """The discount factor."""
     gae: bool = True
-    """Generalised advantage estimation; without it, plain returns minus the value."""
+    """Use generalised advantage estimation. Otherwise the advantage is return minus value."""
     gae_lambda: Fraction = 0.95
-    """From 0 (trust the critic) to 1 (trust the rewards)."""
+    """GAE's lambda, from 0 (one-step TD errors) to 1 (Monte Carlo returns)."""
     value_target: Literal["gae", "returns"] = "gae"
     """What the critic learns: advantage plus value, or plain discounted returns."""
     normalize_advantages: Literal["minibatch", "rollout", "off"] = "minibatch"
-    """Over what advantages are standardised."""
+    """Standardise the advantages in each minibatch, over the whole rollout, or not at all."""
     normalize_rewards: bool = True
-    """Divide rewards by the running spread of the discounted return."""
+    """Divide rewards by the running standard deviation of the discounted return."""
 
     # The loss
     clip: Positive = 0.2
-    """How far the probability ratio may move from 1 and still gain."""
+    """The clip range: how far the probability ratio may move from 1 and still gain."""
     clip_schedule: Schedule = "constant"
-    """How clip falls to 0 over the run."""
+    """How clip decays to 0 over the run."""
     dual_clip: Annotated[float, Range(above=1, example=3)] | None = None
-    """Cap on the ratio where the advantage is negative, such as 3."""
+    """An upper bound on the ratio where the advantage is negative, such as 3."""
     value_weight: NonNegative = 1.0
-    """Weight of half the squared value error; 1 equals Stable-Baselines3's vf_coef of 0.5."""
+    """The weight of half the squared value error; 1 equals SB3's vf_coef of 0.5."""
     value_clip: Annotated[float, Range(above=0, example=0.2)] | None = None
     """How far a value may move in one update and still gain, in units of (scaled) return."""
     entropy_weight: NonNegative = 0.0
-    """Weight of the entropy bonus."""
+    """The weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
-    """How entropy_weight falls to 0 over the run."""
+    """How entropy_weight decays to 0 over the run."""
     entropy_decay: Fraction = 1.0
     """entropy_weight is also multiplied by this after every update."""
     kl_weight: NonNegative = 0.0
-    """Weight of a penalty on the KL divergence from the policy that collected the rollout."""
+    """The weight of a penalty on the KL divergence from the policy that collected the rollout."""
     target_kl: Annotated[float, Range(above=0, example=0.02)] | None = None
     """An update stops at the first minibatch whose KL is over 1.5 times this."""
 
     # The policy
     hidden_sizes: tuple[Width, ...] = (64, 64)
-    """Widths of the hidden layers."""
+    """The widths of the hidden layers."""
     critic_sizes: tuple[Width, ...] = ()
-    """Widths of the critic's hidden layers, if they differ."""
+    """The widths of the critic's hidden layers, if they differ."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
-    """Activation of the hidden layers."""
+    """The activation function of the hidden layers."""
     shared_trunk: bool = False
     """Actor and critic share their hidden layers."""
     initial_log_std: Annotated[float, Range(at_least=-20, at_most=20)] = 0.0
-    """Log of the first standard deviation of continuous actions."""
+    """The log of the initial standard deviation of continuous actions."""
     state_dependent_std: bool = False
     """The network sets the standard deviation for each observation."""
     normalize_observations: bool = True
@@ -108,63 +108,59 @@ class PPOConfig(Config):
     action_masks: bool = True
     """Obey info["action_mask"] or an action_masks() method, where the environment has one."""
     recurrent: bool = False
-    """Give the policy a memory: an LSTM before the hidden layers."""
+    """Make the policy recurrent, with an LSTM before the hidden layers."""
     lstm_size: Width = 64
-    """Width of the LSTM."""
+    """The width of the LSTM."""
     sequence_length: PositiveInt = 16
-    """Consecutive steps that a recurrent policy is trained through."""
+    """The number of steps of backpropagation through time, for a recurrent policy."""
 
     # Curiosity
     curiosity: Literal["forward", "rnd", "ensemble", "custom"] | None = None
-    """A bonus for errors about the dynamics, about a random network, or for disagreement."""
+    """An intrinsic reward, from a forward model, random network distillation or an ensemble."""
     curiosity_weight: NonNegative = 1.0
-    """Weight of the bonus, once it is divided by the running spread of its discounted sum."""
+    """The weight of the intrinsic reward, after it is normalised as rewards are."""
     curiosity_schedule: Schedule = "linear"
-    """How curiosity_weight falls to 0 over the run."""
+    """How curiosity_weight decays to 0 over the run."""
     extrinsic_weight: NonNegative = 1.0
-    """Weight of the environment's own reward; 0 leaves pure exploration."""
+    """The weight of the environment's own reward; 0 leaves pure exploration."""
     curiosity_target: Literal["difference", "next"] = "difference"
     """What a dynamics model predicts: the change in the observation, or the next one."""
     curiosity_learning_rate: Positive | None = 1e-3
-    """Rate of the model's own optimiser; None trains it with the policy's, in the same steps."""
+    """The rate of the model's own optimiser. With None, the policy's optimiser trains it."""
     curiosity_epochs: PositiveInt = 2
-    """Passes that the model's own optimiser makes over each rollout."""
+    """The number of passes that the model's own optimiser makes over each rollout."""
     curiosity_loss_weight: NonNegative = 0.5
-    """Weight of the model's loss."""
+    """The weight of the model's loss."""
     curiosity_hidden_sizes: tuple[Width, ...] = (64, 64)
-    """Widths of the model's hidden layers."""
+    """The widths of the model's hidden layers."""
     ensemble_size: Annotated[int, Range(at_least=2, at_most=100)] = 5
-    """Models in the ensemble."""
+    """The number of models in the ensemble."""
 
     # Slow or flaky simulators
     workers: NonNegativeInt = 0
-    """Processes that share the copies of the environment; 0 steps them in this one."""
+    """The number of processes that step the environments. With 0, this process does."""
     step_timeout: Seconds | None = None
-    """Seconds that a worker may take over one step of one copy; ten minutes if unset."""
+    """How many seconds a worker may take over one step of one copy; ten minutes if unset."""
     worker_restarts: NonNegativeInt = 0
-    """How many times in all a worker that raised, died or hung is replaced."""
+    """How many times in all a worker that raised, died or hung is restarted."""
     checkpoint_seconds: NonNegative = 60.0
-    """Time between checkpoints; 0 saves after every update."""
-    max_seconds: Seconds | None = None
-    """Stop when another update would end later than this. The run can be resumed."""
+    """The time between checkpoints. With 0, one is saved after every update."""
 
-    # Watching
+    # Evaluation
     eval_every: Annotated[int, Range(at_least=1, example=20_000)] | None = None
-    """Steps between evaluations; if unset, a tenth of the run but at least 20,000."""
+    """The number of steps between evaluations; if unset, a tenth of the run or 20,000 if more."""
     eval_episodes: NonNegativeInt = 10
-    """Episodes in each evaluation; 0 turns evaluation off."""
+    """The number of episodes in each evaluation; 0 turns evaluation off."""
     eval_max_steps: PositiveInt = 10_000
     """An evaluation episode that has not ended is cut here."""
     info_keys: tuple[str, ...] = ()
-    """Entries of each evaluation episode's last info to log."""
-    tensorboard: bool = False
-    """Also write the metrics for TensorBoard, in the run folder."""
+    """The entries of each evaluation episode's last info to log."""
 
     @classmethod
     def preset(cls, env: str, **changes: Any) -> Self:
         """The tuned settings for a known task, with `changes` applied."""
         check_names(changes, cls.names(), where="PPOConfig")
-        return cls(**(find_preset(env).settings | changes))
+        return cls(**find_preset(env).settings | changes)
 
     @property
     def rollout_size(self) -> int:
@@ -181,7 +177,7 @@ class PPOConfig(Config):
             require(workers > 0 or not getattr(self, name), "workers", workers, rule, 1)
 
     def check_sequences(self) -> None:
-        """The rules for a policy with memory, whose minibatches are made of whole sequences."""
+        """The rules for a recurrent policy, whose minibatches are made of whole sequences."""
         length, steps, size = self.sequence_length, self.rollout_steps, self.minibatch_size
         rule = f"divide both rollout_steps={steps} and minibatch_size={size}"
         fix = _nearest_divisor(math.gcd(steps, size), length)

@@ -1,4 +1,4 @@
-"""Playing whole episodes with a policy, to measure it."""
+"""Rolling out whole episodes with a policy, to measure it."""
 
 import contextlib
 import dataclasses
@@ -9,14 +9,15 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.checks import whole_number
-from surefoot.base.errors import InputError
+from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.seeds import derive_seed, rng_for
+from surefoot.core.arrays import Array
 from surefoot.envs.checks import StepChecker
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_vec_env
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
 from surefoot.envs.subproc_vec_env import WorkerConfig
-from surefoot.envs.vec_env import VecEnv
+from surefoot.envs.vec_env import VecEnv, close_on_error
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.numpy_inference import make_actor
 from surefoot.ppo.policy import Policy
@@ -24,8 +25,8 @@ from surefoot.runs.intervals import mean_and_margin
 
 SUCCESS_KEYS = ("is_success", "success")
 
-Player = Callable[[np.ndarray, Any, Any], tuple[np.ndarray, Any]]
-"""From packed observations, masks and memory (None at first) to action rows and new memory."""
+PolicyFn = Callable[[np.ndarray, np.ndarray | None, Array | None], tuple[np.ndarray, Array | None]]
+"""From packed observations, masks and carries (None at first) to actions and the next carries."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Evaluation:
 
     @property
     def success_rate(self) -> float | None:
-        """The share of episodes whose last `info` has a true `is_success` or `success`."""
+        """The fraction of episodes whose last `info` has a true `is_success` or `success`."""
         key = next((key for key in SUCCESS_KEYS if key in self.info), None)
         return None if key is None else float(np.mean([bool(i.get(key)) for i in self.infos]))
 
@@ -69,8 +70,8 @@ class Evaluation:
 
     def __repr__(self) -> str:
         low, high = self.interval
-        spread = f"interval=({low:.6g}, {high:.6g}), episodes={len(self.returns)}"
-        return f"Evaluation(mean_return={self.mean_return:.6g}, {spread})"
+        details = f"interval=({low:.6g}, {high:.6g}), episodes={len(self.returns)}"
+        return f"Evaluation(mean_return={self.mean_return:.6g}, {details})"
 
 
 def evaluate(
@@ -84,9 +85,9 @@ def evaluate(
     max_steps: int = 10_000,
     env_kwargs: Mapping[str, Any] | None = None,
 ) -> Evaluation:
-    """Play `episodes` episodes on the original environment, never on a compiled twin.
+    """Roll out `episodes` episodes on the original environment, never on its JAX implementation.
 
-    An episode that has not ended by `max_steps` is cut. `baseline` plays random actions as well.
+    An episode that has not ended by `max_steps` is cut. `baseline` also rolls out random actions.
     """
     if not isinstance(policy, Policy):
         raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
@@ -95,87 +96,107 @@ def evaluate(
         whole_number("seed", seed, least=0),
         whole_number("max_steps", max_steps, least=1),
     )
-    env_factory = EnvFactory.of(env, env_kwargs)
-    with contextlib.closing(make_eval_env(policy.agent.spec, env_factory, range(1))) as pool:
+    factory = EnvFactory.of(env, env_kwargs)
+    with contextlib.closing(make_eval_env(policy.agent.spec, factory, range(1))) as envs:
         rng = rng_for(seed, "evaluation actions")
-        player = policy_player(policy, pool, None if deterministic else rng)
-        result = play(player, pool, env_factory.label, episodes, seed, max_steps)
+        act = policy_fn(policy, envs, None if deterministic else rng)
+        result = run_episodes(act, envs, factory.label, episodes, seed, max_steps)
         if not baseline:
             return result
 
-        def flail(observation: np.ndarray, mask: Any, _: None) -> tuple[np.ndarray, None]:
-            return pool.actions.draw_uniform(rng, len(observation), mask), None
+        def random_policy(
+            observation: np.ndarray, mask: np.ndarray | None, _: object
+        ) -> tuple[np.ndarray, None]:
+            return envs.actions.draw_uniform(rng, len(observation), mask), None
 
         return dataclasses.replace(
-            result, random=play(flail, pool, env_factory.label, episodes, seed, max_steps)
+            result,
+            random=run_episodes(random_policy, envs, factory.label, episodes, seed, max_steps),
         )
 
 
 def make_eval_env(
     spec: AgentSpec,
-    env_factory: EnvFactory,
+    factory: EnvFactory,
     indices: range,
-    supervision: WorkerConfig | None = None,
+    workers: WorkerConfig | None = None,
 ) -> VecEnv:
-    """A pool that policies of this shape can play in."""
-    pool = make_vec_env(factory_for(spec, env_factory), indices, spec.vec_env_options, supervision)
-    try:
-        spec.check_fits(pool.observations, pool.actions, env_factory.label)
-    except InputError:
-        pool.close()
-        raise
-    return pool
+    """Environments whose spaces fit policies of this shape."""
+    envs = make_vec_env(factory_for(spec, factory), indices, spec.vec_env_options, workers)
+    with close_on_error([envs]):
+        spec.check_fits(envs.observations, envs.actions, factory.label)
+    return envs
 
 
-def factory_for(spec: AgentSpec, env_factory: EnvFactory) -> EnvFactory:
-    """`env_factory`, showing the previous action and reward if the policy sees those."""
+def factory_for(spec: AgentSpec, factory: EnvFactory) -> EnvFactory:
+    """`factory`, showing the previous action and reward if the policy sees those."""
     sees = has_previous_step(spec.observations.space)
-    return dataclasses.replace(env_factory, wrapper=add_previous_step) if sees else env_factory
+    return dataclasses.replace(factory, wrapper=add_previous_step) if sees else factory
 
 
-def policy_player(policy: Policy, pool: VecEnv, rng: np.random.Generator | None = None) -> Player:
-    """Plays the likeliest actions; or, given `rng`, sampled ones."""
+def policy_fn(policy: Policy, envs: VecEnv, rng: np.random.Generator | None = None) -> PolicyFn:
+    """Takes deterministic actions; or, given `rng`, sampled ones."""
     actor, actions = make_actor(policy.agent), policy.agent.spec.actions
-    translate = pool.actions.translator(actions)
+    translate = envs.actions.translator(actions)
 
-    def player(observation: np.ndarray, mask: Any, memory: Any) -> tuple[np.ndarray, Any]:
+    def act(
+        observation: np.ndarray, mask: Array | None, carry: Array | None
+    ) -> tuple[np.ndarray, Array | None]:
         batch = (len(observation),)
         noise = actions.no_noise(batch) if rng is None else actions.draw_noise(rng, batch)
-        memory = policy.agent.initial_carry(*batch) if memory is None else memory
-        rows, memory = actor(observation, mask, memory, noise)
+        carry = policy.agent.initial_carry(*batch) if carry is None else carry
+        rows, carry = actor(observation, mask, carry, noise)
         # The environment must get what `predict` would give, clipped to its own bounds.
-        return translate(rows), memory
+        return translate(rows), carry
 
-    return player
+    return act
 
 
-def play(
-    player: Player, pool: VecEnv, label: str, episodes: int, seed: int, max_steps: int
+def run_episodes(
+    act: PolicyFn, envs: VecEnv, label: str, episodes: int, seed: int, max_steps: int
 ) -> Evaluation:
     """Rounds of one episode an environment. Taking those that end first would favour short ones."""
-    checker = StepChecker(f"{label} in evaluation", pool.observations, pool.actions)
-    played: list[tuple[float, int, dict[str, float] | None]] = []
+    checker = StepChecker(f"{label} in evaluation", envs.observations, envs.actions)
+    finished: list[tuple[float, int, dict[str, float] | None]] = []
     steps = 0
-    while len(played) < episodes:
-        view, memory = pool.reset(derive_seed(seed, "evaluation", len(played))), None
+    while len(finished) < episodes:
+        view, carry = envs.reset(derive_seed(seed, "evaluation", len(finished))), None
         checker.check_view(view, steps)
-        count = min(pool.size, episodes - len(played))
-        playing = np.arange(pool.size) < count
-        returns, lengths, infos = np.zeros(pool.size), np.zeros(pool.size, int), {}
-        while np.count_nonzero(playing):
-            rows, memory = player(*view, memory)
-            step = pool.step(rows)
+        count = min(envs.size, episodes - len(finished))
+        running = np.arange(envs.size) < count
+        returns, lengths, infos = np.zeros(envs.size), np.zeros(envs.size, int), {}
+        while np.count_nonzero(running):
+            rows, carry = act(*view, carry)
+            step = envs.step(rows)
             checker.check_step(step, steps)
-            view, steps = step.view, steps + pool.size
-            returns += playing * step.reward
-            lengths += playing
-            for index in np.flatnonzero(playing > step.valid).tolist():  # A crash: start over.
+            view, steps = step.view, steps + envs.size
+            returns += running * step.reward
+            lengths += running
+            for index in np.flatnonzero(running > step.valid).tolist():  # A crash: start over.
                 returns[index] = lengths[index] = 0
-                memory = None if memory is None else np.where(step.valid[:, None], memory, 0)
+                carry = None if carry is None else np.where(step.valid[:, None], carry, 0)
             for index, info in step.final_info.items():
-                if playing[index]:
-                    infos[index], playing[index] = info, False
-            playing &= lengths < max_steps
-        played += [(float(returns[i]), int(lengths[i]), infos.get(i)) for i in range(count)]
-    totals, durations, lasts = map(list, zip(*played, strict=True))
+                if running[index]:
+                    infos[index], running[index] = info, False
+            running &= lengths < max_steps
+        finished += [(float(returns[i]), int(lengths[i]), infos.get(i)) for i in range(count)]
+    totals, durations, lasts = map(list, zip(*finished, strict=True))
     return Evaluation(totals, durations, [last or {} for last in lasts], cut=lasts.count(None))
+
+
+def evaluation_warnings(
+    result: Evaluation, info_keys: tuple[str, ...], limit_name: str
+) -> list[str]:
+    """What the user should know before trusting `result`."""
+    warnings = [
+        f"No evaluation episode ended with a number under info[{key!r}]."
+        f"{did_you_mean(key, map(str, result.info))}"
+        for key in info_keys
+        if key not in result.info
+    ]
+    if result.cut:
+        warnings.append(
+            f"Evaluation episodes were cut at {max(result.lengths):,} steps. Give the environment "
+            f"a time limit, or raise {limit_name}."
+        )
+    return warnings

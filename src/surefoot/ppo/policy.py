@@ -2,29 +2,31 @@
 
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 from gymnasium import Space
+from numpy.typing import ArrayLike
 
 from surefoot.base.errors import InputError
+from surefoot.base.paths import StrPath, user_path
 from surefoot.base.user_code import resolve
+from surefoot.core.arrays import Array, PyTree
 from surefoot.core.distributions import MASKED_LOGIT
-from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.core.trees import ModuleLike, from_arrays, to_arrays
 from surefoot.envs.masks import blocked, pack_mask
-from surefoot.ppo.agent import Agent, NetworkLike, bind, create_agent
+from surefoot.ppo.agent import Agent, bind, create_agent
 from surefoot.ppo.agent_spec import AgentSpec
-from surefoot.ppo.job import KIND
 from surefoot.ppo.numpy_inference import Actor, make_actor, values
+from surefoot.ppo.spec import PPOSpec
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
-from surefoot.runs.kinds import read_policy
+from surefoot.runs.folder import read_model
 
 
 class Policy:
     """What `train` and `load` return. Every method takes one observation or a batch.
 
-    `state` is a recurrent policy's memory, as `predict` returned it; None starts afresh, and so
+    `state` is a recurrent policy's state, as `predict` returned it; None starts afresh, and so
     does each entry that `episode_start` marks. Other policies take and return None.
     """
 
@@ -44,38 +46,42 @@ class Policy:
 
     def predict(
         self,
-        obs: Any,
-        state: Any = None,
-        episode_start: Any = None,
+        obs: PyTree,
+        state: ArrayLike | None = None,
+        episode_start: ArrayLike | None = None,
         deterministic: bool = True,
         *,
-        action_mask: Any = None,
-    ) -> tuple[Any, Any]:
-        """The likeliest action, or a sampled one, and the next state."""
+        action_mask: PyTree = None,
+    ) -> tuple[PyTree, np.ndarray | None]:
+        """The deterministic action, or a sampled one, and the next state."""
         actions = self.agent.spec.actions
         batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         count = (len(inputs[0]),)
-        if not deterministic and self._rng is None:
-            self.seed(None)
-        noise = actions.no_noise(count) if deterministic else actions.draw_noise(self._rng, count)  # type: ignore[arg-type]
-        rows, memory = self._actor(*inputs, noise)
+        if deterministic:
+            noise = actions.no_noise(count)
+        else:
+            self._rng = self._rng or np.random.default_rng()
+            noise = actions.draw_noise(self._rng, count)
+        rows, carry = self._actor(*inputs, noise)
         action = actions.decode(rows) if batch else actions.decode_each(rows)[0]
-        return action, None if memory is None else np.array(memory).reshape(*batch, -1)
+        return action, None if carry is None else np.array(carry).reshape(*batch, -1)
 
-    def value(self, obs: Any, state: Any = None, episode_start: Any = None) -> Any:
+    def value(
+        self, obs: PyTree, state: ArrayLike | None = None, episode_start: ArrayLike | None = None
+    ) -> Any:
         """The critic's estimate of the discounted return, in the environment's own reward units."""
-        batch, (rows, _, memory) = self._inputs(obs, state, episode_start, None)
-        scaled = values(self.agent, rows, memory) * self.agent.return_moments.std
+        batch, (rows, _, carry) = self._inputs(obs, state, episode_start, None)
+        scaled = values(self.agent, rows, carry) * self.agent.return_moments.std
         return scaled.reshape(batch)[()]
 
     def log_prob(
         self,
-        obs: Any,
-        action: Any,
-        state: Any = None,
-        episode_start: Any = None,
+        obs: PyTree,
+        action: PyTree,
+        state: ArrayLike | None = None,
+        episode_start: ArrayLike | None = None,
         *,
-        action_mask: Any = None,
+        action_mask: PyTree = None,
     ) -> Any:
         """The log-probability of `action`; for a Box, its log-density before any clipping."""
         actions = self.agent.spec.actions
@@ -88,21 +94,20 @@ class Policy:
         """Seed the private generator that `predict(deterministic=False)` samples with."""
         self._rng = np.random.default_rng(seed)
 
-    def save(self, path: str | PathLike[str]) -> None:
+    def save(self, path: StrPath) -> None:
         """Write one safetensors file, which `surefoot.load` reads."""
-        write_checkpoint(Path(path), self.to_checkpoint())
+        write_checkpoint(user_path(path), self.to_checkpoint())
 
     def to_checkpoint(self) -> Checkpoint:
-        notes = {"kind": KIND, "policy": self.agent.spec.to_json()}
-        notes |= {"attached": self.attached.metadata} if self.attached.metadata else {}
-        arrays = to_arrays(self.agent, "policy") | to_arrays(self.attached.arrays, "attached")
-        return Checkpoint(arrays, notes)
+        metadata = {"kind": PPOSpec.kind, "policy": self.agent.spec.to_json()}
+        saved = Checkpoint(to_arrays(self.agent, "policy"), metadata)
+        return saved | self.attached.nested("attached") if any(self.attached) else saved
 
     @classmethod
-    def from_checkpoint(cls, saved: Checkpoint, network: NetworkLike | None = None) -> Self:
+    def from_checkpoint(cls, saved: Checkpoint, network: ModuleLike | str | None = None) -> Self:
         if "policy" not in saved.metadata:
             raise InputError(
-                "This file holds no PPO policy. A bitrate controller is for surefoot stream."
+                "This file holds no PPO policy. See surefoot stream for a bitrate controller."
             )
         spec = AgentSpec.from_json(saved.metadata["policy"])
         if spec.custom_network != (network is not None):
@@ -113,13 +118,7 @@ class Policy:
                 else "This policy has the built-in network. Leave out network."
             )
         like = create_agent(spec, np.random.default_rng(0), network=resolve(network))
-        arrays = {
-            name.removeprefix("attached."): array
-            for name, array in saved.arrays.items()
-            if name.startswith("attached.")
-        }
-        attached = Checkpoint(arrays, saved.metadata.get("attached", {}))
-        return cls(from_arrays(like, saved.arrays, "policy"), attached)
+        return cls(from_arrays(like, saved.arrays, "policy"), saved.part("attached"))
 
     def __repr__(self) -> str:
         return f"Policy({self.observation_space} -> {self.action_space})"
@@ -129,9 +128,9 @@ class Policy:
         return make_actor(self.agent)
 
     def _inputs(
-        self, obs: Any, state: Any, episode_start: Any, mask: Any
-    ) -> tuple[tuple[int, ...], tuple[Any, Any, Any]]:
-        """The batch shape, and the packed observations, masks and memory with one batch axis."""
+        self, obs: PyTree, state: ArrayLike | None, episode_start: ArrayLike | None, mask: PyTree
+    ) -> tuple[tuple[int, ...], tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
+        """The batch shape, and the packed observations, masks and carries with one batch axis."""
         observations, actions = self.agent.spec.observations, self.agent.spec.actions
         batch = observations.batch_shape(obs)
         rows = np.asarray(observations.pack(obs, batch)).reshape(-1, observations.size)
@@ -143,24 +142,27 @@ class Policy:
             mask = pack_mask(mask, actions, batch).reshape(len(rows), -1)
             if blocked(mask, actions).any():
                 raise InputError("action_mask allows no action. It must allow at least one.")
-        return batch, (rows, mask, self._memory(len(rows), state, episode_start))
+        return batch, (rows, mask, self._carry(len(rows), state, episode_start))
 
-    def _memory(self, count: int, state: Any, episode_start: Any) -> Any:
-        blank = self.agent.initial_carry(count)
-        if blank is None or state is None:
-            return blank
-        starts = np.asarray(False if episode_start is None else episode_start, bool).reshape(-1, 1)
-        if np.size(state) != blank.size or len(starts) not in (1, count):
+    def _carry(
+        self, count: int, state: ArrayLike | None, episode_start: ArrayLike | None
+    ) -> np.ndarray | None:
+        zeros = self.agent.initial_carry(count)
+        if zeros is None or state is None:
+            return zeros
+        episode_start = False if episode_start is None else episode_start
+        starts = np.asarray(episode_start, bool).reshape(-1, 1)
+        if np.size(state) != zeros.size or len(starts) not in (1, count):
             raise InputError(
-                f"For {count} observations, state must be None or have shape {blank.shape} and "
+                f"For {count} observations, state must be None or have shape {zeros.shape} and "
                 f"episode_start one flag each, not {np.shape(state)} and {np.shape(episode_start)}."
             )
-        return np.where(starts, blank, np.asarray(state, np.float32).reshape(blank.shape))
+        return np.where(starts, zeros, np.asarray(state, np.float32).reshape(zeros.shape))
 
 
-def initial_policy(init: object, network: Any) -> Policy:
+def initial_policy(init: object, network: ModuleLike | None) -> Policy:
     if isinstance(init, str | PathLike):
-        return Policy.from_checkpoint(read_policy(Path(init)), network)
+        return Policy.from_checkpoint(read_model(user_path(init)), network)
     if not isinstance(init, Policy):
         raise InputError(f"init={init!r} must be a Policy, or the path of a run or a policy file.")
     if network is not None and not init.agent.spec.custom_network:
@@ -168,5 +170,7 @@ def initial_policy(init: object, network: Any) -> Policy:
     return init
 
 
-def _log_prob(agent: Agent, obs: Any, mask: Any, memory: Any, action: Any) -> Any:
-    return agent(obs, mask, memory).distribution.log_prob(action)
+def _log_prob(
+    agent: Agent, obs: Array, mask: Array | None, carry: Array | None, action: Array
+) -> Array:
+    return agent(obs, mask, carry).distribution.log_prob(action)

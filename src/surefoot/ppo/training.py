@@ -1,216 +1,173 @@
-"""Starting a run, and going on with one."""
+"""A PPO run: the algorithm as the training loop sees it, with its evaluation and checkpoints."""
 
-import contextlib
 import dataclasses
-import time
-from collections.abc import Iterator, Mapping
-from os import PathLike
-from pathlib import Path
-from typing import Any, NamedTuple
+import math
 
-from surefoot.base.checks import check_total, whole_number
-from surefoot.base.console import log_message
+import numpy as np
+
+from surefoot.base.paths import StrPath
+from surefoot.base.seeds import derive_seed
+from surefoot.base.user_code import UNNAMED, resolve_override
+from surefoot.core.arrays import PyTree
 from surefoot.core.optimizers import UserOptimizer
+from surefoot.core.trees import ModuleLike, from_arrays, to_arrays
 from surefoot.envs.factory import EnvFactory, EnvLike
-from surefoot.ppo.agent import NetworkLike
-from surefoot.ppo.bonus_models import ModelLike
-from surefoot.ppo.config import PPOConfig
-from surefoot.ppo.job import Job, evaluation_recipe, read_job_record
-from surefoot.ppo.loop import Callback, run_loop
+from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.ppo.agent_spec import AgentSpec
+from surefoot.ppo.algorithm import PPO, State
+from surefoot.ppo.evaluation import evaluation_warnings, make_eval_env, policy_fn, run_episodes
 from surefoot.ppo.policy import Policy
-from surefoot.ppo.state import State, restore, to_checkpoint
-from surefoot.ppo.trainer import PPO
-from surefoot.ppo.validation import Validator
+from surefoot.ppo.report import REPORT
+from surefoot.ppo.spec import NO_ENV, Kwargs, PPOSpec
+from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, require_empty_dir
-from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder, recording
-from surefoot.runs.tensorboard import import_tensorboard
+from surefoot.runs.launch import Method
+from surefoot.runs.metrics import Metrics
+
+MIN_EVAL_INTERVAL = 20_000
 
 
-def train(
-    env: EnvLike,
-    steps: int | None = None,
-    seed: int = 0,
-    out: str | PathLike[str] | None = None,
-    config: PPOConfig | None = None,
-    init: Policy | str | PathLike[str] | None = None,
-    eval_env: EnvLike | None = None,
-    *,
-    env_kwargs: Mapping[str, Any] | None = None,
-    eval_env_kwargs: Mapping[str, Any] | None = None,
-    network: NetworkLike | None = None,
-    optimizer: UserOptimizer | str | None = None,
-    curiosity_model: ModelLike | None = None,
-    callback: Callback | None = None,
-    progress: bool = True,
-) -> Policy:
-    """Train a policy with PPO, and return it as it is after the last update.
+class PPOTraining(Algorithm[State]):
+    """`default_config` says that the user gave none, so it may adapt to the number of copies."""
 
-    Args:
-        env: A Gymnasium id, `file.py:name`, `package.module:name`, a factory, or a live
-            environment: single, vector or compiled.
-        steps: Environment steps, rounded up to whole rollouts. By default the preset's, or 200,000.
-        seed: One seed gives one result on a CPU.
-        out: A new or empty folder for the run. Without one, nothing is written.
-        config: Taken whole. Without one, a known task gets its preset and any other the defaults.
-        init: A policy, or the path of one, whose weights and statistics to start from.
-        eval_env: Where periodic evaluation plays, if not in copies of `env`.
-        env_kwargs: Keyword arguments for making `env`.
-        eval_env_kwargs: The same for `eval_env`; given alone, for evaluation's copies of `env`.
-        network: Your own Equinox module, or a function `(inputs, outputs, key)` that builds one.
-        optimizer: An Optax optimiser, or a function from a learning rate to one.
-        curiosity_model: Your own source of a bonus, or a function `(features, actions, key)`.
-        callback: Called as `callback(metrics, policy)` after each update; True stops the run.
-        progress: Whether to show progress and notices on stderr.
-    """
-    job = Job(
-        env=EnvFactory.of(env, env_kwargs),
-        eval_env=evaluation_recipe(env, env_kwargs, eval_env, eval_env_kwargs),
-        seed=seed,
-        steps=steps,
-        config=config,
-        network=network,
-        optimizer=optimizer,
-        curiosity_model=curiosity_model,
-        init=init,
-    )
-    return start(
-        job, None if out is None else Path(out), callback=callback, progress=progress
-    ).policy
+    spec: PPOSpec
 
-
-class Result(NamedTuple):
-    policy: Policy
-    summary: dict[str, Any]
-
-
-def start(
-    job: Job, out: Path | None, *, callback: Callback | None = None, progress: bool = True
-) -> Result:
-    if out is not None:
-        require_empty_dir(out)
-    with _Session.open(job, progress) as session:
-        if out is None:
-            return session.run(None, callback)
-        with session.create(out) as folder:
-            return session.record(folder, to_checkpoint(session.state), callback)
-
-
-def prepare(job: Job, out: Path) -> None:
-    """Make the run's folder, and leave all of the training to `proceed`."""
-    with _Session.open(job, progress=False) as session, session.create(out):
-        pass
-
-
-def proceed(
-    path: Path,
-    *,
-    steps: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-    env: EnvLike | None = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    eval_env: EnvLike | None = None,
-    eval_env_kwargs: Mapping[str, Any] | None = None,
-    network: Any = None,
-    optimizer: Any = None,
-    curiosity_model: Any = None,
-    callback: Callback | None = None,
-    progress: bool = True,
-) -> Result:
-    """Go on from the last checkpoint. `changes` to the config hold for this call only."""
-    record = read_job_record(path)
-    with RunFolder(path) as folder:
-        saved = folder.read_checkpoint()
-        job = Job.from_record(
-            record,
-            env=env,
-            env_kwargs=env_kwargs,
-            eval_env=eval_env,
-            eval_env_kwargs=eval_env_kwargs,
-            network=network,
-            optimizer=optimizer,
-            curiosity_model=curiosity_model,
-        )
-        assert job.config is not None
-        total = job.steps if steps is None else whole_number("steps", steps, least=1)
-        if total and total != job.steps:
-            check_total("steps", total, saved.metadata["steps"])
-        config = dataclasses.replace(job.config, **(changes or {}))
-        init = Policy.from_checkpoint(saved, job.network)
-        job = dataclasses.replace(job, steps=total, config=config, init=init)
-        with _Session.open(job, progress, saved) as session:
-            amended = job.amend(record)
-            return session.record(folder, saved, callback, None if amended == record else amended)
-
-
-@dataclasses.dataclass
-class _Session:
-    """A job with its environments open and its arguments checked, ready to train."""
-
-    job: Job
-    ppo: PPO
-    state: State
-    validator: Validator
-    progress: bool
-    began: float
-
-    @classmethod
-    @contextlib.contextmanager
-    def open(
-        cls, job: Job, progress: bool, saved: Checkpoint | None = None
-    ) -> Iterator["_Session"]:
-        began, notify = time.monotonic(), log_message if progress else lambda _: None
-        if isinstance(job.config, PPOConfig) and job.config.tensorboard:
-            import_tensorboard()
-        own = {
-            name: getattr(job, name) for name in ("init", "network", "optimizer", "curiosity_model")
-        }
-        with PPO(job.env, job.config, steps=job.steps, notify=notify, **own) as ppo:
-            state = ppo.init(job.seed, steps=saved.metadata["steps"] if saved else 0)
-            state = restore(state, saved) if saved else state
-            with Validator(
-                job.eval_env or job.env,
-                state.learner.agent.spec,
-                ppo.config,
-                training=ppo.pool,
-                steps=ppo.steps,
-                seed=state.seed,
-                notify=notify,
-            ) as validator:
-                yield cls(job, ppo, state, validator, progress, began)
-
-    def create(self, out: Path) -> RunFolder:
-        ppo, custom = self.ppo, self.state.learner.agent.spec.custom_network
-        record = self.job.to_record(
-            steps=ppo.steps, config=ppo.config, backend=ppo.backend, custom_network=custom
-        )
-        return RunFolder.create(out, record, to_checkpoint(self.state))
-
-    def record(
+    def __init__(
         self,
-        folder: RunFolder,
-        last: Checkpoint,
-        callback: Callback | None,
-        changed: Record | None = None,
-    ) -> Result:
-        """Train into `folder`, and leave a report there."""
-        config = self.ppo.config
-        with recording(folder, last, config.checkpoint_seconds, config.tensorboard, changed) as log:
-            result = self.run(log, callback)
-        return result._replace(summary=result.summary | {"path": str(folder.path)})
+        spec: PPOSpec,
+        context: RunContext,
+        *,
+        env: EnvLike | EnvFactory | None = None,
+        env_kwargs: Kwargs | None = None,
+        eval_env: EnvLike | EnvFactory | None = None,
+        eval_env_kwargs: Kwargs | None = None,
+        network: ModuleLike | str | None = None,
+        optimizer: UserOptimizer | str | None = None,
+        curiosity_model: ModuleLike | str | None = None,
+        init: Policy | StrPath | None = None,
+        default_config: bool = False,
+    ) -> None:
+        self._context, config = context, spec.config
+        factory = self._eval_factory = spec.env.factory(env, env_kwargs)
+        if eval_env is not None or spec.eval_env is not None:
+            record = spec.eval_env or NO_ENV
+            self._eval_factory = record.factory(eval_env, eval_env_kwargs, "eval_env")
+        elif eval_env_kwargs is not None:
+            self._eval_factory = spec.env.factory(env, factory.kwargs | dict(eval_env_kwargs))
+        network = resolve_override(spec.network, network, "network")
+        if context.saved is not None:
+            init = Policy.from_checkpoint(context.saved, network)
+            config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
+        ppo = PPO(
+            factory,
+            None if default_config else config,
+            steps=spec.steps,
+            init=init,
+            network=network,
+            optimizer=resolve_override(spec.optimizer, optimizer, "optimizer"),
+            curiosity_model=resolve_override(
+                spec.curiosity_model, curiosity_model, "curiosity_model"
+            ),
+            notify=context.notify,
+        )
+        self._ppo = context.resources.enter_context(ppo)
+        self.spec = spec.replace(config=ppo.config, backend=ppo.backend)
+        if isinstance(init, Policy) and init.agent.spec.custom_network and network is None:
+            self.spec = self.spec.replace(network=UNNAMED)
+        self._warned: set[str] = set()
 
-    def run(self, recorder: Recorder | None, callback: Callback | None) -> Result:
-        ppo = self.ppo
-        bar = Progress(self.job.env.label, self.state.steps, ppo.steps, shown=self.progress)
-        state, reason, score = run_loop(ppo, self.state, self.validator, recorder, callback, bar)
-        summary = {
-            "steps": state.steps,
-            "seconds": time.monotonic() - self.began,
-            "compile_seconds": ppo.compile_seconds,
-            "backend": ppo.backend,
-            "seed": state.seed,
-            "stopped_by": reason,
-            "eval_return": score,
-        }
-        return Result(ppo.policy(state), summary)
+    def init(self, seed: int, steps: int = 0) -> State:
+        state, config = self._ppo.init(seed, steps=steps), self.spec.config
+        self.plan = Plan(
+            config=config,
+            total=self.spec.steps,
+            evaluation=self._open_evaluation(state.learner.agent.spec),
+            displayed={"episode_return": "return", "eval_return": "evaluation"},
+        )
+        return state
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        return self._ppo.update(*self._ppo.collect(state))
+
+    def evaluate(self, state: State) -> Metrics:
+        """The same episodes each time, but not those that `surefoot.evaluate` rolls out."""
+        config, envs = self.spec.config, self._eval_envs
+        result = run_episodes(
+            policy_fn(self.model(state), envs),
+            envs,
+            label=self._eval_factory.label,
+            episodes=config.eval_episodes,
+            seed=derive_seed(state.seed, "validation"),
+            max_steps=config.eval_max_steps,
+        )
+        for warning in evaluation_warnings(result, config.info_keys, "eval_max_steps"):
+            if warning not in self._warned:
+                self._warned.add(warning)
+                self._context.notify(warning)
+        metrics = {"eval_return": result.mean_return, "eval_length": result.mean_length}
+        if result.success_rate is not None:
+            metrics["eval_success_rate"] = result.success_rate
+        infos = {f"eval_info/{k}": v for k, v in result.info.items() if k in config.info_keys}
+        return metrics | infos
+
+    def save(self, state: State) -> Checkpoint:
+        """A policy file that also holds what training needs to continue."""
+        arrays: dict[str, np.ndarray] = {}
+        for name, tree in _saved_trees(state).items():
+            arrays |= to_arrays(tree, name)
+        return self.model(state).to_checkpoint() | Checkpoint(arrays, {"updates": state.updates})
+
+    def restore(self, saved: Checkpoint) -> State:
+        fresh = self.init(self.spec.seed, saved.metadata["steps"])  # It has the saved policy.
+        trees = {k: from_arrays(like, saved.arrays, k) for k, like in _saved_trees(fresh).items()}
+        runner = trees.pop("runner", fresh.runner)
+        learner = fresh.learner._replace(**trees)
+        return fresh._replace(learner=learner, runner=runner, updates=saved.metadata["updates"])
+
+    def counters(self, state: State) -> dict[str, int]:
+        return {"steps": state.steps}
+
+    def model(self, state: State) -> Policy:
+        return self._ppo.policy(state)
+
+    def score(self, state: State, evaluation: Metrics) -> float:
+        return float(evaluation["eval_return"])
+
+    def result(self, state: State, ending: Ending) -> RunResult[Policy]:
+        eval_return = ending.last_metrics.get("eval_return")
+        summary = {"backend": self.spec.backend, "eval_return": eval_return}
+        return RunResult(self.model(state), summary)
+
+    def _open_evaluation(self, agent: AgentSpec) -> Interval | None:
+        """Environments of its own, so that training is undisturbed. Returns when to use them."""
+        config, factory, training = self.spec.config, self._eval_factory, self._ppo.pool
+        if not config.eval_episodes:
+            return None
+        rounds = math.ceil(config.eval_episodes / config.num_envs)
+        indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
+        workers = WorkerConfig(
+            config.workers if training and factory.makes_copies else 0,
+            config.step_timeout,
+            config.worker_restarts,
+            self._context.notify,
+        )
+        self._eval_envs = make_eval_env(agent, factory, indices, workers)
+        self._context.resources.callback(self._eval_envs.close)
+        if training and training.identities & self._eval_envs.identities:
+            self._context.notify(
+                f"{factory.label} is the environment in training, so it is evaluated only at the "
+                "end. Give a separate eval_env for more."
+            )
+            return Interval(math.inf, "steps")
+        return Interval(config.eval_every or max(self.spec.steps // 10, MIN_EVAL_INTERVAL), "steps")
+
+
+def _saved_trees(state: State) -> dict[str, PyTree]:
+    trees = {"optimizer": state.learner.optimizer, "curiosity": state.learner.curiosity}
+    # A Python environment cannot be saved, so its episodes in progress start again.
+    if state.runner.done is not None:
+        trees |= {"episodes": state.learner.episodes, "runner": state.runner}
+    return trees
+
+
+METHOD = Method(PPOTraining, REPORT)

@@ -12,9 +12,10 @@ from PIL import Image
 
 from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
+from surefoot.core.arrays import Array
 from surefoot.envs.factory import EnvFactory, as_gymnasium
 from surefoot.envs.sync_vec_env import SyncVecEnv
-from surefoot.ppo.evaluation import factory_for, play, policy_player
+from surefoot.ppo.evaluation import factory_for, policy_fn, run_episodes
 from surefoot.ppo.policy import Policy
 from surefoot.runs.files import replace_file
 
@@ -23,44 +24,46 @@ MAX_SIDE = 480
 MAX_FPS = 30
 
 
-def save_video(policy: Policy, env_factory: EnvFactory, path: Path, *, seed: int) -> None:
-    """Film the first episode that `evaluate` plays with this seed, up to `MAX_FRAMES` frames."""
+def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) -> None:
+    """Record the first episode of `evaluate` with this seed, up to `MAX_FRAMES` frames."""
     # Or SDL, which draws Gymnasium's classic tasks, prints errors where there is no screen.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     spec, frames = policy.agent.spec, []
-    with contextlib.closing(_filmable(factory_for(spec, env_factory))) as env:
-        pool = SyncVecEnv([env], spec.vec_env_options)
-        spec.check_fits(pool.observations, pool.actions, env_factory.label)
+    with contextlib.closing(_renderable_env(factory_for(spec, factory))) as env:
+        envs = SyncVecEnv([env], spec.vec_env_options)
+        spec.check_fits(envs.observations, envs.actions, factory.label)
         fps = env.metadata.get("render_fps") or MAX_FPS
-        stride, player, steps = int(np.ceil(fps / MAX_FPS)), policy_player(policy, pool), 0
+        stride, act, steps = int(np.ceil(fps / MAX_FPS)), policy_fn(policy, envs), 0
 
-        def filmed(*seen: Any) -> Any:
+        def act_and_render(
+            observation: np.ndarray, mask: np.ndarray | None, carry: Array | None
+        ) -> tuple[np.ndarray, Array | None]:
             nonlocal steps
             if steps % stride == 0:
-                frames.append(_frame(env, env_factory.label))
+                frames.append(_frame(env, factory.label))
             steps += 1
-            return player(*seen)
+            return act(observation, mask, carry)
 
-        play(filmed, pool, env_factory.label, 1, seed, MAX_FRAMES * stride)
+        run_episodes(act_and_render, envs, factory.label, 1, seed, MAX_FRAMES * stride)
     gif = io.BytesIO()
     duration = round(1000 * stride / fps)
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)
     replace_file(path, gif.getvalue())
 
 
-def _filmable(env_factory: EnvFactory) -> gymnasium.Env[Any, Any]:
+def _renderable_env(factory: EnvFactory) -> gymnasium.Env[Any, Any]:
     try:
-        made = env_factory.make(0, render_mode="rgb_array")
+        made = factory.make(0, render_mode="rgb_array")
     except MissingExtraError:
         raise
     except InputError:  # It takes no render_mode, but may set its own.
-        made = env_factory.make(0)
+        made = factory.make(0)
     env = as_gymnasium(made)
     if not isinstance(env, gymnasium.Env) or env.render_mode != "rgb_array":
         env.close()
         raise InputError(
-            f"{env_factory.label} cannot be filmed: it must be a single environment that takes "
+            f"{factory.label} cannot be rendered: it must be a single environment that takes "
             "render_mode='rgb_array'."
         )
     return env
@@ -70,12 +73,12 @@ def _frame(env: gymnasium.Env[Any, Any], label: str) -> Image.Image:
     try:
         pixels = env.render()
     except gymnasium.error.DependencyNotInstalled as error:
-        raise missing_extra("video", f"Filming {label}") from error
+        raise missing_extra("video", f"Rendering {label}") from error
     except Exception as error:
         error.add_note("On a machine with no screen, MuJoCo needs MUJOCO_GL=egl or osmesa.")
         raise
     if np.ndim(pixels) not in (2, 3):  # type: ignore[arg-type]
-        raise InputError(f"{label} cannot be filmed: its render() gave {pixels!r}, not an image.")
+        raise InputError(f"{label} cannot be rendered: its render() gave {pixels!r}, not an image.")
     image = Image.fromarray(np.asarray(pixels, np.uint8)).convert("RGB")
     image.thumbnail((MAX_SIDE, MAX_SIDE))
     return image.quantize(method=Image.Quantize.FASTOCTREE)

@@ -3,209 +3,269 @@
 import dataclasses
 import hashlib
 import time
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Mapping
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor, nn
 
 from surefoot.base.errors import RunError
-from surefoot.base.text import format_number
-from surefoot.pruning.figures import Figures, Report
-from surefoot.pruning.job import Job
-from surefoot.pruning.judging import TIMING_SECONDS, Entry, Judge
-from surefoot.pruning.preparation import Prepared
-from surefoot.pruning.repair.finetune import Tuner
-from surefoot.pruning.result import Pruned, rebuilt, saved_weights, weight_arrays
-from surefoot.pruning.search import proposers
-from surefoot.pruning.search.search import Search
-from surefoot.pruning.structure import twin
-from surefoot.pruning.structure.layers import copied
-from surefoot.runs.checkpoint import Checkpoint
+from surefoot.pruning.distillation import Distiller
+from surefoot.pruning.evaluate import TIMING_SECONDS, Candidate, Evaluator
+from surefoot.pruning.result import Pruned, rebuild, saved_weights, weight_arrays
+from surefoot.pruning.search.search import WidthSearch, uniform_ratios
+from surefoot.pruning.setup import set_up
+from surefoot.pruning.spec import Job, PruneSpec
+from surefoot.pruning.structure.layers import copy_model
+from surefoot.pruning.structure.verify import check_masked_equivalence
+from surefoot.pruning.summary import ModelMetrics, Report
+from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
+from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
+from surefoot.runs.folder import PRUNED
 from surefoot.runs.metrics import Metrics
-from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import Recorder, saving
 
-CURVE_SHARE = 0.15
-"""The most of the time that the other sizes may take."""
-FIRST = Checkpoint({}, {"steps": 0, "allowed": None, "search": 0.0, "fine-tuning": 0.0})
-"""Where a new run stands: its rows, the search's seconds, and the seconds spent on each stage."""
+CURVE_FRACTION = 0.15
+"""The largest fraction of the time that the other sizes on the curve may take."""
+FINISHED = "finished"
 
 
-class Pipeline:
-    def __init__(self, job: Job, prepared: Prepared, began: float, saved: Checkpoint) -> None:
-        self._job, self._config, self._began = job, job.config, began
-        self._bench, held_out, self._lessons, self._notes = prepared
-        self._judge = Judge(self._bench, held_out)
+class State(NamedTuple):
+    """Where the run stands. The search and the model in fine-tuning are changed in place."""
+
+    steps: int
+    search_seconds: float
+    finetune_seconds: float
+
+
+class Pipeline(Algorithm[State]):
+    """A step is one of the search until its time is up, and then one of fine-tuning."""
+
+    spec: PruneSpec
+
+    def __init__(self, spec: PruneSpec, run: RunContext, job: Job) -> None:
+        self.spec, self._run, self._job, self._config = spec, run, job, job.config
+        setup = set_up(job)
+        self._context, self._notes = setup.context, setup.notes
+        self._finetune_batches = setup.finetune_batches
+        self._held_out_digest = hashlib.sha1(b"".join(setup.held_out.digests())).hexdigest()
+        self._evaluator = Evaluator(setup.context, setup.held_out)
         self._scales = self._curve_scales()
-        self._search = Search(self._bench, self._scales, job.seed)
-        if "trials" in saved.metadata:
+        self._search = WidthSearch(setup.context, self._scales, job.seed)
+        self._distiller: Distiller | None = None
+        self._earlier_seconds = 0.0
+        run.notify(
+            f"Groups of channels to prune: {len(setup.context.groups)}. Layers left alone: "
+            f"{len(setup.context.skipped)}. Building the uniform baseline."
+        )
+        self._uniform = self._repair(self._context.budget.fit(uniform_ratios(self._context)))
+        self._set_search_limit(0.0 if self._search.finished else self._seconds_for_search())
+
+    def _set_search_limit(self, seconds: float) -> None:
+        self._search_limit = seconds
+        self.plan = Plan(
+            config=self._config,
+            total=self._search_limit + self._config.finetune_seconds,
+            unit="seconds",
+            finished=FINISHED,
+            displayed={"best_loss": "best loss", "finetune_loss": "fine-tuning loss"},
+        )
+
+    def init(self, seed: int) -> State:
+        return self._skip_finished_search(State(0, 0.0, 0.0))
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        if state.search_seconds < self._search_limit:
+            started = time.monotonic()
+            metrics = self._search.step(state.search_seconds / self._search_limit)
+            spent = _advance(state.search_seconds, started, self._search_limit)
+            state = self._skip_finished_search(state._replace(search_seconds=spent))
+        else:
+            distiller, limit = self._distiller or self._distil({}), self._config.finetune_seconds
+            started, batch = time.monotonic(), next(self._finetune_batches)
+            metrics = {"finetune_loss": distiller.step(batch, state.finetune_seconds / limit)}
+            state = state._replace(
+                finetune_seconds=_advance(state.finetune_seconds, started, limit)
+            )
+        return state._replace(steps=state.steps + 1), {"step": state.steps + 1} | metrics
+
+    def save(self, state: State) -> Checkpoint:
+        weights = {} if self._distiller is None else self._distiller.student.state_dict()
+        metadata = {
+            "allowed": self._search_limit,
+            "search": state.search_seconds,
+            "fine-tuning": state.finetune_seconds,
+            "held_out": self._held_out_digest,
+        }
+        return self._search.to_checkpoint() | Checkpoint(weight_arrays(weights), metadata)
+
+    def restore(self, saved: Checkpoint) -> State:
+        metadata, weights = saved.metadata, saved_weights(saved)
+        if "trials" in metadata:
             self._search.restore(saved)
-        self._place = {name: saved.metadata[name] for name in FIRST.metadata}
-        digest = hashlib.sha1(b"".join(held_out.digests())).hexdigest()
-        self._place["held_out"] = saved.metadata.get("held_out", digest)
-        if self._place["held_out"] != digest:
+        if metadata.get("held_out", self._held_out_digest) != self._held_out_digest:
             self._notes.append(
                 "The samples changed since the run began, so it may have seen those held out."
             )
-        self._earlier_seconds = saved.metadata.get("seconds", 0.0)
-        self._tuned = saved_weights(saved)
-        self._tuner: Tuner | None = None
+        if metadata["allowed"] is not None:
+            self._set_search_limit(metadata["allowed"])
+        self._earlier_seconds = metadata.get("seconds", 0.0)
+        state = State(metadata["steps"], metadata["search"], finetune_seconds=0.0)
+        if weights:  # They are of no use if other widths won last time.
+            shapes = {name: x.shape for name, x in self._chosen.model.state_dict().items()}
+            if all(shapes.get(name) == x.shape for name, x in weights.items()):
+                self._distil(weights)
+                state = state._replace(finetune_seconds=metadata["fine-tuning"])
+        return self._skip_finished_search(state)
 
-    def run(self, recorder: Recorder | None, shown: bool) -> Pruned:
-        """However it ends, its progress is saved."""
-        self._recorder, self._shown = recorder, shown
-        with saving(recorder, self._checkpoint) as self._interrupts:
-            return self._run()
+    def counters(self, state: State) -> dict[str, float]:
+        return {"steps": state.steps, "seconds": state.search_seconds + state.finetune_seconds}
 
-    def _run(self) -> Pruned:
-        bench, budget = self._bench, self._bench.budget
-        with self._interrupts.allowed():
-            uniform = self._repaired(budget.fit(proposers.uniform(bench)))
-        if self._place["allowed"] is None:
-            self._place["allowed"] = self._seconds_for_search()
-        if (uniform.widths < budget.sizes).any():
-            self._spend("search", self._place["allowed"], self._search_step)
-        with self._interrupts.allowed():
-            repaired = self._choose(uniform)
-            curve = self._curve()
-        pruned = self._finetuned(repaired) if self._config.finetune_seconds else repaired
-        with self._interrupts.allowed():
-            return self._result(uniform, repaired, pruned, curve)
+    def model(self, state: State) -> nn.Module | None:
+        """The network in fine-tuning; None during the search."""
+        return None if self._distiller is None else self._distiller.student
 
-    def _repaired(self, widths: np.ndarray) -> Entry:
-        bench = self._bench
-        if why := twin.fault(bench.dense, bench.cuts(widths), bench.subject.run):
+    def result(self, state: State, ending: Ending) -> RunResult[Pruned]:
+        """The best so far. A run that stopped early can be resumed, and its result is replaced."""
+        if ending.stopped_by != FINISHED:
+            self._notes.append(f"The run was stopped early, by {ending.stopped_by}.")
+        result = self._result()
+        if self._run.path is not None:
+            about = Checkpoint({}, {"stopped_by": ending.stopped_by})
+            write_checkpoint(self._run.path / PRUNED, result._to_checkpoint() | about)
+        return RunResult(result, result.report.to_json())
+
+    def _skip_finished_search(self, state: State) -> State:
+        nothing_to_prune = (self._uniform.widths == self._context.budget.sizes).all()
+        if self._search.finished or nothing_to_prune:
+            return state._replace(search_seconds=self._search_limit)
+        return state
+
+    def _repair(self, widths: np.ndarray) -> Candidate:
+        """Verify `widths`, and evaluate them after a full repair."""
+        context = self._context
+        kept = context.keep_indices(widths)
+        if reason := check_masked_equivalence(context.dense, kept, context.working_copy.run):
             raise RunError(
-                f"The groups can each be cut alone, but not together: {why}. "
+                f"The groups can each be pruned alone, but not together: {reason}. "
                 "Raise min_ratio, or ignore the layers concerned."
             )
-        bench.calibration(True)
+        context.calibrate(full=True)  # This happens only once, so it is not timed.
         start = time.monotonic()
-        entry = self._judge(widths, bench.build(widths, thorough=True))
+        candidate = self._evaluator.evaluate(widths, context.prune_and_repair(widths, full=True))
         self._repair_seconds = time.monotonic() - start
-        return entry
+        return candidate
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._run.began
 
     def _seconds_for_search(self) -> float:
         total = self._config.seconds
-        curve_seconds = min(CURVE_SHARE * total, 0.3 * self._repair_seconds * len(self._scales))
-        ahead = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
-        return max(0.98 * total - (time.monotonic() - self._began) - ahead, 0.0)
+        curve_seconds = min(CURVE_FRACTION * total, 0.3 * self._repair_seconds * len(self._scales))
+        reserved = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
+        return max(0.98 * total - self._elapsed() - reserved, 0.0)
 
-    def _search_step(self, progress: float) -> Metrics | None:
-        return None if self._search.finished else self._search.step(progress)
-
-    def _choose(self, uniform: Entry) -> Entry:
+    @cached_property
+    def _chosen(self) -> Candidate:
         """The search's best, unless the baseline does better on the held-out samples."""
-        if not (self._place["allowed"] or self._search.finished):
+        uniform = self._uniform
+        if not (self._search_limit or self._search.finished):
             self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
             return uniform
-        if self._search.starved and (uniform.widths < self._bench.budget.sizes).any():
+        no_trials = not (self._search.trials or self._search.finished)
+        if no_trials and (uniform.widths < self._context.budget.sizes).any():
             self._notes.append("Time ran out before the search ranked any widths. Raise seconds.")
         widths = self._search.widths()
         if np.array_equal(widths, uniform.widths):
             return uniform
-        if (found := self._repaired(widths)).beats(uniform):
-            return found
-        self._notes.append(f"The search's best scored {found.accuracy:.4f}, so uniform was kept.")
+        best = self._repair(widths)
+        if best.is_as_good_as(uniform):
+            return best
+        self._notes.append(f"The search's best scored {best.accuracy:.4f}, so uniform was kept.")
         return uniform
 
     def _curve_scales(self) -> list[float]:
-        """Spread between the smallest model and the dense one, as multiples of the budget."""
-        budget = self._bench.budget
-        ends = budget.use(budget.least), budget.use(budget.sizes)
-        low, high = max(ends[0], min(0.5, ends[1] / 2)), min(ends[1] * 0.9, 3)
+        """Sizes between the smallest model and the dense one, as multiples of the budget."""
+        budget = self._context.budget
+        smallest, dense = float(budget.usage(budget.min_widths)), float(budget.usage(budget.sizes))
+        low = max(smallest, min(0.5, dense / 2))
+        high = min(0.9 * dense, 3)
         return np.linspace(low, max(high, low), self._config.curve).tolist()
 
-    def _curve(self) -> list[Figures]:
-        """As many of its points as time allows."""
-        points, last = [], 0.25 * self._repair_seconds
-        spare = self._config.seconds - TIMING_SECONDS - (time.monotonic() - self._began)
+    @cached_property
+    def _curve(self) -> list[ModelMetrics]:
+        """Evaluate as many of the other sizes as time allows."""
+        points = []
+        point_seconds = 0.25 * self._repair_seconds
+        remaining = self._config.seconds - TIMING_SECONDS - self._elapsed()
         for scale in self._scales:
-            if (spare := spare - last) < 0:
+            remaining -= point_seconds
+            if remaining < 0:
                 break
-            start, widths = time.monotonic(), self._search.widths(scale)
-            entry = self._judge(widths, self._bench.build(widths, thorough=False))
-            points.append(self._judge.figures(entry))
-            last = time.monotonic() - start
+            start = time.monotonic()
+            widths = self._search.widths(scale)
+            model = self._context.prune_and_repair(widths, full=False)
+            points.append(self._evaluator.metrics(self._evaluator.evaluate(widths, model)))
+            point_seconds = time.monotonic() - start
         return points
 
-    def _finetuned(self, repaired: Entry) -> Entry:
-        bench, model = self._bench, copied(repaired.model)
-        shapes = {name: x.shape for name, x in model.state_dict().items()}
-        if all(shapes.get(name) == x.shape for name, x in self._tuned.items()):
-            model.load_state_dict(self._tuned, strict=False)
-        else:  # The other allocation won last time.
-            self._place["fine-tuning"] = 0.0
-        tuner = self._tuner = Tuner(model, bench.dense, bench.task, self._config)
+    def _distil(self, weights: Mapping[str, Tensor]) -> Distiller:
+        """Start fine-tuning, from the chosen model or from `weights`."""
+        student = copy_model(self._chosen.model)
+        student.load_state_dict(weights, strict=False)
+        _ = self._curve  # It has to fit in `seconds`, so it comes first.
+        self._distiller = Distiller(student, self._context.dense, self._context.task, self._config)
+        return self._distiller
 
-        def step(progress: float) -> Metrics:
-            return {"finetune_loss": tuner.step(next(self._lessons), progress)}
-
-        self._spend("fine-tuning", self._config.finetune_seconds, step)
-        if (tuned := self._judge(repaired.widths, model)).beats(repaired):
+    def _finetuned(self) -> Candidate:
+        if self._distiller is None:
+            return self._chosen
+        tuned = self._evaluator.evaluate(self._chosen.widths, self._distiller.student)
+        if tuned.is_as_good_as(self._chosen):
             return tuned
         self._notes.append(
             f"Fine-tuning scored {tuned.accuracy:.4f}, and was undone. "
             "Try more finetune_seconds, or a lower learning_rate."
         )
-        return repaired
+        return self._chosen
 
-    def _spend(self, stage: str, seconds: float, step: Callable[[float], Metrics | None]) -> None:
-        """Take steps until the stage's time is up, or a step gives nothing."""
-        place, recorder, last = self._place, self._recorder, 0.0
-        total = max(round(seconds), 1)
-        with Progress(stage, int(place[stage]), total, shown=self._shown, unit="seconds") as bar:
-            while place[stage] + last / 2 < seconds:
-                start = time.monotonic()
-                with self._interrupts.allowed():
-                    row = step(place[stage] / seconds)
-                if row is None:
-                    return
-                place["steps"] += 1
-                if recorder is not None:
-                    recorder.log({"step": place["steps"]} | row)
-                    if recorder.checkpoint_due:
-                        recorder.save(self._checkpoint())
-                last = time.monotonic() - start
-                place[stage] += last
-                name = next(
-                    name for name in ("best_loss", "masked_loss", "finetune_loss") if name in row
-                )
-                bar.advance(
-                    int(place[stage]), f"{name.replace('_', ' ')} {format_number(row[name])}"
-                )
-            place[stage] = seconds
-
-    def _checkpoint(self) -> Checkpoint:
-        arrays, notes = self._search.to_checkpoint()
-        earlier: dict[str, Any] = {f"weights.{name}": x.numpy() for name, x in self._tuned.items()}
-        weights = earlier if self._tuner is None else weight_arrays(self._tuner.model)
-        return Checkpoint(arrays | weights, notes | self._place)
-
-    def _result(self, uniform: Entry, repaired: Entry, pruned: Entry, curve: Any) -> Pruned:
-        bench, judge = self._bench, self._judge
-        entries = judge(bench.budget.sizes, bench.dense), uniform, pruned
-        latencies = judge.latencies([entry.model for entry in entries])
-        dense, baseline, ours = map(judge.figures, entries, latencies)
-        if ours.params > bench.budget.limits[0] or ours.macs > bench.budget.limits[1]:
+    def _result(self) -> Pruned:
+        uniform, repaired, curve, pruned = (
+            self._uniform,
+            self._chosen,
+            self._curve,
+            self._finetuned(),
+        )
+        context, evaluator = self._context, self._evaluator
+        candidates = (evaluator.evaluate(context.budget.sizes, context.dense), uniform, pruned)
+        latencies = evaluator.latencies([candidate.model for candidate in candidates])
+        dense, baseline, final = map(evaluator.metrics, candidates, latencies)
+        max_params, max_macs = context.budget.limits
+        if final.params > max_params or final.macs > max_macs:
             raise RunError(
-                f"The pruned model has {ours.params:,} parameters and {ours.macs:,} MACs, which is "
-                "over the budget: its work depends on its widths in a way that was not foreseen."
+                f"The pruned model has {final.params:,} parameters and {final.macs:,} MACs, which "
+                "is over the budget: its cost depends on its widths in an unexpected way."
             )
-        columns = np.column_stack([entry.widths for entry in entries]).tolist()
+        widths = np.column_stack([candidate.widths for candidate in candidates]).tolist()
         report = Report(
-            metric=bench.task.metric,
-            held_out=judge.samples.size,
+            metric=context.task.metric,
+            held_out=evaluator.held_out.size,
             dense=dense,
             uniform=baseline,
-            repaired=dataclasses.replace(ours, accuracy=repaired.accuracy),
-            pruned=ours,
-            widths={group.name: row for group, row in zip(bench.groups, columns, strict=True)},
-            left_alone=bench.left_alone,
+            repaired=dataclasses.replace(final, accuracy=repaired.accuracy),
+            pruned=final,
+            widths={group.name: row for group, row in zip(context.groups, widths, strict=True)},
+            left_alone=context.skipped,
             curve=curve,
             notes=self._notes,
-            seconds=round(self._earlier_seconds + time.monotonic() - self._began, 1),
+            seconds=round(self._earlier_seconds + self._elapsed(), 1),
         )
-        cuts = bench.cuts(pruned.widths)
-        model = rebuilt(self._job.model, cuts, pruned.model.state_dict(), "the result")
-        return Pruned(model, report, cuts, bench.task, bench.subject.example.inputs)
+        kept = context.keep_indices(pruned.widths)
+        model = rebuild(self._job.model, kept, pruned.model.state_dict(), "the result")
+        return Pruned(model, report, kept, context.task, context.working_copy.example.inputs)
+
+
+def _advance(spent: float, started: float, limit: float) -> float:
+    """The seconds spent after a step that began at `started`; `limit` if no other step fits."""
+    duration = time.monotonic() - started
+    return spent + duration if spent + 1.5 * duration < limit else limit

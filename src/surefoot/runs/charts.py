@@ -1,20 +1,24 @@
 """Charts as inline SVG. Titles and legends are left to the page, where users' names stay text."""
 
+import contextlib
 import io
-from collections.abc import Callable, Mapping
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from surefoot.runs.curves import Curve
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 COLORS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")
 _DASHES = ("solid", "dashed", "dotted")
-_STYLE: dict = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "font.size": 10,
     "axes.spines.top": False,
@@ -27,6 +31,8 @@ _STYLE: dict = {
     "xtick.major.size": 0,
     "ytick.major.size": 0,
 }
+_STYLE_LOCK = threading.RLock()
+"""matplotlib's settings are global, so only one thread draws at a time."""
 
 
 def line_style(index: int) -> tuple[str, str]:
@@ -34,10 +40,13 @@ def line_style(index: int) -> tuple[str, str]:
     return COLORS[index % len(COLORS)], _DASHES[index // len(COLORS) % len(_DASHES)]
 
 
-def draw(paint: Callable[[Axes], None], *, large: bool = False, square: bool = False) -> str:
+def draw(paint: Callable[["Axes"], None], *, large: bool = False, square: bool = False) -> str:
     width, height = (6.0, 3.4) if large else (4.0, 2.5)
     height = width if square else height
-    with matplotlib.rc_context(_STYLE):
+    with _own_style():
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
         figure = Figure(figsize=(width, height))
         axes = figure.add_axes((0.7 / width, 0.5 / height, 1 - 0.9 / width, 1 - 0.7 / height))
         for axis in (axes.xaxis, axes.yaxis):
@@ -51,7 +60,32 @@ def draw(paint: Callable[[Axes], None], *, large: bool = False, square: bool = F
     return text[text.index("<svg") :]
 
 
-def paint_lines(curves: Mapping[int, Curve], x: str, axes: Axes) -> None:
+@contextlib.contextmanager
+def _own_style() -> Iterator[None]:
+    """Our style over matplotlib's defaults. The user's settings neither apply nor change."""
+    with _STYLE_LOCK:
+        if "matplotlib" not in sys.modules:
+            _import_matplotlib()
+        from matplotlib import style
+
+        with style.context(["default", _STYLE]):
+            yield
+
+
+def _import_matplotlib() -> None:
+    """The import fails if MPLBACKEND names a missing backend, as in a command run from Jupyter."""
+    backend = os.environ.pop("MPLBACKEND", None)
+    try:
+        import matplotlib
+    finally:
+        if backend is not None:
+            os.environ["MPLBACKEND"] = backend
+    if backend:
+        with contextlib.suppress(ValueError):
+            matplotlib.rcParams["backend"] = backend
+
+
+def paint_lines(curves: Mapping[int, Curve], x: str, axes: "Axes") -> None:
     """Curves against a count, each in the style of its index and with its interval shaded."""
     for index, (steps, values, margins) in curves.items():
         color, dash = line_style(index)
@@ -65,8 +99,10 @@ def paint_lines(curves: Mapping[int, Curve], x: str, axes: Axes) -> None:
     count_along(axes, x)
 
 
-def count_along(axes: Axes, name: str) -> None:
+def count_along(axes: "Axes", name: str) -> None:
     """Make the horizontal axis a count from 0."""
+    from matplotlib.ticker import EngFormatter
+
     axes.set_xlim(left=0)
     axes.set_xlabel(name)
     axes.locator_params("x", integer=True)
@@ -74,7 +110,7 @@ def count_along(axes: Axes, name: str) -> None:
     axes.xaxis.set_major_formatter(lambda x, _: prefixed(x) if x >= 1 else f"{x:g}")
 
 
-def _keep_lines_readable(axes: Axes, curves: Mapping[int, Curve]) -> None:
+def _keep_lines_readable(axes: "Axes", curves: Mapping[int, Curve]) -> None:
     """Let intervals run off the chart: that of two or three seeds would flatten every line."""
     values = np.concatenate([curve.values for curve in curves.values()])
     room = 0.3 * np.ptp(values)

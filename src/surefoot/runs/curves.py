@@ -36,7 +36,8 @@ def thin(curve: Curve) -> Curve:
     if len(curve.steps) <= POINTS:
         return curve
     edges = np.linspace(0, len(curve.steps), POINTS + 1).astype(int)
-    return Curve(*(np.add.reduceat(column, edges[:-1]) / np.diff(edges) for column in curve[:2]))
+    columns = curve.steps, curve.values
+    return Curve(*(np.add.reduceat(column, edges[:-1]) / np.diff(edges) for column in columns))
 
 
 def average(curves: Sequence[Curve]) -> Curve:

@@ -2,12 +2,25 @@
 
 import contextlib
 import os
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from surefoot.base.errors import InputError, StorageError
+from surefoot.base.paths import user_path
 
 FORMAT_VERSION = 2
+PARTIAL = ".*.partial"
+"""The pattern of the names of files and folders that are still being written."""
+
+
+class CorruptFileError(InputError):
+    def __init__(self, path: Path, why: object) -> None:
+        super().__init__(path, why)
+
+    def __str__(self) -> str:
+        path, why = self.args
+        return f"{path} is damaged, or is not Surefoot's: {why}. Nothing has been changed."
 
 
 @contextlib.contextmanager
@@ -21,9 +34,15 @@ def wrap_os_error(path: Path) -> Iterator[None]:
         ) from error
 
 
+def partial_path(path: Path) -> Path:
+    """A name beside `path` that no other thread or process will use."""
+    return path.parent / PARTIAL.replace("*", secrets.token_hex(8))
+
+
 def replace_file(path: Path, data: bytes) -> None:
     """Write `path` atomically, making its folder if need be."""
-    partial = path.parent / f".{path.name}.{os.getpid()}.partial"
+    path = user_path(path)
+    partial = partial_path(path)
     with wrap_os_error(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -34,10 +53,6 @@ def replace_file(path: Path, data: bytes) -> None:
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
-
-
-def CorruptFileError(path: Path, why: object) -> InputError:
-    return InputError(f"{path} is damaged, or is not Surefoot's: {why}. Nothing has been changed.")
 
 
 def check_format(path: Path, version: object) -> None:

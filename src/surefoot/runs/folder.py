@@ -5,25 +5,25 @@ import fcntl
 import itertools
 import json
 import os
-import platform
 import re
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from importlib import metadata
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
 from surefoot.base.errors import InputError, did_you_mean
-from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
+from surefoot.base.paths import wrap_read_error
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
 from surefoot.runs.files import (
     FORMAT_VERSION,
+    PARTIAL,
     CorruptFileError,
     check_format,
+    partial_path,
     replace_file,
     wrap_os_error,
 )
-from surefoot.runs.shapes import misfits
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -31,10 +31,10 @@ BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
 PRUNED = "pruned.safetensors"
 REPORT = "report.html"
-_LOCK, _PARTIAL = ".lock", ".*.partial"
+_LOCK = ".lock"
 
 Record = dict[str, Any]
-"""What `run.json` holds: the kind of run, and all that is needed to go on with it."""
+"""The JSON in `run.json`. `runs.spec` gives it types."""
 
 _LOCKS: weakref.WeakSet[IO[bytes]] = weakref.WeakSet()
 # A forked child, such as a DataLoader's worker, would keep its parent's runs locked.
@@ -58,52 +58,32 @@ class RunFolder:
             ) from None
 
     @classmethod
-    def create(
-        cls,
-        path: Path,
-        record: Record,
-        first: Checkpoint | None = None,
-        add: Callable[[Path], None] | None = None,
-    ) -> Self:
-        """Make a run. A new folder appears all at once, so that it can always be resumed.
-
-        `add` writes any further files into it.
-        """
+    def create(cls, path: Path, record: Record, create_files: Callable[[Path], None]) -> Self:
+        """Make a run. Its record comes last, so a folder that has one can always be resumed."""
         require_empty_dir(path)
-        staging = path if path.exists() else path.with_name(f".{path.name}.{os.getpid()}.partial")
         with contextlib.ExitStack() as on_failure, wrap_os_error(path):
-            staging.mkdir(parents=True, exist_ok=True)
-            if staging != path:
+            if path.exists():
+                folder = cls(path)
+                on_failure.push(folder)
+                require_empty_dir(path)  # Again, now that nobody else can be part of the way in.
+                on_failure.callback(_remove_files, path)
+                create_files(path)
+                write_record(path, record)
+            else:
+                staging = partial_path(path)
+                staging.mkdir(parents=True)
                 on_failure.callback(shutil.rmtree, staging, ignore_errors=True)
-            folder = cls(staging)
-            on_failure.push(folder)
-            require_empty_dir(path)  # Again, now that nobody else can be part of the way in.
-            on_failure.callback(_empty, staging)
-            if first is not None:
-                write_checkpoint(staging / CHECKPOINT, first)
-            if add is not None:
-                add(staging)
-            folder.write_record(record | {"versions": record.get("versions") or versions()})
-            if staging != path:
-                folder.path = staging.rename(path)
+                create_files(staging)
+                write_record(staging, record)
+                require_empty_dir(path)
+                # The lock comes after: Windows drives refuse to rename a folder with an open file.
+                folder = cls(staging.rename(path))
             on_failure.pop_all()
         return folder
 
-    def write_record(self, record: Record) -> None:
-        text = json.dumps({"format": FORMAT_VERSION} | record, indent=2)
-        replace_file(self.path / RECORD, text.encode() + b"\n")
-
-    def read_checkpoint(self) -> Checkpoint:
-        try:
-            return read_checkpoint(self.path / CHECKPOINT)
-        except InputError as error:
-            best = self.path / BEST
-            way_out = f" The best policy is still in {best}." * best.exists()
-            raise InputError(f"{error}{way_out}") from None
-
-    def sweep(self) -> None:
+    def remove_partial_files(self) -> None:
         """Remove the half-written files that a killed writer left."""
-        for partial in self.path.glob(_PARTIAL):
+        for partial in self.path.glob(PARTIAL):
             partial.unlink(missing_ok=True)
 
     def __enter__(self) -> Self:
@@ -115,18 +95,22 @@ class RunFolder:
 
 def require_empty_dir(path: Path) -> None:
     """Refuse a place where a new run would overwrite something, or could not be made."""
-    if (path / RECORD).exists():
-        raise InputError(f"{path} already holds a run. Resume it, or choose another folder.")
-    nearest = next(place for place in (path, *path.parents) if place.exists())
+    try:
+        nearest = next(place for place in (path, *path.parents) if place.exists())
+        entries = list(path.iterdir()) if path.is_dir() else []
+    except OSError as error:
+        raise InputError(f"{path} cannot be a run folder: {error.strerror}.") from None
     if not nearest.is_dir():
         raise InputError(f"{nearest} is a file, so {path} cannot be a run folder. Choose another.")
-    if path.exists() and any(x.name != _LOCK and not x.match(_PARTIAL) for x in path.iterdir()):
+    if path / RECORD in entries:
+        raise InputError(f"{path} already holds a run. Resume it, or choose another folder.")
+    if any(entry.name != _LOCK and not entry.match(PARTIAL) for entry in entries):
         raise InputError(f"{path} is not empty. Choose a new or an empty folder.")
 
 
 @contextlib.contextmanager
 def new_folder(given: Path | None, label: str) -> Iterator[Path]:
-    """`given`, if it is vacant; or else the first free one of runs/<label>-1, -2 and so on.
+    """`given`, if it is empty; or else the first free one of runs/<label>-1, -2 and so on.
 
     That is made at once, so that no other process picks it, and removed if it stays empty.
     """
@@ -134,7 +118,7 @@ def new_folder(given: Path | None, label: str) -> Iterator[Path]:
         require_empty_dir(given)
         yield given
         return
-    stem = re.sub(r"[^\w.-]+", "-", label.rpartition("/")[2]).strip("-.")
+    stem = re.sub(r"[^\w.-]+", "-", label.rpartition("/")[2]).strip("-.")[:60]
     if os.path.lexists("runs") and not Path("runs").is_dir():
         raise InputError("runs is not a folder, so no run can be made in it. Give --out.")
     for number in itertools.count(1):
@@ -149,54 +133,78 @@ def new_folder(given: Path | None, label: str) -> Iterator[Path]:
             os.removedirs(path)
 
 
+def is_file(path: Path) -> bool:
+    with wrap_read_error(path):
+        return path.is_file()
+
+
 def find_runs(path: Path) -> list[Path]:
-    """`path` if it is a run; otherwise the runs below it, such as those of `--seeds`."""
-    if (path / RECORD).is_file():
-        return [path]
-    records = [*path.glob(f"[!.]*/{RECORD}"), *path.glob(f"[!.]*/[!.]*/{RECORD}")]
-    if not records:
-        raise _not_a_run(path)
-    return sorted((record.parent for record in records), key=_natural_order)
+    """`path` if it is a run; otherwise the runs up to two levels below, as `--seeds` makes them."""
+    with wrap_read_error(path):
+        if runs := sorted(_runs_in(path, depth=2), key=_natural_order):
+            return runs
+        if path.exists():
+            raise InputError(f"{path} is not a run folder: it has no {RECORD}.")
+        near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
+    raise InputError(f"There is no run or policy at {path}.{near}")
 
 
-def read_record(path: Path, keys: Iterable[str] = ()) -> Record:
+def read_record(path: Path) -> Record:
     file = path / RECORD
-    if not file.is_file():
+    if not is_file(file):
         inner = find_runs(path)
         raise InputError(f"{path} holds {len(inner)} runs. Name one of them, such as {inner[0]}.")
+    with wrap_read_error(file):
+        data = file.read_bytes()
     try:
-        record = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
+        record = json.loads(data)
+    except ValueError as error:
         raise CorruptFileError(file, error) from None
-    if not isinstance(record, dict) or "kind" not in record:
+    if not isinstance(record, dict) or not isinstance(record.get("kind"), str):
         raise CorruptFileError(file, "it names no kind of run")
-    check_format(file, record.get("format"))
-    if missing := set(keys) - record.keys():
-        raise CorruptFileError(file, f"it lacks {', '.join(sorted(missing))}")
-    if wrong := next(misfits(record), None):
-        raise CorruptFileError(file, f"{wrong} cannot be {json.dumps(record[wrong]):.200}")
+    check_format(file, record.pop("format", None))
     return record
 
 
-def _empty(staging: Path) -> None:
-    for file in staging.glob("[!.]*"):
+def write_record(path: Path, record: Record) -> None:
+    text = json.dumps({"format": FORMAT_VERSION} | record, indent=2)
+    replace_file(path / RECORD, text.encode() + b"\n")
+
+
+def read_last_checkpoint(path: Path) -> Checkpoint:
+    try:
+        return read_checkpoint(path / CHECKPOINT)
+    except InputError as error:
+        if not (path / BEST).exists():
+            raise
+        raise InputError(f"{error} The best policy is still in {path / BEST}.") from None
+
+
+def read_model(path: Path, *, best: bool = False) -> Checkpoint:
+    """A saved file; or a run's latest model, or its `best` in evaluation."""
+    if is_file(path):
+        return read_checkpoint(path)
+    kind = read_record(path)["kind"]
+    if best and not (path / BEST).exists():
+        raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
+    if not best and not (path / CHECKPOINT).exists():
+        raise InputError(f"{path} is a run of the kind {kind!r}, and has no {CHECKPOINT}.")
+    return read_checkpoint(path / (BEST if best else CHECKPOINT))
+
+
+def _runs_in(path: Path, depth: int) -> Iterator[Path]:
+    if (path / RECORD).is_file():
+        yield path
+    elif depth and path.is_dir():
+        for child in path.iterdir():
+            if not child.name.startswith("."):
+                yield from _runs_in(child, depth - 1)
+
+
+def _remove_files(folder: Path) -> None:
+    for file in folder.glob("[!.]*"):
         file.unlink()
-
-
-def _not_a_run(path: Path) -> InputError:
-    if path.exists():
-        return InputError(f"{path} is not a run folder: it has no {RECORD}.")
-    near = did_you_mean(path.name, (other.name for other in path.parent.glob("*")))
-    return InputError(f"There is no run or policy at {path}.{near}")
 
 
 def _natural_order(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path))
-
-
-def versions(*more: str) -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy", "scipy", *more):
-        with contextlib.suppress(metadata.PackageNotFoundError):
-            found[package] = metadata.version(package)
-    return found

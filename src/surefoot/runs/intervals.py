@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 def mean_and_margin(samples: ArrayLike) -> tuple[Any, Any]:
     """Along the first axis, the mean and the half-width of Student's 95% interval.
 
-    NaN marks a missing sample. One sample has a margin of 0, as its spread is unknown.
+    NaN marks a missing sample. One sample has a margin of 0, as its variance is unknown.
     """
     values = np.ma.masked_invalid(np.asarray(samples, float))
     if len(values) == 1:

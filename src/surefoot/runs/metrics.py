@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from surefoot.base.paths import wrap_read_error
 from surefoot.runs.files import CorruptFileError, wrap_os_error
 
 Metrics = dict[str, Any]
+"""One row of JSON values, by name. Every row has a `step`."""
 
 
 class MetricsLog:
@@ -26,8 +28,8 @@ class MetricsLog:
             self._file.truncate(size)
 
     def append(self, row: Metrics) -> None:
-        tidied = {name: _tidy(value, self._digits) for name, value in row.items()}
-        line = json.dumps(tidied).encode() + b"\n"
+        rounded = {name: _rounded(value, self._digits) for name, value in row.items()}
+        line = json.dumps(rounded).encode() + b"\n"
         with wrap_os_error(self.path):
             try:
                 rest = memoryview(line)
@@ -50,7 +52,7 @@ def whole_lines(path: Path) -> int:
     """The size of the file, less any last line that a killed run did not finish."""
     if not path.exists():
         return 0
-    with path.open("rb") as file:
+    with wrap_read_error(path), path.open("rb") as file:
         return sum(len(line) for line in file if line.endswith(b"\n"))
 
 
@@ -58,7 +60,7 @@ def read_rows(path: Path, size: float = math.inf) -> Iterator[Metrics]:
     """The rows in the first `size` bytes. A last line that is not finished is passed over."""
     if not path.exists():
         return
-    with path.open("rb") as file:
+    with wrap_read_error(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             if (size := size - len(line)) < 0:
                 return
@@ -73,7 +75,7 @@ def read_rows(path: Path, size: float = math.inf) -> Iterator[Metrics]:
             yield row
 
 
-def _tidy(value: Any, digits: int) -> Any:
+def _rounded(value: Any, digits: int) -> Any:
     """Floats to so many digits; JSON has no NaN."""
     if isinstance(value, float):
         return float(f"{value:.{digits}g}") if math.isfinite(value) else None

@@ -1,4 +1,7 @@
-"""Reading files of earlier format versions. They are upgraded in memory, and left as they are."""
+"""Reading files of earlier format versions. They are upgraded in memory, and left as they are.
+
+The fields that version 2 added to `run.json` have defaults in each kind's spec.
+"""
 
 import re
 
@@ -9,6 +12,11 @@ _RENAMED_IN_2 = {
     r"^(policy\.network\.(?:actor|critic)\.trunk)\.eyes\.": r"\1.encoders.",
     r"^(optimizer\.(?!.*\.arrays\.).*\.trunk)\.eyes\.": r"\1.encoders.",
     r"^((?:policy|curiosity)\.\w*moments)\.seen$": r"\1.count",
+    r"^curiosity\.frozen\.": "curiosity.rnd_target.",
+    r"^tally\.": "episodes.",
+    r"^cursor\.memory$": "runner.carry",
+    r"^cursor\.ended$": "runner.done",
+    r"^cursor\.": "runner.",
 }
 
 

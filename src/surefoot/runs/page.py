@@ -1,16 +1,15 @@
-"""The report builder: one self-contained HTML page. All text that goes in is escaped."""
+"""The HTML builder: one self-contained HTML page. All text that goes in is escaped."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Container, Iterable, Sequence
 from html import escape
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from matplotlib.axes import Axes
-
-from surefoot.runs.charts import draw, line_style, paint_lines
-from surefoot.runs.curves import Curve
+from surefoot.runs.charts import draw, line_style
 from surefoot.runs.files import replace_file
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _CSS = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 1180px; margin: 2em auto;
@@ -28,18 +27,10 @@ figure { margin: 0 } figure svg { width: 100%; height: auto } small { display: b
 """
 
 
-class Chart(NamedTuple):
-    title: str
-    note: str
-    curves: Mapping[int, Curve]
-    """By position in the legend."""
-    x: str = "steps"
-
-
 class Drawing(NamedTuple):
     title: str
     note: str
-    paint: Callable[[Axes], None]
+    paint: Callable[["Axes"], None]
 
 
 class Page:
@@ -70,12 +61,6 @@ class Page:
         )
         self._parts.append(f'<p class="legend">{"".join(entries)}</p>')
 
-    def charts(self, charts: Iterable[Chart], *, large: bool = False) -> None:
-        drawings = (
-            Drawing(*c[:2], partial(paint_lines, c.curves, c.x)) for c in charts if c.curves
-        )
-        self.drawings(drawings, large=large)
-
     def drawings(
         self, drawings: Iterable[Drawing], *, large: bool = False, square: bool = False
     ) -> None:
@@ -84,7 +69,8 @@ class Page:
             f"{draw(paint, large=large, square=square)}</figure>"
             for title, note, paint in drawings
         )
-        self._parts.append(f'<div class="charts{" large" * large}">{"".join(figures)}</div>')
+        classes = "charts large" if large else "charts"
+        self._parts.append(f'<div class="{classes}">{"".join(figures)}</div>')
 
     def extend(self, other: "Page") -> None:
         self._parts += other._parts

@@ -15,9 +15,9 @@ def import_tensorboard(module: str = "compat.proto.event_pb2") -> ModuleType:
 
 
 class TensorBoard:
-    """Writes events to `<run>/tensorboard`, for the steps after `step`."""
+    """Writes events to `<run>/tensorboard`, for the steps after the row `last`."""
 
-    def __init__(self, run: Path, step: int) -> None:
+    def __init__(self, run: Path, last: Metrics) -> None:
         self._events = import_tensorboard()
         records = import_tensorboard("summary.writer.record_writer")
         self._path = run / "tensorboard" / f"events.out.tfevents.{time.time_ns()}"
@@ -26,13 +26,15 @@ class TensorBoard:
             self._writer = records.RecordWriter(self._path.open("wb", buffering=0))
         self._add(file_version="brain.Event:2")
         # This makes TensorBoard drop what a killed run wrote after its last checkpoint.
-        self._add(step=step + 1, session_log={"status": self._events.SessionLog.START})
+        self._add(
+            step=last.get("step", -1) + 1, session_log={"status": self._events.SessionLog.START}
+        )
 
     def write(self, row: Metrics) -> None:
         values = [
             {"tag": name, "simple_value": value}
             for name, value in row.items()
-            if value is not None and name != "step"
+            if isinstance(value, int | float) and name != "step"
         ]
         self._add(step=row["step"], summary={"value": values})
 

@@ -1,39 +1,41 @@
 """Fitting a policy to a few traces of a new network."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
-from os import PathLike
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from surefoot.base.checks import whole_number
-from surefoot.base.console import log_message
+from surefoot.base.errors import NothingToResumeError
+from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
-from surefoot.base.text import format_number
-from surefoot.core.compiler import Compiler
 from surefoot.meta.adapter import Adapter
-from surefoot.meta.rule import Rule
-from surefoot.runs.folder import RunFolder, require_empty_dir
-from surefoot.runs.progress import Progress
-from surefoot.runs.recorder import recording
-from surefoot.streaming import stage
+from surefoot.meta.inner_loop import InnerLoop
+from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
+from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.config import RunConfig
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.metrics import Metrics
+from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.config import StreamConfig
+from surefoot.streaming.episode_sampler import EpisodeSampler
+from surefoot.streaming.meta_tasks import META_CONFIG, TraceTask, TraceTasks
 from surefoot.streaming.networks import to_policy, to_stream_policy
-from surefoot.streaming.policy import StreamPolicy, checked
+from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.rollouts import Roller
+from surefoot.streaming.report import ADAPT_REPORT
+from surefoot.streaming.rollout import Validator
 from surefoot.streaming.simulator import Simulator
+from surefoot.streaming.spec import StreamAdaptSpec, TracesRecord, load_traces, save_traces
 from surefoot.streaming.traces import Trace, hold_out
-from surefoot.streaming.validation import Validator
 from surefoot.streaming.video import Video
-from surefoot.streaming.viewings import Programme
 
-KIND = "stream-adapt"
-PLAYBACKS = 512
+EPISODES = 512
 """For each update. They cost little, as it is traces that are scarce."""
+HELD_OUT = 0.3
 
 
 class Adaptation(NamedTuple):
@@ -60,76 +62,145 @@ def adapt(
     traces: TracesLike,
     updates: int = 20,
     seed: int = 0,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
     *,
     video: VideoLike = None,
+    callback: CallbackLike | None = None,
+    checkpoint_seconds: float = 0.0,
+    max_seconds: float | None = None,
+    tensorboard: bool = False,
     progress: bool = True,
 ) -> Adaptation:
-    """Update a copy of `policy` on `traces`, of which three in ten are held out to judge it.
+    """Update a copy of `policy` on `traces`, of which three in ten are held out for validation.
 
-    `video` is by default the policy's own.
+    `video` is by default the policy's own. The arguments after it are those of `surefoot.adapt`.
     """
-    updates, seed = whole_number("updates", updates, least=1), whole_number("seed", seed, least=0)
-    videos = checked(policy).videos if video is None else [read_video(video)]
-    simulator, every = Simulator(checked(policy).outlook.player), read_traces(traces)
-    for each in videos:
-        policy.check(each)
-        simulator.check(each)
-    if out is not None:
-        require_empty_dir(Path(out))
-    own, held = hold_out(every, 0.3, seed)
-    if own == held and progress:
-        log_message(
-            "With one trace none can be held out, so the gain is measured where it was learned."
-        )
-    validate, seen = Validator(held, videos, simulator), {trace.fingerprint for trace in every}
-    result = Adaptation(policy, [validate(policy)])
-
-    def rounds() -> Iterator[Adaptation]:
-        nonlocal result
-        with Progress("adapting", 0, updates, shown=progress, unit="updates") as bar:
-            for adapted in updated(policy, own, videos, updates, seed):
-                adapted.trained_on = sorted({*policy.trained_on, *seen})
-                score = validate(adapted)
-                result = Adaptation(
-                    adapted if score > result.qoe_after else result.policy, [*result.qoe, score]
-                )
-                bar.advance(len(result.qoe) - 1, f"validation QoE {format_number(score)}")
-                yield result
-
-    if out is None:
-        return list(rounds())[-1]
-    record: dict[str, Any] = {
-        "kind": KIND,
-        "traces": {"label": f"{len(every):,} traces"},
-        "seed": seed,
-    }
-    record |= {"videos": [each.name for each in videos], "updates": updates}
-    first = policy.to_checkpoint()
-    with (
-        RunFolder.create(Path(out), record, first) as folder,
-        recording(folder, first) as log,
-    ):
-        log.log({"step": 0, "eval_qoe": result.qoe_before})
-        for so_far in rounds():
-            log.log({"step": len(so_far.qoe) - 1, "eval_qoe": so_far.qoe[-1]})
-            log.save(so_far.policy.to_checkpoint())
-    return result
-
-
-def updated(
-    policy: StreamPolicy, traces: Sequence[Trace], videos: list[Video], updates: int, seed: int
-) -> Iterator[StreamPolicy]:
-    """The policy after each update, whether or not that helped."""
-    start, outlook = to_policy(policy), policy.outlook
-    if not start.attached.metadata:  # It was not meta-trained.
-        start = Rule(dataclasses.replace(stage.RULE, meta_sgd=False), None, []).attach(start.agent)
-    roller = Roller(
-        Programme(traces, videos, outlook.levels), outlook, StreamConfig.longest_stall, Compiler()
+    config = RunConfig(
+        checkpoint_seconds=checkpoint_seconds, max_seconds=max_seconds, tensorboard=tensorboard
     )
-    adapter, networks = Adapter(start), stage.Networks(roller, [], start.agent)
-    for update in range(updates):
-        batch = networks.play(
-            adapter.policy.agent, (None, 1.0), PLAYBACKS, rng_for(seed, "adapting", update)
+    return start_adapting(
+        policy, traces, video, updates, seed, out, config, callback, progress
+    ).value
+
+
+def start_adapting(
+    policy: StreamPolicy,
+    traces: TracesLike,
+    video: VideoLike,
+    updates: int,
+    seed: int,
+    out: StrPath | None,
+    config: RunConfig,
+    callback: CallbackLike | None,
+    progress: bool = True,
+) -> RunResult[Adaptation]:
+    own_videos = require_policy(policy).videos
+    videos, traces = own_videos if video is None else [read_video(video)], read_traces(traces)
+    spec = StreamAdaptSpec(
+        traces=TracesRecord.of(traces),
+        videos=[video.name for video in videos],
+        seed=whole_number("seed", seed, least=0),
+        updates=whole_number("updates", updates, least=1),
+        config=config,
+    )
+    inputs = {"policy": policy, "traces": traces, "videos": videos}
+    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs)
+
+
+class State(NamedTuple):
+    adapter: Adapter
+    best: Adaptation
+
+
+class StreamAdapting(Algorithm[State]):
+    """The first step only validates the original. Each later one updates, and then validates."""
+
+    spec: StreamAdaptSpec
+
+    def __init__(
+        self,
+        spec: StreamAdaptSpec,
+        context: RunContext,
+        *,
+        policy: StreamPolicy | None = None,
+        traces: Sequence[Trace] = (),
+        videos: Sequence[Video] = (),
+    ) -> None:
+        if context.path is not None and context.saved is not None:
+            if "latest" not in context.saved.metadata:
+                raise NothingToResumeError(context.path)
+            policy = StreamPolicy.from_checkpoint(context.saved.part("latest"))
+            traces, videos = load_traces(context.path), policy.videos
+        self.spec, self._traces, self._videos = spec, traces, list(videos)
+        self._first = policy = require_policy(policy)
+        simulator = Simulator(policy.outlook.player)
+        for video in videos:
+            policy.check(video)
+            simulator.check(video)
+        training, held_out = hold_out(traces, HELD_OUT, spec.seed)
+        if training == held_out:
+            context.notify(
+                "With one trace none can be held out, so the gain is measured where it was learned."
+            )
+        self._validate = Validator(held_out, videos, simulator)
+        self._trained_on = sorted({*policy.trained_on, *(trace.fingerprint for trace in traces)})
+        sampler = EpisodeSampler(training, videos, policy.outlook.levels)
+        collector = RolloutCollector(sampler, policy.outlook, StreamConfig.longest_stall)
+        self._sampler = TraceTasks(collector, [])
+        self.plan = Plan(
+            config=spec.config,
+            total=spec.updates + 1,
+            unit="validations",
+            finished="updates",
+            displayed={"eval_qoe": "validation QoE"},
         )
-        yield to_stream_policy(adapter._learn(batch, mean=0.0), outlook, videos, policy.trained_on)
+
+    def init(self, seed: int) -> State:
+        policy = to_policy(self._first)
+        if not policy.attached.metadata:  # It was not meta-trained.
+            config = dataclasses.replace(META_CONFIG, meta_sgd=False)
+            policy = InnerLoop(config, rates=None, step_kl=[]).attach(policy.agent)
+        return State(Adapter(policy), Adaptation(self._first, []))
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        adapter, (best, scores) = state.adapter._copy(), state.best
+        if not scores:
+            qoe = self._validate(best)
+        else:
+            rng = rng_for(self.spec.seed, "adapting", len(scores) - 1)
+            batch = self._sampler.rollout(adapter.policy.agent, TraceTask(), EPISODES, rng)
+            adapter._learn(batch, mean=0.0)  # Its rewards are relative to their groups' means.
+            qoe = self._validate(latest := self._latest(adapter))
+            best = latest if qoe > max(scores) else best
+        metrics = {"step": len(scores), "eval_qoe": qoe}
+        return State(adapter, Adaptation(best, [*scores, qoe])), metrics
+
+    def save(self, state: State) -> Checkpoint:
+        """The best policy; and while updates are left, the latest one."""
+        saved = state.best.policy.to_checkpoint() | Checkpoint({}, {"qoe": state.best.qoe})
+        if len(state.best.qoe) > self.spec.updates:
+            return saved
+        return saved | self._latest(state.adapter).to_checkpoint().nested("latest")
+
+    def restore(self, saved: Checkpoint) -> State:
+        best = Adaptation(StreamPolicy.from_checkpoint(saved), saved.metadata["qoe"])
+        return self.init(self.spec.seed)._replace(best=best)
+
+    def counters(self, state: State) -> dict[str, int]:
+        return {"steps": max(len(state.best.qoe) - 1, 0), "validations": len(state.best.qoe)}
+
+    def model(self, state: State) -> StreamPolicy:
+        return state.best.policy
+
+    def result(self, state: State, ending: Ending) -> RunResult[Adaptation]:
+        names = ("qoe_before", "qoe_after", "updates_kept")
+        return RunResult(state.best, {name: getattr(state.best, name) for name in names})
+
+    def save_inputs(self, folder: Path) -> None:
+        save_traces(folder, self._traces)
+
+    def _latest(self, adapter: Adapter) -> StreamPolicy:
+        return to_stream_policy(adapter.policy, self._first.outlook, self._videos, self._trained_on)
+
+
+METHOD = Method(StreamAdapting, ADAPT_REPORT)

@@ -1,29 +1,53 @@
-"""Starting a streaming run, and going on with one."""
+"""Training a controller: dual-clip PPO on whole episodes, and for `meta` MAML after it."""
 
-import dataclasses
-import time
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import cached_property
 from numbers import Real
-from os import PathLike
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from surefoot.base.checks import check_names, check_total, whole_number
-from surefoot.base.console import log_message
-from surefoot.base.errors import InputError
+import numpy as np
+
+from surefoot.base.checks import whole_number
+from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.base.paths import StrPath
+from surefoot.base.seeds import rng_for
+from surefoot.core.optimizers import OptimizerSpec
+from surefoot.core.sgd import HostKey
+from surefoot.core.statistics import masked_mean
+from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.meta import algorithm as maml
+from surefoot.ppo.policy import Policy
+from surefoot.ppo.update import Hyperparameters, TrainState, update
+from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.folder import Record, RunFolder, require_empty_dir
-from surefoot.runs.kinds import read_policy
-from surefoot.runs.recorder import recording
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.metrics import Metrics
+from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.config import PlayerConfig, StreamConfig
-from surefoot.streaming.job import Job, read_job_record
+from surefoot.streaming.episode_sampler import EpisodeSampler
+from surefoot.streaming.meta_tasks import META_CONFIG, TraceTasks, split_tasks
+from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
+from surefoot.streaming.observation import ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.session import Session
+from surefoot.streaming.report import REPORT
+from surefoot.streaming.rollout import Validator
+from surefoot.streaming.simulator import Simulator
+from surefoot.streaming.spec import StreamSpec, TracesRecord, load_traces, save_traces
+from surefoot.streaming.traces import Trace, hold_out
+from surefoot.streaming.video import Video
 
 DEFAULT_STEPS = {"dense": 20_000_000, "classic": 3_000_000}
-CHECKPOINT_SECONDS = 10.0
+PPO_FRACTION = 0.8
+"""Of a run with `meta`. MAML takes the rest."""
+VALIDATIONS = 20
+FIRST_ENTROPY, LAST_ENTROPY = 0.7, 0.12
+"""The entropy's weight is adjusted so that it falls between these fractions of its maximum."""
+FIRST_ENTROPY_WEIGHT = 0.05
 
 
 def train(
@@ -31,10 +55,11 @@ def train(
     video: VideoLike | Sequence[VideoLike] = None,
     steps: int | None = None,
     seed: int = 0,
-    out: str | PathLike[str] | None = None,
+    out: StrPath | None = None,
     config: StreamConfig | None = None,
     *,
     player: PlayerConfig | None = None,
+    callback: CallbackLike | None = None,
     progress: bool = True,
 ) -> StreamPolicy:
     """Train a bitrate controller, and return the one that did best on held-out traces.
@@ -42,86 +67,228 @@ def train(
     Args:
         traces: Whatever `read_traces` takes.
         video: Whatever `read_video` takes; or several, for one policy that fits many ladders.
-        steps: Chunks to play. By default 20 million, or 3 million for the classic network.
+        steps: How many chunks to simulate. By default 20M, or 3M for the classic network.
         seed: One seed gives one result on a CPU, unless `max_seconds` shortens the run.
         out: A new or empty folder for the run. Without one, nothing is written.
-        config: The settings of training.
-        player: Those of the simulated player, and of its QoE.
+        config: The hyperparameters.
+        player: The settings of the simulated player and of its QoE.
+        callback: Called as `callback(metrics, policy)` after each update; True stops the run.
         progress: Whether to show progress and notices on stderr.
     """
     several = isinstance(video, list | tuple) and bool(video) and not isinstance(video[0], Real)
-    videos = [read_video(each) for each in (video if several else [video])]  # type: ignore[arg-type,union-attr]
-    job = make_job(read_traces(traces), videos, player, config, steps, seed)
-    return start(job, None if out is None else Path(out), progress=progress).policy
+    sources: Any = video if several else [video]
+    videos = [read_video(source) for source in sources]
+    inputs: dict[str, Any] = {"traces": read_traces(traces), "videos": videos}
+    spec = new_spec(**inputs, player=player, config=config, steps=steps, seed=seed)
+    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs).value
 
 
-def make_job(traces: Any, videos: Any, player: Any, config: Any, steps: Any, seed: Any) -> Job:
+def new_spec(
+    traces: Sequence[Trace],
+    videos: Sequence[Video],
+    player: PlayerConfig | None,
+    config: StreamConfig | None,
+    steps: int | None,
+    seed: int,
+) -> StreamSpec:
     if not isinstance(config := config or StreamConfig(), StreamConfig):
         raise InputError(f"config={config!r:.200} must be a StreamConfig.")
-    steps = whole_number(
-        "steps", DEFAULT_STEPS[config.network] if steps is None else steps, least=1
+    steps = DEFAULT_STEPS[config.network] if steps is None else steps
+    return StreamSpec(
+        traces=TracesRecord.of(traces),
+        videos=[video.name for video in videos],
+        seed=whole_number("seed", seed, least=0),
+        steps=whole_number("steps", steps, least=1),
+        player=PlayerConfig.of(player),
+        config=config,
     )
-    return Job(
-        traces, videos, PlayerConfig.of(player), config, steps, whole_number("seed", seed, least=0)
-    )
 
 
-class Result(NamedTuple):
-    policy: StreamPolicy
-    summary: dict[str, Any]
+class State(NamedTuple):
+    learner: TrainState | maml.State
+    """PPO's state, or MAML's during its phase."""
+    entropy_weight: float
+    updates: int
+    """Of PPO."""
+    steps: int
 
 
-def start(job: Job, out: Path | None, *, progress: bool = True) -> Result:
-    began = time.monotonic()
-    if out is not None:
-        require_empty_dir(out)
-    session = Session(job, log_message if progress else lambda _: None)
-    if out is None:
-        session.run(None, progress)
-        assert session.best is not None
-        return Result(session.best[1], {})
-    first = session.checkpoint()
-    with RunFolder.create(out, job.to_record(), first, job.save_inputs) as folder:
-        return _record(session, folder, first, None, began, progress)
+class StreamTraining(Algorithm[State]):
+    spec: StreamSpec
+
+    def __init__(
+        self,
+        spec: StreamSpec,
+        context: RunContext,
+        *,
+        traces: Sequence[Trace] = (),
+        videos: Sequence[Video] = (),
+    ) -> None:
+        if context.path is not None and context.saved is not None:
+            traces = load_traces(context.path)
+            videos = StreamPolicy.from_checkpoint(context.saved).videos
+        self.spec, self._traces, self._videos = spec, traces, list(videos)
+        config, simulator = spec.config, Simulator(spec.player)
+        for video in videos:
+            simulator.check(video)
+        levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
+        if config.network == "classic" and levels < 4:
+            raise InputError(f"The classic network needs 4 levels or more, and there are {levels}.")
+        self._observations = ObservationSpec(config.network, levels, chunks, spec.player)
+        self._trained_on = sorted({trace.fingerprint for trace in traces})
+
+        training, held_out = hold_out(traces, config.validation, spec.seed)
+        if held_out == training:
+            context.notify("No trace is held out, so validation uses the training traces.")
+        self._validate = Validator(held_out, videos, simulator)
+        self._tasks = split_tasks(training, config.tasks, spec.seed) if config.meta else {}
+        if self._tasks:
+            listed = ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
+            context.notify(f"Tasks: {listed}")
+        sampler = EpisodeSampler(
+            training,
+            videos,
+            levels,
+            ladder_rng=rng_for(spec.seed, "ladders") if len(videos) > 1 else None,
+            first_level=spec.player.first_level,
+        )
+        self._collector = RolloutCollector(sampler, self._observations, config.longest_stall)
+        self._optimizer = OptimizerSpec(config.learning_rate, max_gradient_norm=1.0)
+        self._first_agent = new_agent(
+            self._observations, config.hidden_sizes, rng_for(spec.seed, "weights")
+        )
+        self.plan = Plan(
+            config=config,
+            total=spec.steps,
+            evaluation=Interval(Fraction(spec.steps, VALIDATIONS), "steps"),
+            displayed={"eval_qoe": "validation QoE"},
+            fit_to_max_seconds=True,
+        )
+
+    def init(self, seed: int) -> State:
+        learner = TrainState.create(self._first_agent, self._optimizer)
+        return State(learner, FIRST_ENTROPY_WEIGHT, updates=0, steps=0)
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        """The phase follows from `progress`, so a run that is given more steps returns to PPO."""
+        ppo_fraction, learner = PPO_FRACTION if self._tasks else 1.0, state.learner
+        if progress < ppo_fraction:
+            if not isinstance(learner, TrainState):
+                learner = TrainState.create(self._policy(state).agent, self._optimizer)
+            return self._ppo_step(state, learner, progress / ppo_fraction)
+        if isinstance(learner, TrainState):
+            learner = self._maml.start_from(learner.agent)._replace(steps=state.steps)
+        learner, metrics = self._maml.step(learner, (progress - ppo_fraction) / (1 - ppo_fraction))
+        # Its returns are relative to their groups' means, and so always 0.
+        metrics = {name: value for name, value in metrics.items() if "return" not in name}
+        return state._replace(learner=learner, steps=learner.steps), metrics
+
+    def evaluate(self, state: State) -> Metrics:
+        return {"eval_qoe": self._validate(self.model(state))}
+
+    def save(self, state: State) -> Checkpoint:
+        learner = state.learner
+        metadata = {"entropy_weight": state.entropy_weight, "updates": state.updates, "meta": False}
+        if not isinstance(learner, TrainState):
+            metadata |= {
+                "meta": True,
+                "kl_weight": learner.kl_weight,
+                "iteration": learner.iteration,
+            }
+        training = Checkpoint(to_arrays(learner.optimizer, "optimizer"), metadata)
+        return self.model(state).to_checkpoint() | training
+
+    def restore(self, saved: Checkpoint) -> State:
+        policy, metadata = to_policy(StreamPolicy.from_checkpoint(saved)), saved.metadata
+        learner: TrainState | maml.State
+        if metadata["meta"]:
+            learner = self._maml.restore_with(policy, saved)
+        else:
+            like = TrainState.create(policy.agent, self._optimizer).optimizer
+            learner = TrainState(policy.agent, from_arrays(like, saved.arrays, "optimizer"))
+        # In MAML's phase, format 1 did not keep these two. Any unused count will do for the seeds.
+        entropy_weight = metadata.get("entropy_weight", FIRST_ENTROPY_WEIGHT)
+        updates = metadata.get("updates", metadata["steps"])
+        return State(learner, entropy_weight, updates, metadata["steps"])
+
+    def counters(self, state: State) -> dict[str, int]:
+        return {"steps": state.steps}
+
+    def model(self, state: State) -> StreamPolicy:
+        policy = self._policy(state)
+        return to_stream_policy(policy, self._observations, self._videos, self._trained_on)
+
+    def score(self, state: State, evaluation: Metrics) -> float | None:
+        """With `meta`, only a policy that has been meta-trained can be the best."""
+        before_maml = bool(self._tasks) and isinstance(state.learner, TrainState)
+        return None if before_maml else evaluation["eval_qoe"]
+
+    def result(self, state: State, ending: Ending) -> RunResult[StreamPolicy]:
+        if ending.best is None:
+            policy, qoe = self.model(state), ending.last_metrics.get("eval_qoe")
+        else:
+            policy, qoe = StreamPolicy.from_checkpoint(ending.best), ending.best.metadata["score"]
+        return RunResult(policy, {"validation_qoe": qoe})
+
+    def save_inputs(self, folder: Path) -> None:
+        save_traces(folder, self._traces)
+
+    @cached_property
+    def _maml(self) -> maml.MetaTrainer:
+        sampler = TraceTasks(self._collector, list(self._tasks.values()))
+        return maml.MetaTrainer(sampler, self._first_agent, META_CONFIG, self.spec.seed)
+
+    def _policy(self, state: State) -> Policy:
+        learner = state.learner
+        return (
+            Policy(learner.agent) if isinstance(learner, TrainState) else self._maml.model(learner)
+        )
+
+    def _ppo_step(
+        self, state: State, learner: TrainState, progress: float
+    ) -> tuple[State, Metrics]:
+        config, sampler = self.spec.config, self._collector.sampler
+        rng = rng_for(self.spec.seed, "playbacks", state.updates)
+        episodes = sampler.sample(
+            rng,
+            config.playbacks // config.group,
+            jitter=config.jitter,
+            rescale_probability=config.rescaled,
+        )
+        batch, behavior = self._collector.collect(learner.agent, episodes, config.group, rng)
+        # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
+        default_lambda = 1.0 if sampler.num_real_videos == 1 else 0.9
+        hyperparameters = Hyperparameters(
+            optimizer=self._optimizer,
+            lr_scale=1 - progress,
+            gamma=config.gamma,
+            gae_lambda=default_lambda if config.gae_lambda is None else config.gae_lambda,
+            clip=config.clip,
+            dual_clip=config.dual_clip,
+            entropy_weight=state.entropy_weight,
+            reward_scale=4 * max(1 - config.gamma, 0.02),  # Which keeps the values near 1.
+            epochs=config.epochs,
+            minibatch_size=batch.valid.size // config.minibatches,
+            normalize_advantages="rollout",
+            group_size=config.group,
+        )
+        key = HostKey(self.spec.seed, state.updates)
+        learner, arrays = update(
+            learner, batch, hyperparameters, key, behavior=behavior, diagnostics=False
+        )
+        losses = {name: value.item() for name, value in arrays.items()}
+        if not math.isfinite(losses["loss"]):
+            raise NonFiniteError(f"The loss is {losses['loss']}. Try a lower learning_rate.")
+
+        assert batch.action_mask is not None
+        max_entropy = np.log(batch.action_mask[0].sum(axis=1)).mean()
+        target = max_entropy * (FIRST_ENTROPY + (LAST_ENTROPY - FIRST_ENTROPY) * progress)
+        shortfall = np.clip(1 - losses["entropy"] / target, -1, 1)
+        weight = float(np.clip(state.entropy_weight * math.exp(0.1 * shortfall), 1e-4, 1))
+        steps = state.steps + int(np.count_nonzero(batch.valid))
+        reward = float(masked_mean(batch.reward, batch.valid))
+        metrics = {"step": steps, "reward": reward, "entropy_weight": weight} | losses
+        return State(learner, weight, state.updates + 1, steps), metrics
 
 
-def proceed(
-    path: Path,
-    *,
-    steps: int | None = None,
-    changes: Mapping[str, Any] | None = None,
-    progress: bool = True,
-) -> Result:
-    began, record = time.monotonic(), read_job_record(path)
-    check_names(changes or {}, ["max_seconds"], where="A streaming run")
-    with RunFolder(path) as folder:
-        saved = folder.read_checkpoint()
-        job = Job.of_run(path, StreamPolicy.from_checkpoint(saved).videos)
-        total = job.steps if steps is None else whole_number("steps", steps, least=1)
-        if total != job.steps:
-            check_total("steps", total, saved.metadata["steps"])
-        config = dataclasses.replace(job.config, **(changes or {}))
-        session = Session(dataclasses.replace(job, steps=total, config=config), lambda _: None)
-        session.restore(saved)
-        return _record(session, folder, saved, record | {"steps": total}, began, progress)
-
-
-def _record(
-    session: Session,
-    folder: RunFolder,
-    last: Checkpoint,
-    changed: Record | None,
-    began: float,
-    shown: bool,
-) -> Result:
-    with recording(folder, last, CHECKPOINT_SECONDS, changed=changed) as recorder:
-        session.run(recorder, shown)
-    best = read_policy(folder.path)
-    summary = {
-        "steps": session.steps,
-        "seconds": time.monotonic() - began,
-        "compile_seconds": session.compile_seconds,
-        "validation_qoe": best.metadata.get("score"),
-        "path": str(folder.path),
-    }
-    return Result(StreamPolicy.from_checkpoint(best), summary)
+METHOD = Method(StreamTraining, REPORT)

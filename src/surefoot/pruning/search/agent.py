@@ -1,60 +1,98 @@
-"""The agent: an LSTM that reads the groups in order and draws a keep ratio for each.
+"""The RL agent: an LSTM policy that visits the groups in order and samples a keep ratio for each.
 
-After the static agent of Chen, Chen and Pan (NeurIPS 2020), trained with the core's PPO.
+It follows the static agent of Chen, Chen and Pan (NeurIPS 2020). PPO trains it on masks, with one
+episode for each sample.
 """
 
 import math
-from typing import Any, NamedTuple, Self
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from gymnasium.spaces import Box
 from jaxtyping import Float
 
-from surefoot.core.advantages import generalized_advantage
-from surefoot.core.arrays import Array
-from surefoot.core.compiler import Compiler, find_device
-from surefoot.core.distributions import Gaussian
+from surefoot.base.seeds import rng_for
+from surefoot.core.arrays import Array, PyTree
+from surefoot.core.compiler import compiled, find_device, to_host
 from surefoot.core.layers import LSTM, Dense
+from surefoot.core.networks import Carry, Done, Inputs
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.core.sgd import minibatch_indices, minibatch_sgd
-from surefoot.ppo.loss import Dials, Losses, LossSpec, PolicyOutputs, Targets, ppo_loss
+from surefoot.core.sgd import HostKey
+from surefoot.core.statistics import RunningMeanStd
+from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.ppo.agent import Agent, AgentOutput
+from surefoot.ppo.agent_spec import AgentSpec
+from surefoot.ppo.batch import Batch
+from surefoot.ppo.config import PPOConfig
+from surefoot.ppo.update import Behavior, Hyperparameters, TrainState, update
+from surefoot.pruning.context import PruningContext
+from surefoot.pruning.search.masks import MaskedModel
+from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.metrics import Metrics
 
-SIZE = 64
-FIRST_STD = 0.15
-GAMMA, GAE_LAMBDA, CLIP = 0.999, 0.95, 0.2
-RANGE_WEIGHT = 1.0
-"""Of the penalty on a mean that no ratio can follow."""
-MINIBATCH, EPOCHS = 64, 1
-LEARNING_RATE = 2e-3
-_LOSS = LossSpec("minibatch", None, 0.5, CLIP, 0.0, None, 0.0)
+HIDDEN_SIZE = 64
+INITIAL_STD = 0.15
+OTHER_BUDGET_FRACTION = 0.25
+"""The fraction of the episodes whose budget is drawn from the whole curve."""
+LOSS_SCALE_WARMUP = 200
+LOSS_SCALE_DECAY = 0.995
+
+EPISODES_PER_MINIBATCH = 64
+HYPERPARAMETERS = Hyperparameters(
+    optimizer=OptimizerSpec(learning_rate=2e-3, max_gradient_norm=0.5),
+    gamma=0.999,
+    gae_lambda=0.95,
+    clip=0.2,
+    value_weight=0.5,
+    value_clip=0.2,
+    normalize_advantages="minibatch",
+    value_target="returns",
+)
 
 
-class Network(NamedTuple):
+class ActorCritic(NamedTuple):
     embedding: Dense
     lstm: LSTM
     heads: Dense
 
     @classmethod
     def create(cls, rng: np.random.Generator, features: int) -> Self:
-        """The heads start near 0, so the first choice is the uniform one."""
-        embedding = Dense.create(rng, features, SIZE, math.sqrt(SIZE) / 2)
-        return cls(embedding, LSTM.create(rng, SIZE, SIZE), Dense.create(rng, SIZE, 3, 0.01))
+        """The heads start near 0, so the initial policy chooses the uniform ratio."""
+        return cls(
+            embedding=Dense.create(rng, features, HIDDEN_SIZE, math.sqrt(HIDDEN_SIZE) / 2),
+            lstm=LSTM.create(rng, HIDDEN_SIZE, HIDDEN_SIZE),
+            heads=Dense.create(rng, HIDDEN_SIZE, 3, 0.01),
+        )
 
-    def __call__(
-        self, observation: Float[Array, "*batch features"], memory: Array, ended: Any = None
-    ) -> tuple[Gaussian, Array, Array]:
-        """The ratio, the value and the next memory. Feature 0 is the budget's uniform ratio."""
-        output, memory = self.lstm(jax.nn.relu(self.embedding(observation)), memory, ended)
-        shift, spread, value = jnp.split(self.heads(output), 3, axis=-1)
-        ratio = Gaussian(observation[..., :1] + shift, math.log(FIRST_STD) + jnp.tanh(spread))
-        return ratio, value[..., 0], memory
+    @property
+    def memory_size(self) -> int:
+        return 2 * HIDDEN_SIZE
+
+    def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]:
+        """The outputs are the mean, around feature 0 (the uniform ratio), and a log-std offset."""
+        assert carry is not None
+        output, carry = self.lstm(jax.nn.relu(self.embedding(inputs.vector)), carry, done)
+        shift, raw_std, value = jnp.split(self.heads(output), 3, axis=-1)
+        outputs = jnp.concatenate([inputs.vector[..., :1] + shift, jnp.tanh(raw_std)], axis=-1)
+        return outputs, value[..., 0], carry
 
 
-class State(NamedTuple):
-    network: Network
-    optimizer: Any
+def create_agent(rng: np.random.Generator, features: int) -> Agent:
+    config = PPOConfig(state_dependent_std=True, normalize_observations=False)
+    return Agent(
+        network=ActorCritic.create(rng, features),
+        log_std=np.log([INITIAL_STD], dtype=np.float32),
+        moments=None,
+        return_moments=RunningMeanStd.empty(),
+        spec=AgentSpec.of(Box(-np.inf, np.inf, (features,)), Box(0, 1, (1,)), config),
+        learns_log_std=False,
+    )
 
 
 class Episodes(NamedTuple):
@@ -64,76 +102,194 @@ class Episodes(NamedTuple):
     value: Float[np.ndarray, "groups episodes"]
 
 
-def range_penalty(mean: Array, lowest: float) -> Array:
-    """Pulls a mean back between `lowest` and 1. Outside, all draws act alike and teach nothing."""
-    return optax.huber_loss(mean, jax.lax.stop_gradient(jnp.clip(mean, lowest, 1))).mean()
+class LossScale(NamedTuple):
+    """Normalises rewards: the plain mean of the first batches' losses, then a moving average."""
+
+    value: float = 0.0
+    batches: int = 0
+
+    def updated(self, loss: float) -> "LossScale":
+        warming_up = self.batches < LOSS_SCALE_WARMUP
+        weight = 1 / (self.batches + 1) if warming_up else 1 - LOSS_SCALE_DECAY
+        return LossScale(self.value + weight * (loss - self.value), self.batches + 1)
 
 
-class Learner:
-    """It stays on the CPU, and leaves any accelerator to the model being pruned."""
+class AgentSearch:
+    """Trains the agent for the budget and its multiples in `scales`, and asks it for ratios."""
 
-    def __init__(self, lowest: float) -> None:
-        self._lowest, self._optimizer = lowest, OptimizerSpec(LEARNING_RATE, 0.5)
-        self._device, compiler = find_device("cpu", prefer_cpu=True), Compiler()
-        self._act = compiler.for_any_shape(jax.jit(_act))
-        self._learn = compiler.compiled(jax.jit(self._descend))
+    def __init__(self, context: PruningContext, scales: Sequence[float], seed: int) -> None:
+        self._context = context
+        self._seed = seed
+        self._log_scale_range = np.log(min([1.0, *scales])), np.log(max([1.0, *scales]))
+        budget = context.budget
+        count = len(context.groups)
+        self._min_ratios = budget.min_widths / budget.sizes
+        without_each = budget.usage(budget.sizes - np.diag(budget.sizes))
+        cost_fractions = 1 - without_each / budget.usage(budget.sizes)
+        self._group_features = np.column_stack(
+            [np.log2(budget.sizes) / 10, cost_fractions, np.arange(count) / count, np.eye(count)]
+        )
+        self.num_episodes = 128 if context.working_copy.stats.seconds < 0.002 else 32
+        # The agent stays on the CPU, and leaves any accelerator to the model being pruned.
+        self._device = find_device("cpu", prefer_cpu=True)
+        agent = create_agent(rng_for(seed, "agent"), 3 + self._group_features.shape[1])
+        self.state = TrainState.create(agent, HYPERPARAMETERS.optimizer)
+        self.loss_scale = LossScale()
 
-    def init(self, rng: np.random.Generator, features: int) -> State:
-        network = Network.create(rng, features)
-        return State(network, self._optimizer.init(network))
+    @property
+    def updates(self) -> int:
+        return self.loss_scale.batches
 
-    def act(self, state: State, observation: np.ndarray, memory: Any, noise: np.ndarray) -> Any:
-        """The action, its log-probability, the value, and the memory, which starts as None."""
-        memory = np.zeros((len(noise), 2 * SIZE), np.float32) if memory is None else memory
+    def train(self, progress: float) -> Metrics:
+        """Make one PPO update. Each sample is rolled out twice, with antithetic noise."""
+        budget, search_set = self._context.budget, self._context.search_set
+        rng = rng_for(self._seed, "episodes", self.updates)
+        pairs = self.num_episodes // 2
+        other_scales = np.exp(rng.uniform(*self._log_scale_range, pairs))
+        scales = np.where(rng.random(pairs) < OTHER_BUDGET_FRACTION, other_scales, 1).repeat(2)
+        noise = rng.standard_normal((len(self._group_features), pairs, 1)) * [1, -1]
+        episodes, ratios = self.rollout(scales, noise.reshape(len(noise), -1))
+        samples = search_set.take(rng.integers(search_set.size, size=pairs).repeat(2))
+        losses = self._masked_model.losses(samples, budget.fit_many(ratios, scales))
+        losses = np.nan_to_num(losses, nan=0, posinf=0, neginf=0)
+
+        loss_scale = self.loss_scale.updated(float(np.abs(losses).mean()))
+        usage = budget.usage(ratios * budget.sizes) / scales
+        reward = paired_rewards(losses, loss_scale, usage)
+        self.state, metrics = self._update(episodes, reward, progress)
+        self.loss_scale = loss_scale
+        return {
+            "episodes": self.updates * self.num_episodes,
+            "masked_loss": float(losses.mean()),
+            "budget_use": float(usage.mean()),
+            **metrics,
+        }
+
+    def ratios(self, scale: float = 1.0, noise: np.ndarray | None = None) -> np.ndarray:
+        """The policy's ratio for each group. Without `noise` it is deterministic."""
+        if noise is None:
+            noise = np.zeros(len(self._group_features))
+        # Rolling out as many episodes as in training saves a compilation.
+        ones = np.ones(self.num_episodes)
+        _, ratios = self.rollout(scale * ones, np.outer(noise, ones))
+        return ratios[0]
+
+    def rollout(
+        self, scales: Float[np.ndarray, " episodes"], noise: Float[np.ndarray, "groups episodes"]
+    ) -> tuple[Episodes, Float[np.ndarray, "episodes groups"]]:
+        """The policy sees its previous ratio, and the budget left if the rest were uniform."""
+        budget = self._context.budget
+        uniform = previous = budget.uniform_ratio(scales)
+        ratios = uniform[:, None].repeat(len(noise), axis=1)
+        carry = np.zeros((len(scales), 2 * HIDDEN_SIZE), np.float32)
+        steps = []
+        for group, features in enumerate(self._group_features):
+            budget_left = 1 - budget.usage(ratios * budget.sizes) / scales
+            columns = [
+                uniform,
+                previous - uniform,
+                budget_left,
+                np.tile(features, (len(scales), 1)),
+            ]
+            observation = np.column_stack(columns).astype(np.float32)
+            draw = noise[group, :, None].astype(np.float32)
+            with jax.default_device(self._device):
+                action, log_prob, value, carry = to_host(
+                    _act(self.state.agent, observation, carry, draw)
+                )
+            ratios[:, group] = previous = np.clip(action[:, 0], self._min_ratios[group], 1)
+            steps.append((observation, action, log_prob, value))
+        return Episodes(*map(np.stack, zip(*steps, strict=True))), ratios
+
+    def to_checkpoint(self) -> Checkpoint:
+        return Checkpoint(to_arrays(self._trained(), "agent"), {"loss_scale": self.loss_scale})
+
+    def restore(self, saved: Checkpoint) -> None:
+        trained = from_arrays(self._trained(), saved.arrays, "agent")
+        agent = replace(self.state.agent, network=trained["network"])
+        self.state = TrainState(agent, trained["optimizer"])
+        self.loss_scale = LossScale(*saved.metadata["loss_scale"])
+
+    def _trained(self) -> dict[str, PyTree]:
+        return {"network": self.state.agent.network, "optimizer": self.state.optimizer}
+
+    def _update(
+        self, episodes: Episodes, reward: Float[np.ndarray, " episodes"], progress: float
+    ) -> tuple[TrainState, Metrics]:
+        """One epoch of PPO on whole episodes, each rewarded at its last step."""
+        length, count = episodes.value.shape
+        done = np.zeros((length, count), bool)
+        done[-1] = True
+        batch = Batch(
+            observation=episodes.observation,
+            action_mask=None,
+            memory=np.zeros((length, count, 2 * HIDDEN_SIZE), np.float32),  # Only row 0 is read.
+            action=episodes.action,
+            successor=np.roll(episodes.observation, -1, axis=0),
+            reward=np.where(done, reward, 0).astype(np.float32),
+            terminated=done,
+            truncated=np.zeros_like(done),
+            valid=np.ones_like(done),
+        )
+        hyperparameters = replace(
+            HYPERPARAMETERS,
+            lr_scale=1 - progress,
+            sequence_length=length,
+            minibatch_size=length * min(EPISODES_PER_MINIBATCH, count),
+        )
         with jax.default_device(self._device):
-            return jax.device_get(self._act(state.network, observation, memory, noise))
+            state, metrics = update(
+                self.state,
+                batch,
+                hyperparameters,
+                HostKey(self._seed, self.updates),
+                behavior=Behavior(
+                    episodes.log_prob, episodes.value, np.roll(episodes.value, -1, 0)
+                ),
+                extra_loss=jax.tree_util.Partial(_range_loss, float(self._min_ratios.min())),
+                diagnostics=False,
+            )
+        return state, {name: value.item() for name, value in metrics.items()}
 
-    def learn(
-        self,
-        state: State,
-        episodes: Episodes,
-        reward: np.ndarray,
-        rng: np.random.Generator,
-        lr_scale: float,
-    ) -> tuple[State, dict[str, float]]:
-        """`reward` comes at the end of each episode."""
-        value, length = episodes.value, len(episodes.value)
-        ended = np.broadcast_to(np.arange(length)[:, None] == length - 1, value.shape)
-        timeline = ended * reward.astype(np.float32), value, np.roll(value, -1, 0), ended, ended
-        advantage = generalized_advantage(*timeline, gamma=GAMMA, lam=GAE_LAMBDA)
-        returns = value + generalized_advantage(*timeline, gamma=GAMMA, lam=1.0)
-        targets = Targets(episodes.log_prob, value, advantage, returns, None)
-        size = length * min(MINIBATCH, len(reward))
-        order = minibatch_indices(rng, value.shape, size=size, epochs=EPOCHS, length=length)
-        rollout = episodes.observation, episodes.action, targets
-        with jax.default_device(self._device):
-            end = self._learn(state, rollout, order, np.float32(lr_scale))
-        figures = dict(zip(Losses._fields, end.means().tolist(), strict=True))
-        return State(end.weights, end.optimizer), figures
-
-    def _descend(self, state: State, rollout: Any, order: Any, lr_scale: Any) -> Any:
-        def loss(network: Network, minibatch: Any) -> Any:
-            observation, action, targets = minibatch
-            blank = jnp.zeros((action.shape[1], 2 * SIZE))
-            ratio, value, _ = network(observation, blank, jnp.zeros(action.shape[:2], bool))
-            scores = PolicyOutputs(ratio.log_prob(action), value, ratio.entropy())
-            losses = ppo_loss(scores, targets, Dials(lr_scale, CLIP, 0.0, 0.0), _LOSS)
-            penalty = RANGE_WEIGHT * range_penalty(ratio.mean, self._lowest)
-            return losses._replace(loss=losses.loss + penalty), None
-
-        return minibatch_sgd(
-            loss,
-            state.network,
-            self._optimizer.build(),
-            state.optimizer,
-            rollout,
-            order,
-            figures=len(Losses._fields),
-            lr_scale=lr_scale,
+    @cached_property
+    def _masked_model(self) -> MaskedModel:
+        context = self._context
+        return MaskedModel(
+            context.dense,
+            context.task,
+            context.groups,
+            context.rankings,
+            context.config.repair,
+            calibration_set=context.search_set.first(max(context.search_set.size // 8, 64)),
         )
 
 
-def _act(network: Network, observation: Array, memory: Array, noise: Array) -> tuple[Array, ...]:
-    ratio, value, memory = network(observation, memory)
-    action = ratio.sample(noise)
-    return action, ratio.log_prob(action), value, memory
+def paired_rewards(losses: np.ndarray, scale: LossScale, usage: np.ndarray) -> np.ndarray:
+    """Adjacent episodes share a sample, so their mean is a baseline for its difficulty."""
+    baseline = losses.reshape(-1, 2).mean(axis=1).repeat(2)
+    return -(losses - baseline) / max(scale.value, 1e-12) + budget_penalty(usage)
+
+
+def budget_penalty(usage: np.ndarray) -> np.ndarray:
+    """For ratios that use `usage` times the budget. It is bounded, so it cannot drown the loss.
+
+    Using too little is penalised too: the widths are then raised, and are not the agent's choice.
+    """
+    return -np.tanh((usage - 1) ** 2)
+
+
+def range_penalty(mean: Array, min_ratio: float) -> Array:
+    """Pulls a mean back between `min_ratio` and 1. Outside, all samples are clipped alike."""
+    return optax.huber_loss(mean, jax.lax.stop_gradient(jnp.clip(mean, min_ratio, 1))).mean()
+
+
+def _range_loss(min_ratio: float, output: AgentOutput) -> Array:
+    return range_penalty(output.distribution.gaussian.mean, min_ratio)
+
+
+@compiled
+def _act(agent: Agent, observation: Array, carry: Array, noise: Array) -> PyTree:
+    """The action, its log-probability, the value and the next carry."""
+    policy, value, next_carry = agent(observation, None, carry)
+    action = policy.sample(noise)
+    return action, policy.log_prob(action), value, next_carry

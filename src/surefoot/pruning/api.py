@@ -1,0 +1,219 @@
+"""`prune` and `load`, and starting, resuming and exporting pruning runs."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from surefoot.base.checks import check_names, whole_number
+from surefoot.base.errors import InputError
+from surefoot.base.extras import missing_extra
+from surefoot.base.paths import StrPath, user_path
+from surefoot.base.user_code import code_name, resolve_override
+from surefoot.pruning.config import PruneConfig
+from surefoot.pruning.report import REPORT
+from surefoot.pruning.spec import FUNCTIONS, Job, ModelRecord, PruneSpec
+from surefoot.pruning.summary import Report
+from surefoot.runs.algorithm import Callback, Driver, RunContext, RunResult
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
+from surefoot.runs.folder import PRUNED, is_file, read_record
+from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.spec import library_versions, read_spec
+
+try:
+    import torch_pruning  # noqa: F401
+    from torch import nn
+except ImportError as error:
+    raise missing_extra("prune", "Pruning") from error
+
+from surefoot.pruning.data import read_samples
+from surefoot.pruning.isolation import isolated, seeded
+from surefoot.pruning.pipeline import FINISHED, Pipeline
+from surefoot.pruning.result import Pruned, rebuild, saved_indices, saved_weights, weight_arrays
+from surefoot.pruning.sources.sources import Sources
+from surefoot.pruning.task import ForwardFn, MetricFn, Task
+from surefoot.pruning.working_copy import check_model, ignored_names
+
+
+def prune(
+    model: nn.Module,
+    batches: Iterable[object],
+    params: float | None = None,
+    *,
+    seed: int = 0,
+    out: StrPath | None = None,
+    config: PruneConfig | None = None,
+    validation: Iterable[object] | None = None,
+    ignore: str | nn.Module | Iterable[str | nn.Module] = (),
+    forward: ForwardFn | None = None,
+    loss: MetricFn | None = None,
+    score: MetricFn | None = None,
+    cost: Callable[[nn.Module], float] | None = None,
+    callback: CallbackLike | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Pruned:
+    """Remove channels from a copy of `model` until it is within a budget.
+
+    The result has the smaller network as `.model`, and its metrics as `.report`. Calls from
+    several threads run one after another.
+
+    Args:
+        model: A trained network. It is never changed.
+        batches: A DataLoader or a list, of `(inputs, labels)` or of inputs alone.
+        params: The most parameters to keep, as a fraction up to 1 or as a count.
+        out: A folder for the run, so that it can be resumed. By default nothing is written.
+        validation: Batches to report on. By default a part of `batches` is held out.
+        ignore: Layers that keep their output channels, as modules, names or patterns.
+        forward: `forward(model, inputs)`, if the model is not simply called on its inputs.
+        loss: `loss(outputs, labels)`. The default is a distillation loss from the dense outputs.
+        score: `score(outputs, labels)` over all held-out samples, for which higher is better.
+        cost: `cost(model)`, such as its latency, to be held to `cost_share` or `cost_limit`.
+        callback: Called as `callback(metrics, model)` after each step; True stops the run. `model`
+            is the network in fine-tuning, and None during the search.
+        settings: Any field of `PruneConfig`, such as `macs`, `seconds`, `finetune_seconds`,
+            `search` and `round_to`. They override `config`.
+    """
+    check_names(settings, PruneConfig.names(), where="prune")
+    if not isinstance(config, PruneConfig | None):
+        raise InputError(f"config={config!r:.200} must be a surefoot.pruning.PruneConfig.")
+    check_model(model)
+    if params is not None:
+        settings["params"] = params
+    config = dataclasses.replace(config, **settings) if config else PruneConfig(**settings)
+    functions = {"forward": forward, "loss": loss, "score": score, "cost": cost}
+    spec = new_spec(config, seed, ignored_names(model, ignore), None, functions)
+    inputs = {"model": model, "batches": batches, "validation": validation} | functions
+    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs).value
+
+
+def load(path: StrPath, model: nn.Module) -> nn.Module:
+    """Load the pruned network of a run or a saved file, onto a copy of the dense `model`."""
+    check_model(model)
+    saved = _read_result(user_path(path))
+    return rebuild(model, saved_indices(saved), saved_weights(saved), path)
+
+
+def export_run(path: Path, file: Path) -> float:
+    spec = read_spec(path, PruneSpec)
+    if not spec.sources:
+        raise InputError(f"{path} was made from Python, so export it there: result.export(file).")
+    return _reopen(path, _job(spec, {})).export(file)
+
+
+def new_spec(
+    config: PruneConfig,
+    seed: int,
+    ignore: Sequence[str],
+    sources: dict[str, Any] | None,
+    functions: Mapping[str, object],
+) -> PruneSpec:
+    """What depends on the model and the data is filled in once they are open."""
+    return PruneSpec(
+        model=ModelRecord("", ""),
+        validates=False,
+        config=config,
+        seed=whole_number("seed", seed, least=0),
+        ignore=list(ignore),
+        sources=sources,
+        versions=library_versions("torch", "torch-pruning"),
+        **{name: code_name(function) for name, function in functions.items()},
+    )
+
+
+class _FinishedRun(Driver):
+    def __init__(self, spec: PruneSpec, result: Pruned) -> None:
+        self.spec, self._result = spec, result
+
+    def run(self, callback: Callback | None) -> RunResult[Pruned]:
+        return RunResult(self._result, self._result.report.to_json() | {"stopped_by": FINISHED})
+
+
+def _open_run(
+    spec: PruneSpec,
+    run: RunContext,
+    *,
+    model: nn.Module | None = None,
+    batches: Iterable[object] | None = None,
+    validation: Iterable[object] | None = None,
+    forward: ForwardFn | str | None = None,
+    loss: MetricFn | str | None = None,
+    score: MetricFn | str | None = None,
+    cost: Callable[[nn.Module], float] | str | None = None,
+) -> Pipeline | _FinishedRun:
+    functions = {"forward": forward, "loss": loss, "score": score, "cost": cost}
+    job = _job(spec, {"model": model, "batches": batches, "validation": validation} | functions)
+    run.resources.enter_context(seeded(spec.seed))
+    if run.path is not None and run.resumed:
+        has_result = (run.path / PRUNED).exists()
+        if has_result and _read_result(run.path).metadata.get("stopped_by", FINISHED) == FINISHED:
+            return _FinishedRun(spec, _reopen(run.path, job))
+        if _fingerprint(job.model) != spec.model.fingerprint:
+            raise InputError(f"The model's weights are not those that {run.path} began with.")
+        return Pipeline(spec, run, job)
+    if spec.sources:
+        job = dataclasses.replace(job, ignore=ignored_names(job.model, spec.ignore))
+    label = Path(spec.sources["model"]).name if spec.sources else type(job.model).__name__
+    spec = spec.replace(
+        model=ModelRecord(label, "" if run.path is None else _fingerprint(job.model)),
+        ignore=list(job.ignore),
+        validates=job.validation is not None,
+    )
+    return Pipeline(spec, run, job)
+
+
+def _job(spec: PruneSpec, inputs: Mapping[str, Any]) -> Job:
+    """`inputs` replace what the spec names, or could not name."""
+    given = {name: value for name, value in inputs.items() if value is not None}
+    if spec.sources and not {"model", "batches"} <= given.keys():
+        with isolated():  # Building a model draws its initial weights.
+            given = Sources(**spec.sources).open(spec.seed)._asdict() | given
+    needed = ["model", "batches", "validation"] if spec.validates else ["model", "batches"]
+    if spec.model.fingerprint and any(given.get(name) is None for name in needed):
+        raise InputError(
+            "This run was started from Python, so pass its inputs again: "
+            f"surefoot.resume(path, {', '.join(f'{name}=...' for name in needed)})."
+        )
+    check_model(given["model"])
+    return Job(
+        model=given["model"],
+        batches=given.get("batches"),  # type: ignore[arg-type]
+        validation=given.get("validation"),
+        config=spec.config,
+        seed=spec.seed,
+        ignore=spec.ignore,
+        **{
+            name: resolve_override(getattr(spec, name), given.get(name), name) for name in FUNCTIONS
+        },
+    )
+
+
+def _reopen(path: Path, job: Job) -> Pruned:
+    saved = _read_result(path)
+    kept = saved_indices(saved)
+    samples, _ = read_samples(job.batches, "batches", seed=0, limit=4)
+    model = rebuild(job.model, kept, saved_weights(saved), path)
+    report = Report.from_json(saved.metadata["report"])
+    task = Task(forward=job.function("forward"))
+    return Pruned(model, report, kept, task, samples.first(3).inputs)
+
+
+def _read_result(path: Path) -> Checkpoint:
+    file = path if is_file(path) else path / PRUNED
+    if file != path and read_record(path)["kind"] == PruneSpec.kind and not is_file(file):
+        raise InputError(f"{path} has not finished, so it has no model yet. Resume it.")
+    saved = read_checkpoint(file)
+    if saved.metadata.get("kind") != PruneSpec.kind:
+        raise InputError(f"{path} is not a pruned network. For a policy, use surefoot.load.")
+    return saved
+
+
+def _fingerprint(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for array in weight_arrays(model.state_dict()).values():
+        digest.update(array.tobytes())
+    return digest.hexdigest()
+
+
+METHOD = Method(_open_run, REPORT)

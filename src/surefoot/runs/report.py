@@ -1,0 +1,168 @@
+"""Reports, as each kind of run declares its own. Runs that differ only in seed are averaged."""
+
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Generic, NamedTuple
+
+import msgspec
+import numpy as np
+
+from surefoot.base.text import format_number
+from surefoot.runs.charts import paint_lines
+from surefoot.runs.curves import Curve, average, read_curves
+from surefoot.runs.intervals import mean_and_margin
+from surefoot.runs.page import Drawing, Page
+from surefoot.runs.spec import Spec, read_spec
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+def first(values: np.ndarray) -> float:
+    return float(values[0])
+
+
+def last(values: np.ndarray) -> float:
+    return float(values[-1])
+
+
+class Column(NamedTuple):
+    """A column of the summary: one number, picked from the values of a metric."""
+
+    heading: str
+    metric: str
+    pick: Callable[[np.ndarray], float] = np.max
+
+
+class Chart(NamedTuple):
+    metric: str
+    """Its name; or a prefix that ends in "/", for a chart of each metric under it."""
+    title: str
+    note: str
+    x: str | None = None
+    """The name of the horizontal axis, if it is not the report's."""
+
+
+class Run(NamedTuple, Generic[Spec]):
+    path: Path
+    spec: Spec
+    curves: dict[str, Curve]
+
+
+Groups = dict[str, list[Run[Spec]]]
+"""Runs that differ only in their seed, under the path that they share."""
+
+
+def paint_mean(groups: Groups[Spec], metric: str, x: str, axes: "Axes") -> None:
+    """One line for each group, with the interval over its seeds."""
+    lines = {}
+    for index, runs in enumerate(groups.values()):
+        if curves := [run.curves[metric] for run in runs if metric in run.curves]:
+            lines[index] = average(curves)
+    paint_lines(lines, x, axes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report(Generic[Spec]):
+    spec: type[Spec]
+    title: str
+    """With {} for the runs' labels."""
+    x: str = "steps"
+    note: str | None = None
+    columns: Sequence[Column] = ()
+    results: Sequence[Chart] = ()
+    diagnostics: Sequence[Chart] = ()
+    add_curves: Callable[[Sequence[Run[Spec]]], None] | None = None
+    """Derives further curves from those of the metrics."""
+    add_details: Callable[[Page, Groups[Spec]], None] | None = None
+    """Adds what only this kind has, after the results."""
+    paint: Callable[[Groups[Spec], str, str, "Axes"], None] = paint_mean
+
+    def build(self, paths: Sequence[Path]) -> Page:
+        runs = [Run(path, read_spec(path, self.spec), read_curves(path)) for path in paths]
+        if self.add_curves is not None:
+            self.add_curves(runs)
+        groups = group_by_settings(runs)
+        page = Page(self.title.format(", ".join(dict.fromkeys(run.spec.label for run in runs))))
+        if self.columns:
+            rows = [[name, *_summary(group, self.columns)] for name, group in groups.items()]
+            page.table(["Run", "Seeds", *(column.heading for column in self.columns)], rows)
+        if len(runs) > len(groups):
+            page.paragraph(
+                "Runs that differ only in their seed are averaged; ± and shading give the 95% "
+                "interval of that mean."
+            )
+        if self.note:
+            page.paragraph(self.note)
+        if self.columns and not any(run.curves for run in runs):
+            page.paragraph("Nothing has been logged yet.")
+        self._add_charts(page, "Results", self.results, groups, large=True)
+        if self.add_details is not None:
+            self.add_details(page, groups)
+        self._add_charts(page, "Diagnostics", self.diagnostics, groups, large=False)
+        _add_settings(page, groups)
+        return page
+
+    def _add_charts(
+        self, page: Page, heading: str, charts: Iterable[Chart], groups: Groups[Spec], large: bool
+    ) -> None:
+        logged = {name for runs in groups.values() for run in runs for name in run.curves}
+        drawings = [
+            Drawing(c.title, c.note, partial(self.paint, groups, c.metric, c.x or self.x))
+            for c in _logged_charts(charts, logged)
+        ]
+        if drawings:
+            page.heading(heading)
+            page.legend(groups)
+            page.drawings(drawings, large=large)
+
+
+def group_by_settings(runs: Sequence[Run[Spec]]) -> Groups[Spec]:
+    alike = defaultdict(list)
+    for run in runs:
+        alike[repr(msgspec.to_builtins(run.spec.settings(), order="sorted"))].append(run)
+    root = Path(os.path.commonpath([run.path.resolve().parent for run in runs]))
+    groups: Groups[Spec] = {}
+    for group in alike.values():
+        names = [str(run.path.resolve().relative_to(root)) for run in group]
+        name = os.path.commonpath(names) or (root.name if len(alike) == 1 else "")
+        groups[name if name and name not in groups else ", ".join(names)] = group
+    return groups
+
+
+def _logged_charts(charts: Iterable[Chart], logged: set[str]) -> Iterator[Chart]:
+    for chart in charts:
+        if chart.metric.endswith("/"):
+            for name in sorted(name for name in logged if name.startswith(chart.metric)):
+                yield chart._replace(metric=name, title=name.removeprefix(chart.metric))
+        elif chart.metric in logged:
+            yield chart
+
+
+def _summary(runs: Sequence[Run[Spec]], columns: Iterable[Column]) -> Iterator[str]:
+    yield ", ".join(str(run.spec.seed) for run in runs)
+    for _, metric, pick in columns:
+        values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
+        if not values:
+            yield "none"
+            continue
+        mean, margin = mean_and_margin(values)
+        yield f"{format_number(mean)} ± {format_number(margin)}" if margin else format_number(mean)
+
+
+def _add_settings(page: Page, groups: Groups[Spec]) -> None:
+    """A row for each setting; those on which the runs differ come first."""
+    columns = [runs[0].spec.settings() | runs[0].spec.versions for runs in groups.values()]
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [[name, *(_shortened(column.get(name)) for column in columns)] for name in names]
+    page.heading("Settings")
+    page.table(["", *groups], sorted(rows, key=lambda row: len(set(row[1:])) == 1))
+
+
+def _shortened(setting: object, limit: int = 200) -> str:
+    text = str(setting)
+    return text if len(text) <= limit else f"{text[:limit]}…"
