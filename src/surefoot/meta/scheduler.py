@@ -62,8 +62,8 @@ class TaskScheduler:
             # In contiguous blocks, since families often draw their kinds of task in turns.
             blocks = np.array_split(indices, len(workers))
             shards = {worker: block.tolist() for worker, block in zip(workers, blocks, strict=True)}
-            for worker, results in self._call(shards, waiting, "rollout", params, keep):
-                results.update(zip(shards[worker], results, strict=True))
+            for worker, returned in self._call(shards, waiting, "rollout", params, keep):
+                results.update(zip(shards[worker], returned, strict=True))
                 if keep:
                     self._holders.update(dict.fromkeys(shards[worker], worker))
         return results
