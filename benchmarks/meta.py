@@ -74,7 +74,7 @@ def tasks(bench: Bench) -> Iterator[Row]:
 
 
 def ray(bench: Bench) -> Iterator[Row]:
-    yield ["One worker, s", "Two, s", "Ratio", "kB an iteration, one; two", "Serial share"]
+    yield ["One worker, s", "Two, s", "Ratio", "kB an iteration, one; two", "Serial fraction"]
     runners = {str(n): ("meta_runs.on_ray", {"workers": n, "repeats": 20}) for n in (1, 2)}
     laps = race(bench, CORES, runners)
     moved = "; ".join(f"{laps[n][0]['bytes'] / 1000:,.0f}" for n in "12")

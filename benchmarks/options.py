@@ -49,7 +49,7 @@ def maze(bench: Bench) -> Iterator[Row]:
 
 
 def memory(bench: Bench) -> Iterator[Row]:
-    yield "Task", "Memory", "Returns by seed", "Mean"
+    yield "Task", "Recurrence", "Returns by seed", "Mean"
     for task in ["CartPoleNoVel", "PendulumNoVel"][: 1 if bench.quick else 2]:
         for recurrent in (False, True):
             found = returns(bench, f"surefoot/{task}-v0", 5, recurrent=recurrent)
