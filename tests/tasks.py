@@ -236,3 +236,20 @@ class Television(gymnasium.Env):
             [np.cos(self.angle), np.sin(self.angle), *self.np_random.normal(size=2) * static],
             np.float32,
         )
+
+
+class Screen(gymnasium.Env):
+    """One step: say which half of a small image is lit."""
+
+    observation_space = Box(0, 255, (16, 16, 1), np.uint8)
+    action_space = Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.side = int(self.np_random.integers(2))
+        self.image = np.zeros((16, 16, 1), np.uint8)
+        self.image[:, 8 * self.side : 8 * self.side + 8] = 255
+        return self.image, {}
+
+    def step(self, action):
+        return self.image, float(action[0]) * (2 * self.side - 1), True, False, {}

@@ -73,3 +73,10 @@ def test_pairs_take_python_literals_and_bare_text():
     assert list(parse_pairs(pairs).values()) == [True, (1, 2), "8x8", "x=y", "", "__import__('os')"]
     with pytest.raises(InputError, match="KEY=VALUE"):
         parse_pairs(["gravity"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+def test_quoted_text_comes_through_unchanged(encoding):
+    text = "a\N{NO-BREAK SPACE}b # é’s"
+    line = f'gamma\N{NO-BREAK SPACE}= "{text}"\n'
+    assert read(line.encode(encoding)) == {"gamma": text}

@@ -157,3 +157,12 @@ def test_a_killed_process_is_replaced_and_changes_nothing():
     assert "Restarting it" in notices[0]
     alone = meta_train(Line, state.iteration)
     np.testing.assert_allclose(flat(trainer.model(state)), flat(alone), rtol=1e-5, atol=1e-7)
+
+
+def test_an_update_is_kept_if_its_validation_raises(monkeypatch):
+    expected = meta_train(Line, 1, eval_tasks=0)
+    monkeypatch.setattr("surefoot.meta.algorithm.MetaTrainer.evaluate", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        meta_train(Line, 1, eval_tasks=2, out="run")
+    assert same(surefoot.load("run"), expected)
+    assert [row["iteration"] for row in rows("run")] == [1]

@@ -22,11 +22,10 @@ LINES = {
     f"--hidden-sizes 8 --eval-tasks 2 --workers 1 {OFTEN}",
     "minimize": "minimize scipy.optimize:rosen --bounds -5:5 --dim 30 --budget 20k",
     "stream": "stream train --traces synthetic:8 --video 0.5,1,2 --chunks 12 --steps 100k "
-    "--playbacks 16 --minibatches 1 --hidden-sizes 8",
+    f"--playbacks 16 --minibatches 1 --hidden-sizes 8 {OFTEN}",
     "prune": f"prune {NETWORKS}:fixed --data data.npz --params 0.5 --search random "
-    "--candidates 1000 --seconds 3000 --curve 0",
+    f"--candidates 1000 --seconds 3000 --curve 0 {OFTEN}",
 }
-SAVERS = {"stream": "streaming.training", "prune": "pruning.api"}
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("kind", LINES)]
 
 
@@ -35,19 +34,8 @@ def _data(_in_an_empty_folder):
     np.savez("data.npz", x=np.random.default_rng(0).normal(size=(96, 3, 8, 8)))
 
 
-def launch(kind, line, **options):
-    """As the command does, but saving often where no setting says so."""
-    often = (
-        f"import surefoot.{SAVERS[kind]} as m; m.CHECKPOINT_SECONDS = 0.02;"
-        if kind in SAVERS
-        else ""
-    )
-    words = [
-        sys.executable,
-        "-c",
-        f"{often}from surefoot.cli.main import main; main()",
-        *line.split(),
-    ]
+def launch(line, **options):
+    words = [sys.executable, "-m", "surefoot", *line.split()]
     return subprocess.Popen(
         words, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, **options
     )
@@ -76,13 +64,13 @@ def wait_for(path, size, process):
 
 
 def test_after_ten_kills_and_a_full_disk_a_run_ends_as_an_unbroken_one(kind):
-    assert finish(launch(kind, f"{LINES[kind]} --out whole"))[0] == 0
+    assert finish(launch(f"{LINES[kind]} --out whole"))[0] == 0
     size, rng = log(kind, "whole").stat().st_size, random.Random(0)
-    codes = {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143}
-    signals = [signal.SIGKILL, *codes, *codes, *[signal.SIGKILL] * 3]
+    codes = {signal.SIGKILL: -9, signal.SIGINT: 130, signal.SIGTERM: 143, signal.SIGHUP: 129}
+    signals = [signal.SIGKILL, *codes, *codes, signal.SIGKILL]
     line = f"{LINES[kind]} --out run"
     for turn, number in enumerate(signals):
-        process = launch(kind, line)
+        process = launch(line)
         reached = log(kind, "run").stat().st_size if log(kind, "run").exists() else 0
         goal = max(size * (turn + rng.random()) / 16, reached + 1)
         wait_for(log(kind, "run") if turn else Path("run"), goal * bool(turn), process)
@@ -93,10 +81,10 @@ def test_after_ten_kills_and_a_full_disk_a_run_ends_as_an_unbroken_one(kind):
     room = (int(0.9 * size),) * 2
     uncached = {key: value for key, value in os.environ.items() if not key.startswith("JAX_")}
     limited = {"preexec_fn": lambda: resource.setrlimit(resource.RLIMIT_FSIZE, room)}
-    code, said = finish(launch(kind, line, env=uncached, **limited))
+    code, said = finish(launch(line, env=uncached, **limited))
     assert (code, "error: Cannot write run/" in said) == (1, True)
 
-    assert finish(launch(kind, line))[0] == 0
+    assert finish(launch(line))[0] == 0
     assert outcome(kind, "run") == outcome(kind, "whole")
     ours, theirs = contents("run"), contents("whole")
     assert ours.keys() == theirs.keys()
@@ -105,7 +93,7 @@ def test_after_ten_kills_and_a_full_disk_a_run_ends_as_an_unbroken_one(kind):
 
 
 def test_a_folder_has_one_writer(kind):
-    first = launch(kind, f"{LINES[kind]} --out run")
+    first = launch(f"{LINES[kind]} --out run")
     try:
         wait_for(log(kind, "run"), 1, first)
         first.send_signal(signal.SIGSTOP)
@@ -113,7 +101,7 @@ def test_a_folder_has_one_writer(kind):
             f"{LINES[kind]} --out run": "already holds",
             "resume run": "Another",
         }.items():
-            code, said = finish(launch(kind, line))
+            code, said = finish(launch(line))
             assert (code, why in said) == (2, True)
     finally:
         first.kill()

@@ -32,6 +32,9 @@ class Command:
     json: bool = False
     """Print one JSON object on stdout, and nothing else there."""
 
+    def run(self) -> Output:
+        raise NotImplementedError
+
 
 def _count(words: list[str]) -> int:
     text = words[0]

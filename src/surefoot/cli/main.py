@@ -13,7 +13,7 @@ from typing import NoReturn
 import surefoot
 from surefoot.base.console import log_message, protect_standard_streams
 from surefoot.base.errors import InputError, SurefootError, did_you_mean, explain_out_of_memory
-from surefoot.cli.common import warn_of_overridden_flags
+from surefoot.cli.common import Command, warn_of_overridden_flags
 from surefoot.runs.interrupts import Interrupts
 
 COMMANDS = {
@@ -39,16 +39,12 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line, and return its exit code. Errors in users' code pass through."""
-    name, *rest = arguments or ["--help"]
-    if name in ("-h", "--help", "--version"):
-        print(f"surefoot {surefoot.__version__}" if name == "--version" else _usage())
+    first = arguments[0] if arguments else "--help"
+    if first in ("-h", "--help", "--version"):
+        print(f"surefoot {surefoot.__version__}" if first == "--version" else _usage())
         return 0
     try:
-        if name not in COMMANDS:
-            hint = did_you_mean(name, COMMANDS) or " See surefoot --help."
-            raise InputError(f"There is no command {name!r}.{hint}")
-        command = import_module(f"surefoot.cli.{name.replace('-', '_')}").parse(rest)
-        warn_of_overridden_flags(command, rest)
+        command = parse_command(arguments)
         redirection = _stdout_to_stderr() if command.json else contextlib.nullcontext()
         with Interrupts(), explain_out_of_memory(), redirection:
             output = command.run()
@@ -59,6 +55,16 @@ def run(arguments: Sequence[str]) -> int:
         return 130
     print(json.dumps(output.data) if command.json else output.text)
     return 0
+
+
+def parse_command(arguments: Sequence[str]) -> Command:
+    name, *rest = arguments
+    if name not in COMMANDS:
+        hint = did_you_mean(name, COMMANDS) or " See surefoot --help."
+        raise InputError(f"There is no command {name!r}.{hint}")
+    command: Command = import_module(f"surefoot.cli.{name.replace('-', '_')}").parse(rest)
+    warn_of_overridden_flags(command, rest)
+    return command
 
 
 def _usage() -> str:

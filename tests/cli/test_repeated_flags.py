@@ -1,0 +1,47 @@
+"""A list flag that is repeated adds up; any other keeps its last value, with a warning."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from surefoot.cli.main import parse_command, run
+
+
+@pytest.mark.parametrize(
+    ("line", "flag", "values"),
+    [
+        ("train X", "--hidden-sizes", "8 16 32"),
+        ("train X", "--env-kwargs", "a=1 b=2 c=3"),
+        ("train X", "--info-keys", "a b c"),
+        ("meta-train X", "--vary", "a=1,2 b=1,2 c=1,2"),
+        ("adapt X", "--env-kwargs", "a=1 b=2 c=3"),
+        ("evaluate X", "--info-keys", "a b c"),
+        ("import-sb3 X", "--env-kwargs", "a=1 b=2 c=3"),
+        ("minimize X", "--constraint", "a:f b:f c:f"),
+        ("minimize X", "--bounds", "0:1 -1:2 -3:4"),
+        ("stream train", "--traces", "a b c"),
+        ("stream train", "--video", "a b c"),
+        ("stream evaluate", "--traces", "a b c"),
+    ],
+)
+def test_a_repeated_list_flag_equals_one_with_all_the_values(line, flag, values):
+    first, second, third = values.split()
+    repeated = f"{line} {flag} {first} --json {flag} {second} {flag}={third}"
+    assert parse_command(repeated.split()) == parse_command(
+        f"{line} --json {flag} {values}".split()
+    )
+
+
+def test_both_constraints_bind(capsys):
+    Path("p.py").write_text("f = sum\ndef a(x): return 0.5 - x[0]\ndef b(x): return 0.25 - x[1]\n")
+    line = (
+        "minimize p.py:f --bounds 0:1 --dim 2 --budget 600 --constraint p.py:a --constraint p.py:b"
+    )
+    assert run([*line.split(), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["x"] == pytest.approx([0.5, 0.25], abs=0.01)
+
+
+def test_a_single_value_that_is_given_twice_brings_a_warning(capsys):
+    assert parse_command(["evaluate", "X", "--seed", "1", "--seed=2"]).seed == 2
+    assert "--seed is given more than once" in capsys.readouterr().err
