@@ -2,55 +2,38 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
-from surefoot.base.checks import check_names, finite_number, require
+from surefoot.base.checks import check_names, require
 from surefoot.base.errors import InputError
 from surefoot.streaming.readers.tables import Column, Table
 
-
-class Keywords(NamedTuple):
-    """The words in a column's name that are evidence for a role, or that rule it out."""
-
-    strong: set[str]
-    weak: set[str]
-    excluded: set[str]
-
-
-_ROLES = {
-    "time": Keywords(
-        strong={"time", "timestamp", "t", "ts", "elapsed", "datetime", "epoch"},
-        weak={"seconds", "sec", "secs", "s", "ms", "date"},
-        excluded={"rtt", "latency", "ping", "duration"},
-    ),
-    "rate": Keywords(
-        strong={"bandwidth", "throughput", "bw", "goodput", "capacity", "tput"}
-        | {"downlink", "download", "dl"},
-        weak={"rate", "speed", "bitrate"},
-        excluded={"upload", "uplink", "ul", "tx"}
-        | {"frame", "kmh", "km", "mph", "rtt", "latency", "time"},
-    ),
-    "playback": Keywords(
-        strong={"playback", "session"},
-        weak={"play", "view", "viewer", "stream", "client", "user", "id"},
-        excluded={"segment", "chunk", "request", "rate", "time", "start", "end"},
-    ),
-    "bytes": Keywords(
-        strong={"bytes", "size", "byte", "bits"}, weak=set(), excluded={"tx", "init", "header"}
-    ),
-    "start": Keywords(
-        strong={"start", "begin", "started"},
-        weak={"request", "requested", "sent"},
-        excluded={"media", "id", "bytes", "session", "playback"},
-    ),
-    "end": Keywords(
-        strong={"end", "finish", "finished", "stop", "ended"},
-        weak={"done", "completed", "received"},
-        excluded={"media", "id", "bytes", "session", "playback"},
-    ),
+# For each role, the words in a column's name that are evidence for it, or that rule it out.
+_STRONG_WORDS = {
+    "time": {"time", "timestamp", "t", "ts", "elapsed", "datetime", "epoch"},
+    "rate": {"bandwidth", "throughput", "bw", "goodput", "capacity", "tput"}
+    | {"downlink", "download", "dl"},
+    "playback": {"playback", "session"},
+    "bytes": {"bytes", "size", "byte", "bits"},
+    "start": {"start", "begin", "started"},
+    "end": {"end", "finish", "finished", "stop", "ended"},
 }
-_KNOWN_WORDS = {word for keywords in _ROLES.values() for word in keywords.strong | keywords.weak}
+_WEAK_WORDS = {
+    "time": {"seconds", "sec", "secs", "s", "ms", "date"},
+    "rate": {"rate", "speed", "bitrate"},
+    "playback": {"play", "view", "viewer", "stream", "client", "user", "id"},
+    "start": {"request", "requested", "sent"},
+    "end": {"done", "completed", "received"},
+}
+_EXCLUDED_WORDS = {
+    "time": {"rtt", "latency", "ping", "duration"},
+    "rate": {"upload", "uplink", "ul", "tx", "frame", "kmh", "km", "mph", "rtt", "latency", "time"},
+    "playback": {"segment", "chunk", "request", "rate", "time", "start", "end"},
+    "bytes": {"tx", "init", "header"},
+    "start": {"media", "id", "bytes", "session", "playback"},
+    "end": {"media", "id", "bytes", "session", "playback"},
+}
+_KNOWN_WORDS = set().union(*_STRONG_WORDS.values(), *_WEAK_WORDS.values())
 _SECONDS_PER_UNIT = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1.0),
     **dict.fromkeys(["ms", "msec", "millis", "millisecond", "milliseconds"], 1e-3),
@@ -70,24 +53,21 @@ _BITS_OR_BYTES = {"mb/s", "kb/s", "gb/s", "MB/S", "KB/S", "GB/S"}
 """In a header that is all in one case, a B tells nothing."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TraceOptions:
     """The units and columns that the user gives, which override a file's header."""
 
-    time_unit: str | None = None
-    rate_unit: str | None = None
-    columns: Mapping[str, str | int] = field(default_factory=dict)
+    time_unit: str | None
+    rate_unit: str | None
+    columns: Mapping[str, str | int]
     """Maps a role to a column's name, or to its number counting from 1."""
-    scale: float = 1.0
 
     def __post_init__(self) -> None:
         known = self.time_unit is None or self.time_unit.lower() in _SECONDS_PER_UNIT
         require(known, "time_unit", self.time_unit, "be s, ms, us, ns or min", "ms")
         known = self.rate_unit is None or _find_rate_unit(self.rate_unit) is not None
         require(known, "rate_unit", self.rate_unit, "be such as Mbit/s, kbps or MB/s", "kbps")
-        check_names(self.columns, _ROLES, where="columns")
-        scale = finite_number("scale", self.scale)
-        require(1e-9 <= scale <= 1e9, "scale", self.scale, "be above 0", 1)
+        check_names(self.columns, _STRONG_WORDS, where="columns")
 
     def find_column(self, table: Table, role: str) -> int | None:
         given = self.columns.get(role)
@@ -159,13 +139,14 @@ def is_known_column(name: str) -> bool:
 
 def _infer_column(table: Table, role: str) -> int | None:
     """A unit of rate outranks a strong keyword, which outranks a weak one."""
-    keywords, ranks = _ROLES[role], {}
+    ranks = {}
     for column, name in enumerate(table.header):
         words, has_rate_unit = set(_words(name)), _find_rate_unit(name) is not None
-        if words & keywords.excluded or (has_rate_unit and role != "rate"):
+        if words & _EXCLUDED_WORDS[role] or (has_rate_unit and role != "rate"):
             continue
-        if has_rate_unit or words & (keywords.strong | keywords.weak):
-            ranks[column] = (has_rate_unit, bool(words & keywords.strong))
+        is_strong = bool(words & _STRONG_WORDS[role])
+        if has_rate_unit or is_strong or words.intersection(_WEAK_WORDS.get(role, ())):
+            ranks[column] = (has_rate_unit, is_strong)
     best = [column for column, rank in ranks.items() if rank == max(ranks.values())]
     if len(best) > 1:
         raise InputError(

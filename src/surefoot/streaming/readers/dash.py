@@ -9,9 +9,8 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.files import split_lines
 from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
-from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
+from surefoot.streaming.video import MAX_LEVELS
 
 _ISO_DURATION = re.compile(
     r"P(?:0+Y)?(?:0+M)?(?:([\d.]+)D)?(?:T(?:([\d.]+)H)?(?:([\d.]+)M)?(?:([\d.]+)S)?)?"
@@ -30,7 +29,14 @@ class Hierarchy(NamedTuple):
 
 def parse_dash(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
     label = files.label(name)
-    mpd = _parse_xml(label, text)
+    try:
+        mpd = ElementTree.fromstring(text.lstrip(), forbid_dtd=True)
+    except DefusedXmlException:
+        raise InputError(f"{label}: a DOCTYPE is not allowed.") from None
+    except ElementTree.ParseError as error:
+        raise InputError(f"{label} is not valid XML: {error}.") from None
+    for element in mpd.iter():  # Remove the namespace from every tag.
+        element.tag = element.tag.rpartition("}")[2]
     periods = mpd.findall("Period")
     if len(periods) != 1:
         raise InputError(f"{label} has {len(periods)} periods. It must have one.")
@@ -49,19 +55,6 @@ def parse_dash(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
     return [_read_rendition(files, name, level) for level in levels]
 
 
-def _parse_xml(label: str, text: str) -> Element:
-    """The root element, with the namespace removed from every tag."""
-    try:
-        root = ElementTree.fromstring("\n".join(split_lines(text)).lstrip(), forbid_dtd=True)
-    except DefusedXmlException:
-        raise InputError(f"{label}: a DOCTYPE is not allowed.") from None
-    except ElementTree.ParseError as error:
-        raise InputError(f"{label} is not valid XML: {error}.") from None
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-    return root
-
-
 def _is_video(adaptation_set: Element, representation: Element) -> bool:
     attributes = adaptation_set.attrib | representation.attrib
     is_trick_mode = any("trickmode" in child.get("schemeIdUri", "") for child in adaptation_set)
@@ -77,19 +70,16 @@ def _read_rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendit
     for element in level:
         if url := element.findtext("BaseURL", "").strip():
             base = resolve_uri(base, url, location)
-    sizes: list[int] = []
-    durations = []
+    segments = []
     try:
-        for uri, byte_range, seconds in _list_segments(level, location):
-            if len(sizes) == MAX_CHUNKS:
-                raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
-            size = files.segment_size(resolve_uri(base, uri, location) if uri else base, location)
+        for index, (uri, byte_range, seconds) in enumerate(_list_segments(level, location)):
+            name = resolve_uri(base, uri, location) if uri else base
+            size = files.segment_size(name, index, location)
             first, last = map(int, byte_range.split("-")) if byte_range else (0, size - 1)
             if last >= size:
                 raise InputError(f"{location}: the range {byte_range} lies beyond its file's end.")
-            sizes.append(last - first + 1)
-            durations.append(seconds)
-        return Rendition(location, float(attributes["bandwidth"]), sizes, durations)
+            segments.append((last - first + 1, seconds))
+        return Rendition(location, float(attributes["bandwidth"]), segments)
     except InputError:
         raise
     except (KeyError, ValueError, ArithmeticError) as error:

@@ -1,6 +1,5 @@
 """The files under a path: a single file, a folder, or an archive, which is read in place."""
 
-import contextlib
 import os
 import re
 import stat
@@ -8,6 +7,7 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from lzma import LZMAError
 from pathlib import Path, PurePosixPath
@@ -22,6 +22,8 @@ MAX_TOTAL_BYTES = 2 << 30
 """The limit on all the files under one path. For a tar archive, all that it holds counts."""
 MAX_FILES = 100_000
 _HEAD_BYTES = 4096
+_MEDIA_FILES = re.compile(r".*\.(m4[sva]|mp4|ts|webm|cmf[va]|aac)", re.I)
+_ARCHIVE_ERRORS = (EOFError, RuntimeError, tarfile.TarError, zipfile.error, zlib.error, LZMAError)
 
 
 class File(NamedTuple):
@@ -34,7 +36,7 @@ class File(NamedTuple):
     """In an archive, this is valid only until the next file is listed."""
 
     def read_text(self) -> str | None:
-        """None for a binary file, whatever its size."""
+        """The text with plain spaces and line ends; None for a binary file, whatever its size."""
         with _wrap_archive_error(self.label), self.open() as stream:
             data = stream.read(_HEAD_BYTES if self.size > MAX_FILE_BYTES else MAX_FILE_BYTES + 1)
         text = decode(data)
@@ -43,31 +45,28 @@ class File(NamedTuple):
         if max(self.size, len(data)) > MAX_FILE_BYTES:
             limit = f"{MAX_FILE_BYTES >> 20} MiB"
             raise InputError(f"{self.label} is over {limit}, the limit for one file.")
-        return text
+        # Unlike in `str.splitlines`, CRCRLF ends one line.
+        return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
     @property
     def is_hidden(self) -> bool:
         return any(part.startswith((".", "__MACOSX")) for part in PurePosixPath(self.name).parts)
 
+    @property
+    def may_be_manifest(self) -> bool:
+        return not (self.is_hidden or _MEDIA_FILES.fullmatch(self.name))
 
-def split_lines(text: str) -> list[str]:
-    """The lines for a parser, with plain spaces. Unlike `str.splitlines`, CRCRLF ends one line."""
-    return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ").split("\n")
 
-
-def stat_if_present(path: Path) -> os.stat_result | None:
+def _stat_if_present(path: Path) -> os.stat_result | None:
     """None if nothing is there. Unlike `exists`, it names a path that may not be read."""
-    with (
-        wrap_read_error(path),
-        contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError),
-    ):
+    with wrap_read_error(path), suppress(FileNotFoundError, NotADirectoryError, ValueError):
         return path.stat()
     return None
 
 
 def split_archive(path: Path) -> tuple[Path, str] | None:
     """The archive and the path within it, for `logs.zip` or `logs.zip/train`; otherwise None."""
-    existing = next((each for each in (path, *path.parents) if stat_if_present(each)), path)
+    existing = next((each for each in (path, *path.parents) if _stat_if_present(each)), path)
     with _wrap_archive_error(existing):
         if existing.is_file() and (zipfile.is_zipfile(existing) or tarfile.is_tarfile(existing)):
             return existing, "/".join(path.relative_to(existing).parts)
@@ -110,16 +109,20 @@ def match_subpath(subpath: str, name: str) -> str | None:
     return None
 
 
-def disk_file(path: Path, name: str, size: int) -> File:
-    return File(name, str(path), size, lambda: path.open("rb"))
+def disk_file(path: Path, name: str) -> File | None:
+    """None unless it is a regular file. A broken link has no size, and is named when opened."""
+    status = _stat_if_present(path)
+    if status is not None and not stat.S_ISREG(status.st_mode):
+        return None
+    return File(name, str(path), 0 if status is None else status.st_size, lambda: path.open("rb"))
 
 
 def _list_disk(root: Path) -> Iterator[File]:
     def reraise(error: OSError) -> NoReturn:
         raise error
 
-    if root.is_file():  # A file that the user names does not count as hidden.
-        yield disk_file(root, root.name.lstrip("."), root.stat().st_size)
+    if file := disk_file(root, root.name.lstrip(".")):  # One that the user names is not hidden.
+        yield file
     if not root.is_dir():
         return
     visited = set()
@@ -130,11 +133,8 @@ def _list_disk(root: Path) -> Iterator[File]:
         visited.add(real)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         for path in (Path(folder, name) for name in sorted(names)):
-            # A broken link is listed too, so that it is named when it cannot be opened.
-            status = stat_if_present(path)
-            if status is None or stat.S_ISREG(status.st_mode):
-                size = 0 if status is None else status.st_size
-                yield disk_file(path, path.relative_to(root).as_posix(), size)
+            if file := disk_file(path, path.relative_to(root).as_posix()):
+                yield file
 
 
 def _list_archive(path: Path) -> Iterator[File]:
@@ -155,18 +155,11 @@ def _list_archive(path: Path) -> Iterator[File]:
                 yield member_file(entry.filename, entry.file_size, partial(archive.open, entry))
 
 
-@contextlib.contextmanager
+@contextmanager
 def _wrap_archive_error(path: StrPath) -> Iterator[None]:
     """`wrap_read_error`, and the errors of a damaged or encrypted archive as well."""
     try:
         with wrap_read_error(path):
             yield
-    except (
-        EOFError,
-        RuntimeError,
-        tarfile.TarError,
-        zipfile.error,
-        zlib.error,
-        LZMAError,
-    ) as error:
+    except _ARCHIVE_ERRORS as error:
         raise InputError(f"Cannot read {path}: {error}.") from None

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.files import split_lines
 from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
-from surefoot.streaming.video import MAX_CHUNKS, MAX_LEVELS
+from surefoot.streaming.video import MAX_LEVELS
 
 STREAM_INF = "#EXT-X-STREAM-INF"
 _BANDWIDTH = re.compile(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)")
@@ -35,40 +34,33 @@ def parse_hls(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
         if len(codecs) > 1:
             raise InputError(f"{location}: the levels mix video codecs. Give a playlist with one.")
         bits_per_second = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
-        sizes, durations = _parse_media_playlist(files, playlist, playlist_text)
-        renditions[playlist] = Rendition(location, bits_per_second, sizes, durations)
+        segments = list(_list_segments(files, playlist, playlist_text))
+        renditions[playlist] = Rendition(location, bits_per_second, segments)
     if not renditions:
         raise InputError(f"{files.label(name)} lists no level with video.")
     return list(renditions.values())
 
 
-def _parse_media_playlist(
-    files: ManifestFiles, name: str, text: str
-) -> tuple[list[int], list[float]]:
-    """The bytes and the seconds of each segment."""
-    sizes: list[int] = []
-    durations, range_end = [], 0
-    for location, tags, uri in _parse_entries(files.label(name), text):
-        if len(sizes) == MAX_CHUNKS:
-            raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
-        file_size = files.segment_size(resolve_uri(name, uri, location), location)
+def _list_segments(files: ManifestFiles, name: str, text: str) -> Iterator[tuple[int, float]]:
+    range_end = 0
+    for index, (location, tags, uri) in enumerate(_parse_entries(files.label(name), text)):
+        file_size = files.segment_size(resolve_uri(name, uri, location), index, location)
         length, _, offset = tags.get("#EXT-X-BYTERANGE", f"{file_size}@0").partition("@")
         try:
-            durations.append(float(tags["#EXTINF"].partition(",")[0]))
-            sizes.append(int(length))
+            seconds = float(tags["#EXTINF"].partition(",")[0])
             range_end = int(offset or range_end) + int(length)
         except (KeyError, ValueError):
             message = f"{location}: this segment's #EXTINF or byte range is not a number."
             raise InputError(message) from None
         if range_end > file_size:
             raise InputError(f"{location}: the byte range lies beyond the end of its file.")
-    return sizes, durations
+        yield int(length), seconds
 
 
 def _parse_entries(label: str, text: str) -> Iterator[tuple[str, dict[str, str], str]]:
     """For each URI: its file and line, the tags since the previous URI, and the URI itself."""
     tags = {}
-    for number, line in enumerate(map(str.strip, split_lines(text)), 1):
+    for number, line in enumerate(map(str.strip, text.split("\n")), 1):
         if line.startswith("#"):
             tag, _, value = line.partition(":")
             tags[tag.upper()] = value

@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-import stat
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -11,18 +10,10 @@ from urllib.parse import unquote
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.files import (
-    File,
-    disk_file,
-    list_files,
-    match_subpath,
-    split_archive,
-    stat_if_present,
-)
-from surefoot.streaming.video import Video
+from surefoot.streaming.readers.files import disk_file, list_files, match_subpath, split_archive
+from surefoot.streaming.video import MAX_CHUNKS, Video
 
 MAX_MANIFEST_BYTES = 16 << 20
-_MEDIA_FILES = re.compile(r".*\.(m4[sva]|mp4|ts|webm|cmf[va]|aac)", re.I)
 
 
 class ManifestFiles:
@@ -36,18 +27,17 @@ class ManifestFiles:
         self._archive_texts: dict[str, str | None] = {}
         if archive := split_archive(path):
             self.root, subpath = archive
-            budget = (
-                16 * MAX_MANIFEST_BYTES
-            )  # A tar archive is read in one pass, so texts are kept.
+            budget = 16 * MAX_MANIFEST_BYTES
             for file in list_files(self.root, limit_size=False):
                 self._archive_sizes[file.name] = file.size
-                if file.size <= min(MAX_MANIFEST_BYTES, budget) and _may_be_manifest(file):
+                # A tar archive is read in one pass, so texts are kept.
+                if file.size <= min(MAX_MANIFEST_BYTES, budget) and file.may_be_manifest:
                     self._archive_texts[file.name] = file.read_text()
                     budget -= file.size
             self.names = [n for n in self._archive_texts if match_subpath(subpath, n) is not None]
         else:
             self.root = path if path.is_dir() else path.parent
-            self.names = [f.name for f in list_files(path, limit_size=False) if _may_be_manifest(f)]
+            self.names = [f.name for f in list_files(path, limit_size=False) if f.may_be_manifest]
 
     def label(self, name: str) -> str:
         return str(self.root / name)
@@ -56,24 +46,17 @@ class ManifestFiles:
         """None if the file is absent, too large for a manifest, or binary."""
         if self._archive_sizes:
             return self._archive_texts.get(name)
-        if 0 < (size := self._size(name)) <= MAX_MANIFEST_BYTES:
-            return disk_file(self.root / name, name, size).read_text()
-        return None
+        file = disk_file(self.root / name, name)
+        return file.read_text() if file and 0 < file.size <= MAX_MANIFEST_BYTES else None
 
-    def segment_size(self, name: str, location: str) -> int:
-        if not (size := self._size(name)):
+    def segment_size(self, name: str, index: int, location: str) -> int:
+        """The bytes in the file that holds a level's segment number `index`."""
+        if index == MAX_CHUNKS:
+            raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
+        file = None if self._archive_sizes else disk_file(self.root / name, name)
+        if not (size := file.size if file else self._archive_sizes.get(name)):
             raise InputError(f"{location}: the segment {self.label(name)} is missing or empty.")
         return size
-
-    def _size(self, name: str) -> int:
-        if self._archive_sizes:
-            return self._archive_sizes.get(name, 0)
-        status = stat_if_present(self.root / name)
-        return status.st_size if status is not None and stat.S_ISREG(status.st_mode) else 0
-
-
-def _may_be_manifest(file: File) -> bool:
-    return not (file.is_hidden or _MEDIA_FILES.fullmatch(file.name))
 
 
 def resolve_uri(base: str, uri: str, location: str) -> str:
@@ -87,35 +70,35 @@ def resolve_uri(base: str, uri: str, location: str) -> str:
 
 
 class Rendition(NamedTuple):
-    """One level of the bitrate ladder, with the bytes and seconds of each of its segments."""
+    """One level of the bitrate ladder."""
 
     location: str
     """Where the manifest declares it, for messages."""
     bits_per_second: float
-    sizes: list[int]
-    durations: list[float]
+    segments: list[tuple[int, float]]
+    """The bytes and the seconds of each."""
 
 
 def build_video(name: str, renditions: list[Rendition], format: str) -> Video:
     renditions = sorted(renditions, key=lambda level: level.bits_per_second)
     lowest = renditions[0]
     for lower, level in pairwise(renditions):
-        if len(level.sizes) != len(lowest.sizes):
+        if len(level.segments) != len(lowest.segments):
             raise InputError(
-                f"{level.location}: the ladder is uneven. This level has {len(level.sizes)} "
-                f"segments, and the lowest {len(lowest.sizes)}."
+                f"{level.location}: the ladder is uneven. This level has {len(level.segments)} "
+                f"segments, and the lowest {len(lowest.segments)}."
             )
         if level.bits_per_second == lower.bits_per_second:
             raise InputError(f"{level.location}: another level has the same bandwidth. Keep one.")
-    if len(lowest.sizes) < 2:
+    if len(lowest.segments) < 2:
         raise InputError(f"{lowest.location}: a video needs two segments or more.")
-    chunk_seconds = float(np.median(lowest.durations[:-1]))  # The last segment may be shorter.
-    for level in renditions:
-        if not np.allclose(durations := level.durations[:-1], chunk_seconds, rtol=0.25):
+    sizes, seconds = np.array([level.segments for level in renditions], float).T
+    chunk_seconds = float(np.median(seconds[:-1, 0]))  # The last segment may be shorter.
+    for level, durations in zip(renditions, seconds[:-1].T, strict=True):
+        if not np.allclose(durations, chunk_seconds, rtol=0.25):
             raise InputError(
                 f"{level.location}: the ladder is uneven. Segments last from {min(durations):g} to "
                 f"{max(durations):g} s, and must all be near {chunk_seconds:g} s."
             )
     bitrates = np.array([level.bits_per_second for level in renditions]) / 1e6
-    sizes = np.array([level.sizes for level in renditions]).T
     return Video(name, bitrates, sizes, chunk_seconds, format=format)

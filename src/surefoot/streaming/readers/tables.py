@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from surefoot.base.errors import InputError
 
@@ -44,10 +44,10 @@ class Table(NamedTuple):
     def error(self, row: int, message: str) -> InputError:
         return InputError(f"{self.label}, line {self.line_numbers[row]}: {message}")
 
-    def reject_rows(self, is_invalid: NDArray[np.bool_], message: str) -> None:
+    def reject_rows(self, is_invalid: ArrayLike, message: str) -> None:
         """Raise an error at the first invalid row, if there is one."""
-        if is_invalid.any():
-            raise self.error(int(is_invalid.argmax()), message)
+        if np.any(is_invalid):
+            raise self.error(int(np.argmax(is_invalid)), message)
 
     def cells(self, column: int) -> list[str]:
         return [row[column] if column < len(row) else "" for row in self.rows]
@@ -94,10 +94,10 @@ class Table(NamedTuple):
 
 
 def parse_table(
-    label: str, lines: list[str], is_known_column: Callable[[str], bool] = bool
+    label: str, text: str, is_known_column: Callable[[str], bool] = bool
 ) -> Table | None:
     """None if there are no rows of numbers. The header is the line with the most known columns."""
-    text = "\n".join(lines)
+    lines = text.split("\n")
     nonblank = [(n, line) for n, line in enumerate(lines, 1) if line.strip(" \t,;|-=+\x1a")]
     data = nonblank
     if "#" in text or "//" in text or "%" in text:
@@ -140,9 +140,8 @@ def parse_table(
     return Table(label, header, rows, list(line_numbers))
 
 
-def parse_json_table(label: str, lines: list[str]) -> Table | None:
+def parse_json_table(label: str, text: str) -> Table | None:
     """A table from a list of objects, or from JSON Lines. None for any other JSON."""
-    text = "\n".join(lines)
     try:
         document = json.loads(text)
         records = dict(enumerate(document if isinstance(document, list) else [document], 1))
@@ -152,7 +151,7 @@ def parse_json_table(label: str, lines: list[str]) -> Table | None:
             raise InputError(f"{label} is not valid JSON: {error}.") from None
         records = {
             number: _parse_json_line(label, number, line)
-            for number, line in enumerate(lines, 1)
+            for number, line in enumerate(text.split("\n"), 1)
             if line.strip() and not _COMMENT.match(line)
         }
     if not records or not all(isinstance(record, dict) for record in records.values()):

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path, PurePosixPath
 
@@ -15,12 +14,12 @@ from surefoot.base.console import Notify, log_message
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.streaming.readers.dash import parse_dash
-from surefoot.streaming.readers.files import split_lines
 from surefoot.streaming.readers.hls import STREAM_INF, parse_hls
 from surefoot.streaming.readers.manifests import ManifestFiles, build_video
 from surefoot.streaming.readers.tables import parse_table
 from surefoot.streaming.video import LADDER, MAX_CHUNKS, Video
 
+Ladder = Sequence[float] | str
 VideoLike = StrPath | Sequence[float] | Video | None
 _LADDER_TEXT = re.compile(r"\s*[\d.]+(\s*,\s*[\d.]+)+\s*")
 _SIZE_FILE = re.compile(r"video_?size_?(?P<level>\d+)(\.txt|\.csv)?", re.I)
@@ -31,7 +30,7 @@ _FORMAT_MARKERS = {"<MPD": "DASH", ":MPD": "DASH", STREAM_INF: "HLS", "SEGMENT_S
 def read_video(
     source: VideoLike = None,
     *,
-    bitrates: Sequence[float] | str | None = None,
+    bitrates: Ladder | None = None,
     chunk_seconds: float | None = None,
     chunks: int | None = None,
     notify: Notify = log_message,
@@ -57,8 +56,10 @@ def read_video(
     else:
         path = user_path(source)
         files, name = ManifestFiles(path), path.absolute().name
-        if _find_level_files(files, _SIZE_FILE):
-            video = _read_pensieve(name, files, bitrates, seconds, notify)
+        if (sizes := _read_level_files(files, _SIZE_FILE)) is not None:
+            ladder = _pensieve_ladder(name, sizes, bitrates, seconds, notify)
+            vmaf = _read_level_files(files, _VMAF_FILE, len(sizes))
+            video = Video(name, np.array(ladder), sizes, seconds, vmaf, "Pensieve")
             if video.chunks == 49 and chunks is None:  # Pensieve's own files have a spare row.
                 chunks = 48
         else:
@@ -109,8 +110,7 @@ def _read_manifest(name: str, path: Path, files: ManifestFiles) -> Video:
 def _parse_sabre(name: str, label: str, text: str) -> Video:
     malformed = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
     try:
-        document = json.loads("\n".join(split_lines(text)))
-        movie = {key.lower(): value for key, value in document.items()}
+        movie = {key.lower(): value for key, value in json.loads(text).items()}
         bitrates = np.array(movie["bitrates_kbps"], float) / 1000
         rows = movie["segment_sizes_bits"]
         uneven = next((index for index, row in enumerate(rows) if len(row) != len(bitrates)), None)
@@ -128,14 +128,9 @@ def _parse_sabre(name: str, label: str, text: str) -> Video:
     return Video(name, bitrates[order], sizes[:, order], seconds, format="Sabre")
 
 
-def _read_pensieve(
-    name: str,
-    files: ManifestFiles,
-    bitrates: Sequence[float] | str | None,
-    seconds: float,
-    notify: Notify,
-) -> Video:
-    sizes = _read_level_files(files, _SIZE_FILE)
+def _pensieve_ladder(
+    name: str, sizes: np.ndarray, bitrates: Ladder | None, seconds: float, notify: Notify
+) -> list[float]:
     measured = sizes.mean(axis=0) * 8e-6 / seconds
     if bitrates is not None:
         ladder = _parse_ladder(bitrates)
@@ -149,40 +144,29 @@ def _read_pensieve(
         )
     if len(ladder) != len(measured):
         raise InputError(f"bitrates has {len(ladder)} levels, and {name} has {len(measured)}.")
-    video = Video(name, np.array(ladder), sizes, seconds, format="Pensieve")
-    if _find_level_files(files, _VMAF_FILE):
-        return replace(video, vmaf=_read_level_files(files, _VMAF_FILE, len(sizes)))
-    return video
-
-
-def _find_level_files(files: ManifestFiles, pattern: re.Pattern[str]) -> dict[int, str]:
-    """The file of each level in a Pensieve folder, in the order of their numbers."""
-    found = {}
-    for name in files.names:
-        if match := pattern.fullmatch(PurePosixPath(name).name):
-            if int(match["level"]) in found:
-                raise InputError(f"{files.root} holds several videos. Name the folder of one.")
-            found[int(match["level"])] = name
-    return dict(sorted(found.items()))
+    return ladder
 
 
 def _read_level_files(
     files: ManifestFiles, pattern: re.Pattern[str], chunks: int | None = None
-) -> Float[np.ndarray, "chunks levels"]:
-    """The sizes or the VMAF scores of a Pensieve folder, with the lowest level first."""
-    names, is_vmaf = _find_level_files(files, pattern), pattern is _VMAF_FILE
-    columns = []
-    for level, name in names.items():
-        label, lines = files.label(name), split_lines(files.read_text(name) or "")
+) -> Float[np.ndarray, "chunks levels"] | None:
+    """The sizes or the VMAF scores of a Pensieve folder, the lowest level first; None if absent."""
+    names = {}
+    for name in files.names:
+        if match := pattern.fullmatch(PurePosixPath(name).name):
+            if int(match["level"]) in names:
+                raise InputError(f"{files.root} holds several videos. Name the folder of one.")
+            names[int(match["level"])] = name
+    columns, is_vmaf = [], pattern is _VMAF_FILE
+    for level, name in sorted(names.items()):
+        label, text = files.label(name), files.read_text(name) or ""
         if level > 1 and level - 1 not in names:
             raise InputError(f"{label} has no file numbered {level - 1} before it.")
         if is_vmaf:  # With one number on each line, a comma is a decimal comma.
-            lines = [re.sub(r"^(\d+),(\d+)$", r"\1.\2", line) for line in lines]
-        if (table := parse_table(label, lines)) is None:
+            text = re.sub(r"(?m)^(\d+),(\d+)$", r"\1.\2", text)
+        if (table := parse_table(label, text)) is None:
             raise InputError(f"{label} holds no numbers.")
-        table.reject_rows(
-            np.array([len(row) > 1 for row in table.rows]), "it must hold one number."
-        )
+        table.reject_rows([len(row) > 1 for row in table.rows], "it must hold one number.")
         values = table.numbers(0, small_unit=not is_vmaf)
         if is_vmaf:
             table.reject_rows((values < 0) | (values > 110), "a VMAF must be from 0 to 100.")
@@ -194,4 +178,4 @@ def _read_level_files(
             counts = f"This file has {len(values)} chunks, and the first {chunks}."
             raise table.error(-1, f"the ladder is uneven. {counts}")
         columns.append(values)
-    return np.array(sorted(columns, key=np.mean)).T
+    return np.array(sorted(columns, key=np.mean)).T if columns else None
