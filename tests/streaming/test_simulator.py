@@ -2,8 +2,11 @@
 
 import csv
 import itertools
+import subprocess
+import sys
 import tracemalloc
 from collections import defaultdict
+from pathlib import Path
 
 import gymnasium
 import jax
@@ -13,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot import streaming
+from surefoot.cli.main import run
 from surefoot.streaming import PlayerConfig, Trace, Video
 from surefoot.streaming.packed_traces import PackedTraces
 from surefoot.streaming.rollout import rollout
@@ -203,3 +207,31 @@ def test_scores_depend_on_neither_order_nor_any_generator():
     forwards, backwards = (streaming.evaluate(None, each).scores for each in (traces, traces[::-1]))
     for name, each in forwards.items():
         np.testing.assert_allclose(each["qoe"], backwards[name]["qoe"][::-1], rtol=1e-12)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_scores_outlive_a_report_that_cannot_be_drawn(monkeypatch, capfd):
+    expected = streaming.evaluate(None, "synthetic:2").qoe
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+    assert streaming.evaluate(None, "synthetic:2", out="a").qoe == expected
+    assert "warning: The report could not be written (" in capfd.readouterr().err
+
+    assert (
+        run(["stream", "evaluate", "--traces", "synthetic:2", "--scale", "1000", "--out", "b"]) == 0
+    )
+    printed = capfd.readouterr()
+    assert "against mpc" in printed.out
+    assert "Report:" not in printed.out
+    assert "warning: The report could not be written (" in printed.err
+    assert "surefoot report" not in printed.err
+    assert printed.err.count("The traces average") == 1
+    for folder in ("a", "b"):
+        assert [path.name for path in Path(folder).iterdir()] == ["scores.csv"]
+
+
+def test_scoring_without_a_report_imports_no_matplotlib():
+    code = (
+        "import sys; from surefoot.streaming import evaluate; evaluate(None, 'synthetic:1'); "
+        "assert 'matplotlib' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,20 +1,12 @@
 """The classic bitrate controllers. Each takes a batch of players, and keeps no state."""
 
-from functools import partial
-
 import numpy as np
 
-from surefoot.streaming.qoe import QoE
-from surefoot.streaming.simulator import Controller, Player
+from surefoot.streaming.simulator import Player, QoE
 from surefoot.streaming.video import Video
 
 MAX_PLANS = 20_000
 """RobustMPC looks five chunks ahead, or fewer if that would make more plans than this."""
-
-
-def baseline_controllers(video: Video, qoe: QoE) -> dict[str, Controller]:
-    mpc = partial(robust_mpc, video, qoe)
-    return {"buffer": buffer_based, "rate": rate_based, "bola": bola, "mpc": mpc}
 
 
 def buffer_based(player: Player) -> np.ndarray:

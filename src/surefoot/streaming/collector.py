@@ -22,10 +22,7 @@ class RolloutCollector:
     """Rewards are the QoE over the top quality, with rebuffering clipped at `max_rebuffer_s`."""
 
     def __init__(
-        self,
-        sampler: EpisodeSampler,
-        spec: ObservationSpec,
-        max_rebuffer_s: float,
+        self, sampler: EpisodeSampler, spec: ObservationSpec, max_rebuffer_s: float
     ) -> None:
         self.sampler = sampler
         self._spec = spec

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import cycle, islice
 
 import numpy as np
 
@@ -27,15 +28,11 @@ class EpisodeSampler:
         first_level: int = 1,
     ) -> None:
         self.num_real_videos = len(videos)
-        all_videos = list(videos)
-        bitrate_scales = [1.0] * len(videos)
+        variants = [(video, 1.0) for video in videos]
         if ladder_rng is not None:
-            for index in range(SYNTHETIC_VIDEOS):
-                video, scale = _synthetic_variant(
-                    videos[index % len(videos)], first_level, ladder_rng
-                )
-                all_videos.append(video)
-                bitrate_scales.append(scale)
+            originals = islice(cycle(videos), SYNTHETIC_VIDEOS)
+            variants += [_synthetic_variant(video, first_level, ladder_rng) for video in originals]
+        all_videos, bitrate_scales = zip(*variants, strict=True)
         self.params = SimParams.of(traces, all_videos, levels)
         self.episode_steps = min(int(self.params.chunks.max()) - 1, MAX_EPISODE_STEPS)
         self._bitrate_scales = np.array(bitrate_scales)

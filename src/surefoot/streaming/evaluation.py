@@ -1,103 +1,34 @@
 """Comparing controllers on the same traces."""
 
-import csv
-import io
 import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.base.text import format_number
 from surefoot.base.user_code import resolve
-from surefoot.runs.files import replace_file
-from surefoot.runs.folder import REPORT, require_empty_dir
-from surefoot.runs.intervals import mean_and_margin
-from surefoot.streaming.baselines import baseline_controllers
+from surefoot.runs.folder import require_empty_dir
+from surefoot.streaming.baselines import bola, buffer_based, rate_based, robust_mpc
+from surefoot.streaming.comparison import Comparison
 from surefoot.streaming.config import PlayerConfig
+from surefoot.streaming.optimum import rollout_optimum
 from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.rollout import (
-    UserController,
-    episode_scores,
-    rollout,
-    rollout_optimum,
-    rollout_sequentially,
-)
-from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, SimParams, Simulator
+from surefoot.streaming.rollout import Controller, rollout
+from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, Player, SimParams, Simulator
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
-SCORES = "scores.csv"
 MAX_CHUNKS = 20_000_000
 """The limit on the number of traces times the video's chunks."""
 _RESERVED_NAMES = ("policy", "buffer", "rate", "bola", "mpc", "optimum")
-_HEADER = ("controller", "QoE", "against mpc, 95%", "Mbit/s", "stall, s a chunk", "switch, Mbit/s")
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """What `evaluate` returns."""
-
-    traces: list[Trace]
-    video: Video
-    player: PlayerConfig
-    chunks: dict[str, ChunkInfo]
-    """For each controller, every download by trace and chunk."""
-    caveats: list[str]
-    """Warnings about what the scores can be trusted for."""
-
-    @property
-    def scores(self) -> dict[str, dict[str, np.ndarray]]:
-        """For each controller, each trace's `qoe`, `bitrate`, `stall` and `switching`."""
-        return {name: episode_scores(chunks) for name, chunks in self.chunks.items()}
-
-    @property
-    def qoe(self) -> dict[str, float]:
-        """Each controller's mean QoE."""
-        return {name: float(scores["qoe"].mean()) for name, scores in self.scores.items()}
-
-    def difference(self, name: str, other: str = "mpc") -> tuple[float, float]:
-        """The 95% confidence interval of `name`'s QoE less `other`'s, paired by trace."""
-        first, second = episode_scores(self.chunks[name]), episode_scores(self.chunks[other])
-        mean, margin = mean_and_margin(first["qoe"] - second["qoe"])
-        return float(mean - margin), float(mean + margin)
-
-    def table(self) -> list[list[str]]:
-        """A header, and then a row for each controller."""
-        rows = [list(_HEADER)]
-        for name, scores in self.scores.items():
-            qoe, *others = (f"{values.mean():.3f}" for values in scores.values())
-            interval = ""
-            if name != "mpc" and len(self.traces) > 1:
-                low, high = self.difference(name)
-                interval = f"{low:+.3f} to {high:+.3f}"
-            rows.append([name, qoe, interval, *others])
-        return rows
-
-    def write(self, folder: StrPath) -> None:
-        """Write each trace's scores as CSV, and the report."""
-        from surefoot.streaming.comparison_report import build_page  # Imports matplotlib.
-
-        folder, text = user_path(folder), io.StringIO()
-        writer = csv.writer(text)
-        writer.writerow(["trace", "folder", "controller", "qoe", "bitrate", "stall", "switching"])
-        for name, scores in self.scores.items():
-            rows = np.column_stack(list(scores.values())).tolist()
-            for trace, row in zip(self.traces, rows, strict=True):
-                writer.writerow([*map(_escape_formula, (trace.name, trace.folder, name)), *row])
-        replace_file(folder / SCORES, text.getvalue().encode(errors="replace"))
-        page = build_page(
-            self.traces, self.video, self.player, self.chunks, self.caveats, self.table()
-        )
-        page.write(folder / REPORT)
-
-    def __repr__(self) -> str:
-        return f"Comparison({', '.join(f'{name}={qoe:.4g}' for name, qoe in self.qoe.items())})"
+UserController = Callable[[Player], ArrayLike]
+"""Chooses the next level for one player."""
 
 
 def evaluate(
@@ -121,23 +52,8 @@ def evaluate(
         player: The simulated player. The default is the one that the policy was trained for.
         out: A new or empty folder, for `scores.csv` and a report.
     """
-    folder = None if out is None else user_path(out)
-    result = compare(policy, read_traces(traces), video, controllers or {}, optimum, player, folder)
-    for caveat in result.caveats:
-        warnings.warn(caveat, stacklevel=2)
-    return result
-
-
-def compare(
-    policy: StreamPolicy | None,
-    traces: list[Trace],
-    video: VideoLike,
-    controllers: Mapping[str, UserController | str],
-    optimum: bool,
-    player: PlayerConfig | None,
-    out: Path | None,
-) -> Comparison:
-    """`evaluate`, leaving it to the caller to show the warnings."""
+    out = None if out is None else user_path(out)
+    traces = read_traces(traces)
     if out is not None:
         require_empty_dir(out)
     if policy is not None:
@@ -152,27 +68,55 @@ def compare(
         raise InputError(
             f"That makes over {MAX_CHUNKS:,} chunks, the limit. Give fewer traces, or --chunks."
         )
-    functions = {name: _resolve_controller(name, given) for name, given in controllers.items()}
-    batched = baseline_controllers(video, simulator.qoe)
+    functions = {name: resolve(given) for name, given in (controllers or {}).items()}
+    for name, function in functions.items():
+        if name in _RESERVED_NAMES or not callable(function):
+            taken = ", ".join(_RESERVED_NAMES)
+            raise InputError(f"The controller {name} must be a function, named other than {taken}.")
+    mpc: Controller = partial(robust_mpc, video, simulator.qoe)
+    batched = {"buffer": buffer_based, "rate": rate_based, "bola": bola, "mpc": mpc}
+    caveats = rate_warnings(traces, video)
     if policy is not None:
         policy.check(video)
         batched = {"policy": policy, **batched}
+        caveats = _policy_warnings(policy, traces, player) + caveats
 
     params = SimParams.of(traces, [video])
     episodes = EpisodeSpec.from_start(np.arange(len(traces)))
     # The user's controllers run first, so that a mistake in one is found at once.
-    users = {
-        name: rollout_sequentially(simulator, params, name, f) for name, f in functions.items()
-    }
+    users = {name: _rollout_each(simulator, params, name, f) for name, f in functions.items()}
     chunks = {name: rollout(simulator, params, episodes, f) for name, f in batched.items()} | users
     if optimum:
-        chunks["optimum"] = rollout_optimum(simulator, params)
-    caveats = [] if policy is None else _policy_warnings(policy, traces, player)
-    result = Comparison(traces, video, player, chunks, caveats + rate_warnings(traces, video))
+        chunks["optimum"] = rollout_optimum(simulator, params, episodes)
+    result = Comparison(traces, video, player, chunks, caveats)
     if out is not None:
         require_empty_dir(out)  # Again, since the rollouts can take minutes.
         result.write(out)
+    for caveat in caveats:
+        warnings.warn(caveat, stacklevel=2)
     return result
+
+
+def _rollout_each(
+    simulator: Simulator, params: SimParams, name: str, choose: UserController
+) -> ChunkInfo:
+    """Finish each trace before the next, since a user's controller may keep state."""
+
+    def controller(batch: Player) -> np.ndarray:
+        # It gets plain numbers, and arrays of its own.
+        player = Player._make(x[0].item() if x.ndim == 1 else x[0].copy() for x in batch)
+        level, levels = choose(player), len(player.bitrates)
+        if np.size(level) != 1 or np.ravel(level)[0] not in range(levels):
+            raise InputError(
+                f"The controller {name} gave {level!r}. A level is from 0 to {levels - 1}."
+            )
+        return np.ravel(level).astype(int)
+
+    results = [
+        rollout(simulator, params, EpisodeSpec.from_start(np.array([trace])), controller)
+        for trace in range(params.traces.num_traces)
+    ]
+    return ChunkInfo._make(np.concatenate(field) for field in zip(*results, strict=True))
 
 
 def rate_warnings(traces: list[Trace], video: Video) -> list[str]:
@@ -205,16 +149,3 @@ def _policy_warnings(policy: StreamPolicy, traces: list[Trace], player: PlayerCo
             "The policy was trained for another player or QoE than the one that scores it."
         )
     return messages
-
-
-def _resolve_controller(name: str, given: UserController | str) -> UserController:
-    function = resolve(given)
-    if name in _RESERVED_NAMES or not callable(function):
-        reserved = ", ".join(_RESERVED_NAMES)
-        raise InputError(f"The controller {name} must be a function, named other than {reserved}.")
-    return function
-
-
-def _escape_formula(cell: str) -> str:
-    """Keep a spreadsheet from taking the cell for a formula."""
-    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -14,13 +14,10 @@ from surefoot.core.arrays import Array
 from surefoot.core.onnx import Graph, RunGraph, Tensor, write_onnx
 from surefoot.runs.files import replace_file
 from surefoot.streaming.observation import ObservationSpec
-from surefoot.streaming.qoe import QoE
 from surefoot.streaming.rollout import rollout
-from surefoot.streaming.simulator import EpisodeSpec, Player, SimParams, Simulator
+from surefoot.streaming.simulator import EpisodeSpec, Player, QoE, SimParams, Simulator
 from surefoot.streaming.traces import generate
 from surefoot.streaming.video import Video
-
-TOLERANCE = 1e-4
 
 Logits = Callable[[Player, ModuleType], Array]
 """A policy's score for each level, computed with the given array namespace."""
@@ -44,7 +41,7 @@ def export_onnx(path: Path, spec: ObservationSpec, logits: Logits, video: Video)
         actual, expected = run_graph(inputs)["scores"][has_level], logits(players, np)[has_level]
         yield np.abs(actual - expected).max() / np.abs(expected).max()
 
-    return write_onnx(path, build, relative_errors, tolerance=TOLERANCE)
+    return write_onnx(path, build, relative_errors, tolerance=1e-4)
 
 
 def sample_players(spec: ObservationSpec, logits: Logits, video: Video) -> Player:
@@ -71,7 +68,7 @@ def export_javascript(
     policy = {
         "levels": spec.levels,
         "qoe": spec.player.qoe,
-        "stallWeight": QoE.of(spec.player).stall_weight,
+        "stallWeight": QoE(spec.player).stall_weight,
         "layers": [
             {"weights": shorten(weight.T).tolist(), "biases": shorten(bias).tolist()}
             for weight, bias in layers

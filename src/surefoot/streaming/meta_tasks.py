@@ -17,7 +17,6 @@ from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.traces import Trace
 
 MAX_CLUSTERS = 12
-UNMATCHED = "(the rest)"
 GROUP_SIZE = 8
 JITTER = 0.15
 META_CONFIG = MetaConfig(
@@ -82,7 +81,10 @@ def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict
     elif rule == ["clusters"]:
         labels = [f"cluster {index + 1}" for index in _cluster(traces, seed)]
     else:
-        labels = [_first_match(trace, rule) for trace in traces]
+        labels = [
+            next((p for p in rule if fnmatchcase(path, f"*{p.lower()}*")), "(the rest)")
+            for path in (f"{trace.folder}/{trace.name}".lower() for trace in traces)
+        ]
         if unused := [pattern for pattern in rule if pattern not in labels]:
             raise InputError(
                 f"No training trace is left for the pattern {unused[0]!r}. They have names such as "
@@ -93,20 +95,12 @@ def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict
     return {label: np.flatnonzero(np.equal(labels, label)) for label in sorted(set(labels))}
 
 
-def _first_match(trace: Trace, patterns: Sequence[str]) -> str:
-    name = f"{trace.folder}/{trace.name}".lower()
-    return next((p for p in patterns if fnmatchcase(name, f"*{p.lower()}*")), UNMATCHED)
-
-
 def _cluster(traces: Sequence[Trace], seed: int) -> np.ndarray:
     """k-means on each trace's mean rate, coefficient of variation and mean relative change."""
     from scipy.cluster.vq import kmeans, vq
 
-    def describe(trace: Trace) -> list[float]:
-        change = np.abs(np.diff(trace.rates)).mean() / trace.mean
-        return [trace.mean, trace.variation + 0.05, change + 0.02]
-
-    points = np.log([describe(trace) for trace in traces])
+    features = [(t.mean, t.variation, np.abs(np.diff(t.rates)).mean() / t.mean) for t in traces]
+    points = np.log(np.add(features, [0, 0.05, 0.02]))
     points /= points.std(axis=0) + 1e-9
     count = min(MAX_CLUSTERS, max(len(traces) // 4, 2), len(traces))
     centroids, _ = kmeans(points, count, seed=rng_for(seed, "clusters"))

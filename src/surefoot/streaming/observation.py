@@ -10,11 +10,11 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.qoe import QoE
-from surefoot.streaming.simulator import HISTORY, Player
+from surefoot.streaming.simulator import HISTORY, Player, QoE
 
 RECENT = 8
 """The number of past throughputs among the features."""
+PER_LEVEL_FIELDS = ("bitrates", "next_sizes", "next_vmaf")
 _LAST_FIVE = (np.arange(HISTORY) >= HISTORY - 5).astype(np.float32)
 
 
@@ -28,7 +28,7 @@ class ObservationSpec(NamedTuple):
     player: PlayerConfig
 
     def features(self, player: Player, xp: ModuleType) -> Array:
-        qoe = QoE.of(self.player)
+        qoe = QoE(self.player)
         if self.network == "classic":
             return pensieve_features(player, qoe, self.chunks, xp)
         return relative_features(player, qoe, xp)
@@ -38,7 +38,7 @@ class ObservationSpec(NamedTuple):
         """The shape of each field of one `Player`."""
         shapes: dict[str, tuple[int, ...]] = dict.fromkeys(Player._fields, ())
         shapes |= dict.fromkeys(("download_bytes", "download_seconds"), (HISTORY,))
-        return shapes | dict.fromkeys(("bitrates", "next_sizes", "next_vmaf"), (self.levels,))
+        return shapes | dict.fromkeys(PER_LEVEL_FIELDS, (self.levels,))
 
     @property
     def width(self) -> int:

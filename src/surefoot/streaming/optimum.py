@@ -6,7 +6,8 @@ is replayed in the simulator, so the true optimum is no lower than its score.
 
 import numpy as np
 
-from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator
+from surefoot.streaming.rollout import rollout
+from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, SimParams, SimState, Simulator
 
 TOLERANCE = 0.005
 """Plans count as equal if their QoE differs by less than this many seconds of rebuffering cost."""
@@ -14,7 +15,12 @@ MAX_PLANS = 400
 """The size of the front for each last level. Beyond this the tolerance widens."""
 
 
-def best_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndarray:
+def rollout_optimum(simulator: Simulator, params: SimParams, episodes: EpisodeSpec) -> ChunkInfo:
+    plans = np.array([_best_plan(simulator, params, trace) for trace in episodes.trace])
+    return rollout(simulator, params, episodes, lambda player: plans[:, -player.chunks_left[0]])
+
+
+def _best_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndarray:
     """The level of each chunk after the first."""
     episode = EpisodeSpec.from_start(np.array([trace]))
     levels = params.bitrates.shape[1]

@@ -1,6 +1,6 @@
 """A trained controller. It runs in NumPy, so loading, scoring and exporting one need no JAX."""
 
-import dataclasses
+from dataclasses import asdict, dataclass
 from types import ModuleType
 from typing import Self
 
@@ -12,37 +12,25 @@ from surefoot.core.arrays import Array
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.export import export_javascript, export_onnx
-from surefoot.streaming.observation import ObservationSpec
+from surefoot.streaming.observation import PER_LEVEL_FIELDS, ObservationSpec
 from surefoot.streaming.simulator import Player
 from surefoot.streaming.video import Video
 
-KIND = "stream"
 
-
+@dataclass(eq=False)
 class StreamPolicy:
-    """Call it with a `Player`, or a batch of them, for the level of the next chunk.
+    """Call it with a `Player`, or a batch of them, for the level of the next chunk."""
 
-    Attributes:
-        outlook: What the policy observes, and the player that it was trained for.
-        layers: Its actor as dense layers, each a weight matrix and a bias.
-        weights: The whole agent that was trained, from which adaptation starts.
-        videos: The videos that it was trained on.
-        trained_on: The fingerprints of the traces that it was trained or validated on.
-    """
-
-    def __init__(
-        self,
-        outlook: ObservationSpec,
-        layers: list[tuple[np.ndarray, np.ndarray]],
-        weights: Checkpoint,
-        videos: list[Video],
-        trained_on: list[str],
-    ) -> None:
-        self.outlook = outlook
-        self.layers = layers
-        self.weights = weights
-        self.videos = videos
-        self.trained_on = trained_on
+    outlook: ObservationSpec
+    """What the policy observes, and the player that it was trained for."""
+    layers: list[tuple[np.ndarray, np.ndarray]]
+    """Its actor as dense layers, each a weight matrix and a bias."""
+    weights: Checkpoint
+    """The whole agent that was trained, from which adaptation starts."""
+    videos: list[Video]
+    """The videos that it was trained on."""
+    trained_on: list[str]
+    """The fingerprints of the traces that it was trained or validated on."""
 
     def __call__(self, player: Player) -> np.ndarray:
         player = Player._make(np.asarray(field, float) for field in player)
@@ -51,11 +39,8 @@ class StreamPolicy:
             raise InputError(f"This policy takes at most {self.outlook.levels} levels.")
         if missing_levels:
             padding = [(0, 0)] * player.buffer.ndim + [(0, missing_levels)]
-            player = player._replace(
-                bitrates=np.pad(player.bitrates, padding),
-                next_sizes=np.pad(player.next_sizes, padding),
-                next_vmaf=np.pad(player.next_vmaf, padding),
-            )
+            padded = {name: np.pad(getattr(player, name), padding) for name in PER_LEVEL_FIELDS}
+            player = player._replace(**padded)
         return np.argmax(self.logits(player, np), axis=-1)
 
     def logits(self, player: Player, xp: ModuleType) -> Array:
@@ -101,8 +86,8 @@ class StreamPolicy:
             tables = {"bitrates": video.bitrates, "sizes": video.sizes, "vmaf": video.vmaf}
             arrays |= {f"videos.{index}.{name}": x for name, x in tables.items() if x is not None}
         metadata = {
-            "kind": KIND,
-            "outlook": self.outlook._asdict() | {"player": dataclasses.asdict(self.outlook.player)},
+            "kind": "stream",
+            "outlook": self.outlook._asdict() | {"player": asdict(self.outlook.player)},
             "agent": self.weights.metadata,
             "trained_on": self.trained_on,
             "videos": [[video.name, video.chunk_seconds, video.format] for video in self.videos],
@@ -117,11 +102,10 @@ class StreamPolicy:
         count = sum(name.startswith("layers.") for name in arrays) // 2
         layers = [(arrays[f"layers.{i}.weight"], arrays[f"layers.{i}.bias"]) for i in range(count)]
         agent = {name: x for name, x in arrays.items() if name.startswith(("policy.", "attached."))}
-        videos = []
-        for i, (name, chunk_seconds, format) in enumerate(metadata["videos"]):
-            bitrates, sizes = arrays[f"videos.{i}.bitrates"], arrays[f"videos.{i}.sizes"]
-            vmaf = arrays.get(f"videos.{i}.vmaf")
-            videos.append(Video(name, bitrates, sizes, chunk_seconds, vmaf, format))
+        videos = [
+            Video(name, chunk_seconds=seconds, format=format, **saved.part(f"videos.{i}").arrays)
+            for i, (name, seconds, format) in enumerate(metadata["videos"])
+        ]
         weights = Checkpoint(agent, metadata["agent"])
         return cls(spec, layers, weights, videos, metadata["trained_on"])
 

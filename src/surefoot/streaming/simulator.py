@@ -3,7 +3,8 @@
 It is written once: NumPy runs it in float64 for scores, and JAX in float32 for training.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from types import ModuleType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,12 +14,12 @@ from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, namespace
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.packed_traces import PackedTraces
-from surefoot.streaming.qoe import QoE
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
 HISTORY = 10
 """The number of past downloads that a controller observes."""
+_STALL_WEIGHTS = {"linear": 4.3, "log": 2.66, "vmaf": 28.79591348}
 
 
 class Player(NamedTuple):
@@ -40,10 +41,6 @@ class Player(NamedTuple):
     next_vmaf: Float[Array, "*batch levels"]
     last_vmaf: Float[Array, "*batch"]
     """Both are 0 for a video without VMAF."""
-
-
-Controller = Callable[[Player], np.ndarray]
-"""Chooses the next level for each of a batch of players."""
 
 
 class SimParams(NamedTuple):
@@ -116,10 +113,39 @@ class ChunkInfo(NamedTuple):
     qoe: Float[Array, "*batch"]
 
 
+class QoE:
+    """Quality of experience, the reward: Pensieve's, or for VMAF Comyco's (Huang et al. 2019)."""
+
+    def __init__(self, config: PlayerConfig) -> None:
+        self.kind = config.qoe
+        is_vmaf = config.qoe == "vmaf"
+        self.quality_weight = 0.8469011 if is_vmaf else 1.0
+        self._offset = -2.661618558192494 if is_vmaf else 0.0
+        # The penalties for a second of rebuffering, and for a unit of quality gained or lost.
+        self.stall_weight = config.stall_weight or _STALL_WEIGHTS[config.qoe]
+        self._up_weight = config.switch_weight * (-0.29797156 if is_vmaf else 1.0)
+        self._down_weight = config.switch_weight * (1.06099887 if is_vmaf else 1.0)
+
+    def qualities(self, bitrates: Array, vmaf: Array | None, xp: ModuleType) -> Array:
+        """The quality of each level. An absent one, whose bitrate is 0, has the lowest or less."""
+        if self.kind == "vmaf":
+            assert vmaf is not None
+            return vmaf
+        if self.kind == "log":
+            return xp.log(xp.maximum(bitrates / bitrates[..., :1], 1.0))
+        return bitrates
+
+    def __call__(self, quality: Array, previous: Array, stall: Array | float) -> Array:
+        xp, change = namespace(quality, previous, stall), quality - previous
+        up, down = self._up_weight, self._down_weight
+        switching = xp.maximum(change, 0) * (up + down) - change * down
+        return self.quality_weight * quality + self._offset - switching - self.stall_weight * stall
+
+
 class Simulator:
     def __init__(self, config: PlayerConfig) -> None:
         self.config = config
-        self.qoe = QoE.of(config)
+        self.qoe = QoE(config)
 
     def check(self, video: Video) -> None:
         if self.config.qoe == "vmaf" and video.vmaf is None:

@@ -1,5 +1,6 @@
 """`surefoot stream evaluate`."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,7 +35,8 @@ class Evaluate(WithInputs):
     player: Group[PlayerConfig] = PlayerConfig()
 
     def run(self) -> Output:
-        from surefoot.streaming.evaluation import SCORES, compare
+        from surefoot.streaming.comparison import SCORES
+        from surefoot.streaming.evaluation import evaluate
 
         policy = load_policy(self.path) if self.path else None
         traces = self.read_traces(f"synthetic:60:{1000 + abs(self.seed)}")
@@ -42,8 +44,18 @@ class Evaluate(WithInputs):
         controllers = {name.rpartition(":")[2]: name for name in self.controller}
         if len(controllers) < len(self.controller):
             raise InputError("Two controllers have the same name. Rename one.")
-        with new_folder(None if self.out is None else user_path(self.out), "comparison") as out:
-            result = compare(policy, traces, video, controllers, self.optimum, self.player, out)
+        given = None if self.out is None else user_path(self.out)
+        with new_folder(given, "comparison") as out, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=__name__)  # The caveats are logged instead.
+            result = evaluate(
+                policy,
+                traces,
+                video,
+                controllers=controllers,
+                optimum=self.optimum,
+                player=self.player,
+                out=out,
+            )
         for caveat in result.caveats:
             log_message(f"warning: {caveat}")
         scores = result.scores
@@ -62,8 +74,9 @@ class Evaluate(WithInputs):
             f"{video.name}, {format_count(len(traces), 'trace')}, in the simulator",
             format_table(result.table()),
             f"Each trace: {out / SCORES}",
-            f"Report: {out / REPORT}",
         ]
+        if (out / REPORT).exists():
+            lines.append(f"Report: {out / REPORT}")
         return Output(data, "\n".join(lines))
 
 

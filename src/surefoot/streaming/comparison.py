@@ -1,13 +1,20 @@
-"""The report that compares controllers: a table, distributions, and the worst episodes."""
+"""The scores of several controllers, and their report: a table, CDFs and the worst episodes."""
 
-import dataclasses
+import csv
+import io
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from surefoot.base.console import log_message
+from surefoot.base.paths import StrPath, user_path
 from surefoot.base.text import format_count
 from surefoot.runs.charts import line_style
+from surefoot.runs.files import replace_file
+from surefoot.runs.folder import REPORT
+from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.page import Drawing, Page
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.rollout import episode_scores
@@ -18,7 +25,9 @@ from surefoot.streaming.video import Video
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+SCORES = "scores.csv"
 WORST_EPISODES = 3
+_HEADER = ("controller", "QoE", "against mpc, 95%", "Mbit/s", "stall, s a chunk", "switch, Mbit/s")
 _CDF_LABELS = {
     "qoe": ("QoE", "Further right is better.", "QoE for each chunk"),
     "bitrate": ("Bitrate", "The mean over a playback.", "Mbit/s"),
@@ -27,24 +36,78 @@ _CDF_LABELS = {
 }
 
 
-def build_page(
-    traces: list[Trace],
-    video: Video,
-    player: PlayerConfig,
-    chunks: dict[str, ChunkInfo],
-    caveats: list[str],
-    table: list[list[str]],
-) -> Page:
-    names = list(chunks)
-    scores = {name: episode_scores(chunks[name]) for name in names}
+@dataclass(frozen=True)
+class Comparison:
+    """What `evaluate` returns."""
+
+    traces: list[Trace]
+    video: Video
+    player: PlayerConfig
+    chunks: dict[str, ChunkInfo]
+    """For each controller, every download by trace and chunk."""
+    caveats: list[str]
+    """Warnings about what the scores can be trusted for."""
+
+    @property
+    def scores(self) -> dict[str, dict[str, np.ndarray]]:
+        """For each controller, each trace's `qoe`, `bitrate`, `stall` and `switching`."""
+        return {name: episode_scores(chunks) for name, chunks in self.chunks.items()}
+
+    @property
+    def qoe(self) -> dict[str, float]:
+        """Each controller's mean QoE."""
+        return {name: float(scores["qoe"].mean()) for name, scores in self.scores.items()}
+
+    def difference(self, name: str, other: str = "mpc") -> tuple[float, float]:
+        """The 95% confidence interval of `name`'s QoE less `other`'s, paired by trace."""
+        first, second = episode_scores(self.chunks[name]), episode_scores(self.chunks[other])
+        mean, margin = mean_and_margin(first["qoe"] - second["qoe"])
+        return float(mean - margin), float(mean + margin)
+
+    def table(self) -> list[list[str]]:
+        """A header, and then a row for each controller."""
+        rows = [list(_HEADER)]
+        for name, scores in self.scores.items():
+            qoe, *others = (f"{values.mean():.3f}" for values in scores.values())
+            interval = ""
+            if name != "mpc" and len(self.traces) > 1:
+                low, high = self.difference(name)
+                interval = f"{low:+.3f} to {high:+.3f}"
+            rows.append([name, qoe, interval, *others])
+        return rows
+
+    def write(self, folder: StrPath) -> None:
+        """Write each trace's scores as CSV, and the report if it can be drawn."""
+        folder, text = user_path(folder), io.StringIO()
+        writer = csv.writer(text)
+        writer.writerow(["trace", "folder", "controller", "qoe", "bitrate", "stall", "switching"])
+        for name, scores in self.scores.items():
+            rows = np.column_stack(list(scores.values())).tolist()
+            for trace, row in zip(self.traces, rows, strict=True):
+                writer.writerow([*map(_escape_formula, (trace.name, trace.folder, name)), *row])
+        replace_file(folder / SCORES, text.getvalue().encode(errors="replace"))
+        try:
+            _build_page(self).write(folder / REPORT)
+        except Exception as error:  # The scores matter more than their report.
+            reason = f"{type(error).__name__}: {error}"
+            log_message(f"warning: The report could not be written ({reason}).")
+
+    def __repr__(self) -> str:
+        return f"Comparison({', '.join(f'{name}={qoe:.4g}' for name, qoe in self.qoe.items())})"
+
+
+def _build_page(result: Comparison) -> Page:
+    traces, video, scores = result.traces, result.video, result.scores
+    names = list(scores)
     page = Page(f"Bitrate controllers on {format_count(len(traces), 'trace')}")
     page.paragraph(
-        f"These are simulator scores for the video {video.name}, under the {player.qoe} QoE. "
-        "Confidence intervals are paired by trace."
+        f"These are simulator scores for the video {video.name}, under the {result.player.qoe} "
+        "QoE. Confidence intervals are paired by trace."
     )
-    for caveat in caveats:
+    for caveat in result.caveats:
         page.paragraph(f"Warning: {caveat}")
-    page.table(table[0], table[1:])
+    header, *rows = result.table()
+    page.table(header, rows)
 
     page.heading("Fraction of traces at or below each score")
     page.legend(names)
@@ -59,7 +122,7 @@ def build_page(
     page.legend(names, only=shown)
     for index in scores[shown[0]]["qoe"].argsort()[:WORST_EPISODES]:
         by_style = {
-            names.index(name): ChunkInfo._make(field[index] for field in chunks[name])
+            names.index(name): ChunkInfo._make(field[index] for field in result.chunks[name])
             for name in shown
         }
         qoe = ", ".join(f"{name} {scores[name]['qoe'][index]:.3f}" for name in shown)
@@ -70,10 +133,14 @@ def build_page(
         page.drawings([bitrates, buffers], large=True)
 
     page.heading("Settings")
-    settings = dataclasses.asdict(player)
-    settings |= {"bitrates": video.bitrates.tolist(), "chunks": video.chunks}
+    settings = asdict(result.player) | {"bitrates": video.bitrates.tolist(), "chunks": video.chunks}
     page.table(["Setting", "Value"], [[name, str(value)] for name, value in settings.items()])
     return page
+
+
+def _escape_formula(cell: str) -> str:
+    """Keep a spreadsheet from taking the cell for a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell
 
 
 def _plot_cdfs(samples: list[np.ndarray], unit: str, axes: "Axes") -> None:
