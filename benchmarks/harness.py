@@ -47,7 +47,7 @@ class Bench:
 
     def __init__(self, name: str, quick: bool) -> None:
         self.quick = quick
-        self._file = HERE / "results" / f"{name}{'-quick' * quick}.json"
+        self._file = HERE / "results" / (f"{name}-quick.json" if quick else f"{name}.json")
         self._file.parent.mkdir(exist_ok=True)
         self._kept = json.loads(self._file.read_text()) if self._file.exists() else {}
 

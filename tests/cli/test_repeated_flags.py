@@ -19,7 +19,7 @@ from surefoot.cli.main import parse_command, run
         ("evaluate X", "--info-keys", "a b c"),
         ("import-sb3 X", "--env-kwargs", "a=1 b=2 c=3"),
         ("minimize X", "--constraint", "a:f b:f c:f"),
-        ("minimize X", "--bounds", "0:1 -1:2 -3:4"),
+        ("minimize X", "--bounds", "0:1 -1:2 3:4"),
         ("stream train", "--traces", "a b c"),
         ("stream train", "--video", "a b c"),
         ("stream evaluate", "--traces", "a b c"),
@@ -34,7 +34,7 @@ def test_a_repeated_list_flag_equals_one_with_all_the_values(line, flag, values)
 
 
 def test_both_constraints_bind(capsys):
-    Path("p.py").write_text("f = sum\ndef a(x): return 0.5 - x[0]\ndef b(x): return 0.25 - x[1]\n")
+    Path("p.py").write_text("f = sum\ndef a(x): return x[0] - 0.5\ndef b(x): return x[1] - 0.25\n")
     line = (
         "minimize p.py:f --bounds 0:1 --dim 2 --budget 600 --constraint p.py:a --constraint p.py:b"
     )

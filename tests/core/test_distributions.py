@@ -33,7 +33,7 @@ def test_samples_follow_the_distribution_and_no_noise_gives_the_mode():
     np.testing.assert_allclose(
         np.bincount(samples[:, 2].astype(int)) / 50_000, special.softmax(LOGITS), atol=0.01
     )
-    np.testing.assert_allclose(joint(1).sample(layout.no_noise((1,))), [[*MEAN, 0]])
+    np.testing.assert_allclose(joint(1).sample(layout.zero_noise((1,))), [[*MEAN, 0]])
 
 
 def test_an_excluded_option_has_no_entropy():

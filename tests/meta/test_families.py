@@ -105,7 +105,7 @@ def test_pendulums_gravity_varies_in_compiled_code_as_in_the_original():
         (_, sine, speed), after = batch.observation[0].T, batch.successor[0, :, 2]
         torque = 2 * batch.action[0, :, 0].clip(-1, 1)
         np.testing.assert_allclose(after - speed, (1.5 * 6 * sine + 3 * torque) * 0.05, atol=1e-5)
-    drawn = [task["g"] for task in family.draw(200, np.random.default_rng(0))]
+    drawn = [task["g"] for task in family.open("auto").sample(200, np.random.default_rng(0))]
     assert 5 <= min(drawn) < 5.5 < 14.5 < max(drawn) <= 15
 
 
@@ -168,7 +168,7 @@ class Unsettable(gymnasium.Env):
         (Line, {"vary": {"gaol": (0, 1)}}, "no keyword argument or attribute 'gaol'.*goal"),
         (Line, {"vary": {"goal": (2, 1)}}, "from low to high"),
         (Line, {"vary": {"goal": 3}}, "range of two numbers"),
-        (Line(), {"workers": 2}, "live environment"),
+        (Line(), {"workers": 2}, "environment instance"),
         (Line, {"steps": 100}, "Give only one"),
         (Line, {"backend": "compiled"}, "needs a compiled family"),
     ],

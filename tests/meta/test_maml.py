@@ -152,7 +152,8 @@ def test_a_rare_action_adapts_as_much_as_the_formula_says(loss):
     """On logits p, the step is α · (A · (onehot − p) + c · ∇entropy), whatever p is."""
     case = Case(Discrete(3), inner_loss=loss, inner_entropy_weight=0.5)
     flattener, scales = case.objective.flattener, case.start.normalizers
-    places = flattener.agent(np.arange(len(case.start.weights)), scales).network.actor.output.bias
+    indices = np.arange(len(case.start.weights), dtype=float)
+    places = flattener.agent(indices, scales).network.actor.output.bias.astype(int)
     p = np.array([0.001, 0.3, 0.699])
     weights = np.zeros_like(case.start.weights)
     weights[places] = np.log(p)

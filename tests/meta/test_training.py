@@ -126,7 +126,7 @@ def test_a_resumed_run_equals_an_unbroken_one(family):
     assert json.loads(Path("run/run.json").read_text())["iterations"] is None
 
 
-def test_ctrl_c_and_a_time_limit_leave_a_run_that_goes_on():
+def test_ctrl_c_and_a_time_limit_leave_a_run_that_resumes():
     def interrupt(row, _):
         raise KeyboardInterrupt
 

@@ -23,7 +23,7 @@ from surefoot.ppo.presets import PRESETS
         ({"num_envs": 0}, "must be at least 1"),
         ({"dual_clip": 1}, "must be above 1. Try dual_clip=3"),
         ({"backend": "jax"}, "one of 'auto', 'compiled', 'gymnasium'"),
-        ({"hidden_sizes": []}, "one or more widths"),
+        ({"hidden_sizes": []}, "one or more numbers"),
         ({"workers": 16}, "Try num_envs=16"),
         ({"step_timeout": 5}, "Try workers=1"),
         ({"rollout_steps": 10**9}, "within 16,777,216"),

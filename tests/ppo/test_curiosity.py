@@ -122,7 +122,7 @@ def test_the_model_learns_with_its_own_or_the_shared_optimiser(rate, moved):
 def test_rnd_pays_for_what_is_new_and_leaves_its_target_alone():
     first, *_, last = updates(Counter, 20, small(curiosity="rnd"), optimizer=optax.adamw)
     assert last[3]["curiosity_bonus"] < first[3]["curiosity_bonus"] / 20
-    assert same(first[0].curiosity.frozen, last[2].curiosity.frozen)
+    assert same(first[0].curiosity.rnd_target, last[2].curiosity.rnd_target)
 
 
 def test_the_ensemble_loses_interest_in_noise_and_the_forward_model_does_not():

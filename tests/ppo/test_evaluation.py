@@ -99,7 +99,7 @@ def test_a_video_shows_the_episode(tmp_path):
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.n_frames > 2
         assert gif.size == (480, 320)
-    with pytest.raises(ValueError, match="cannot be filmed"):
+    with pytest.raises(ValueError, match="cannot be rendered"):
         save_video(train(Counter), EnvFactory.of(Counter), tmp_path / "b.gif", seed=0)
 
 

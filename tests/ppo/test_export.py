@@ -10,7 +10,6 @@ from gymnasium.spaces import Box
 
 import surefoot
 from surefoot.cli.main import run
-from surefoot.ppo import onnx_graph
 
 from helpers import assert_exports, run_onnx, train
 from tasks import Aim, Anything, Match
@@ -58,7 +57,7 @@ def test_normalisation_and_clipping_are_inside_the_file():
 
 @pytest.mark.parametrize("env", [Aim, Match])
 def test_a_graph_that_disagrees_is_not_written(env, monkeypatch):
-    monkeypatch.setattr(onnx_graph, "_activation", lambda graph, x, _: graph.node("Cos", x))
+    monkeypatch.setattr("surefoot.ppo.export._activation", lambda graph, x, _: graph.node("Cos", x))
     with pytest.raises(surefoot.SurefootError, match="differs from the policy"):
         surefoot.export(train(env), "wrong.onnx")
     assert not Path("wrong.onnx").exists()

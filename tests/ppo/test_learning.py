@@ -45,7 +45,7 @@ def test_the_defaults_cope_with_an_unknown_task_in_awkward_units():
 
 def test_the_cartpole_preset_solves_the_real_environment(capsys):
     policy = surefoot.train("CartPole-v1", out="run")
-    assert "compiled twin of CartPole-v1" in capsys.readouterr().err
+    assert "JAX implementation of CartPole-v1" in capsys.readouterr().err
     assert surefoot.evaluate(policy, "CartPole-v1", 5).mean_return >= 475
     assert rows("run")[0]["episode_return"] < 50
 

@@ -34,8 +34,10 @@ def attempt(kind, name, data, commands, capsys):
 def test_a_truncated_file(kind, capsys):
     commands = ["resume run", "report run", "export run policy.onnx"]
     for file in (FIXTURES / kind).iterdir():
+        if file.name == "expected.json":
+            continue
         whole = file.read_bytes()
-        for kept in (0, len(whole) // 2, len(whole) - 2) * (file.name != "expected.json"):
+        for kept in (0, len(whole) // 2, len(whole) - 2):
             said = "".join(attempt(kind, file.name, whole[:kept], commands, capsys))
             if file.name == "run.json":
                 assert said.count("run.json is damaged") == len(commands)

@@ -27,10 +27,9 @@ class Export(Command):
     def run(self) -> Output:
         pruned = not is_file(self.path) and api.kind_of(self.path).artifact == "model"
         error = self._export_model() if pruned else self._export_policy()
-        checked = f" Largest relative error against the {'model' if pruned else 'policy'}: "
-        text = f"Wrote {self.file}." + f"{checked}{error:.1e}" * (
-            self.file.suffix.lower() == ".onnx"
-        )
+        text, subject = f"Wrote {self.file}.", "model" if pruned else "policy"
+        if self.file.suffix.lower() == ".onnx":
+            text += f" Largest relative error against the {subject}: {error:.1e}"
         return Output({"max_error": error, "path": str(self.file)}, text)
 
     def _export_model(self) -> float:
@@ -39,10 +38,10 @@ class Export(Command):
         return export_run(self.path, self.file)
 
     def _export_policy(self) -> float:
-        notes = api.read_policy(self.path, best=self.best).metadata
+        metadata = api.read_policy(self.path, best=self.best).metadata
         from surefoot.ppo.export import CUSTOM_NETWORK, export
 
-        if notes.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
+        if metadata.get("policy", {}).get("custom_network"):  # Rather than ask for it, then refuse.
             raise InputError(CUSTOM_NETWORK)
         return export(api.load(self.path, best=self.best), self.file)
 

@@ -3,13 +3,13 @@
 A `Graph` stands in for NumPy, and records what is done with its tensors. So a function that takes
 its array namespace as an argument is exported from the same source that runs it.
 
-The onnx packages are an extra, and are imported only when a graph is written.
+The onnx packages are an extra, and are imported only when a graph is built.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partialmethod
 from types import EllipsisType
-from typing import NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -18,6 +18,9 @@ from surefoot.base.errors import InputError, RunError
 from surefoot.base.extras import import_extra
 from surefoot.base.paths import StrPath, user_path
 from surefoot.runs.files import replace_file
+
+if TYPE_CHECKING:
+    from onnx import NodeProto, TensorProto, ValueInfoProto
 
 OPSET, IR_VERSION = 17, 8
 """Old enough for any runtime since 2022."""
@@ -105,7 +108,7 @@ class Tensor:
         return self.graph.node("Slice", self, _int64(start), _int64(stop), _int64(-1))
 
     def astype(self, dtype: DTypeLike) -> "Tensor":
-        return self.graph.node("Cast", self, to=_element_type(dtype))
+        return self.graph.node("Cast", self, to=self.graph.element_type(dtype))
 
     def reshape_rows(self, *shape: int) -> "Tensor":
         """Reshape to (batch, *shape)."""
@@ -115,55 +118,40 @@ class Tensor:
         return self.graph.node("Transpose", self, perm=axes)
 
 
-class _Node(NamedTuple):
-    operator: str
-    inputs: list[str]
-    output: str
-    attributes: dict[str, object]
-
-
-class _Port(NamedTuple):
-    """An input or an output of a graph."""
-
-    name: str
-    element_type: int
-    shape: tuple[int | str, ...]
-
-    @classmethod
-    def batched(cls, name: str, dtype: DTypeLike, shape: Sequence[int]) -> "_Port":
-        return cls(name, _element_type(dtype), ("batch", *map(int, shape)))
-
-
 class Graph:
     """An ONNX graph under construction, with those of NumPy's functions that our networks use."""
 
     def __init__(self) -> None:
-        self._nodes: list[_Node] = []
-        self._constants: dict[str, np.ndarray] = {}
-        self._inputs: list[_Port] = []
-        self._outputs: list[_Port] = []
+        self._onnx = import_extra("onnx", extra="onnx", purpose="Exporting")
+        self._helper = self._onnx.helper
+        self._nodes: list[NodeProto] = []
+        self._constants: list[TensorProto] = []
+        self._inputs: list[ValueInfoProto] = []
+        self._outputs: list[ValueInfoProto] = []
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> Tensor:
         """Declare an input, by its shape without the batch axis. It is left out if unused."""
-        port = _Port.batched(name, dtype, shape)
-        self._inputs.append(port)
-        return Tensor(self, name, port.shape)
+        self._inputs.append(self._value_info(name, dtype, shape))
+        return Tensor(self, name, ("batch", *shape))
 
     def output(self, name: str, value: Tensor, dtype: DTypeLike, shape: Sequence[int]) -> None:
-        self._nodes.append(_Node("Identity", [value.name], name, {}))
-        self._outputs.append(_Port.batched(name, dtype, shape))
+        self.node("Identity", value)
+        self._nodes[-1].output[0] = name
+        self._outputs.append(self._value_info(name, dtype, shape))
 
     def constant(self, value: ArrayLike) -> Tensor:
         """A constant that keeps its dtype."""
         name = f"constant_{len(self._constants)}"
-        self._constants[name] = np.asarray(value)
+        self._constants.append(self._onnx.numpy_helper.from_array(np.asarray(value), name))
         return Tensor(self, name)
 
     def node(self, operator: str, *inputs: Operand, **attributes: object) -> Tensor:
         """Apply an ONNX operator. Python's numbers and arrays of floats become float32."""
-        names = [self._as_tensor(operand).name for operand in inputs]
-        output = f"{operator}_{len(self._nodes)}_output"
-        self._nodes.append(_Node(operator, names, output, attributes))
+        operands = [self._as_tensor(operand).name for operand in inputs]
+        # Without unique node names, onnxruntime 1.19 to 1.21 cannot load a recurrent policy.
+        name = f"{operator}_{len(self._nodes)}"
+        output = f"{name}_output"
+        self._nodes.append(self._helper.make_node(operator, operands, [output], name, **attributes))
         return Tensor(self, output)
 
     abs = partialmethod(node, "Abs")
@@ -193,28 +181,23 @@ class Graph:
     def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
         return self.node("Concat", *parts, axis=axis)
 
+    def element_type(self, dtype: DTypeLike) -> int:
+        return self._helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
     def serialize(self, name: str) -> bytes:
-        onnx = import_extra("onnx", extra="onnx", purpose="Exporting")
-        helper = onnx.helper
-        # Without unique node names, onnxruntime 1.19 to 1.21 cannot load a recurrent policy.
-        nodes = [
-            helper.make_node(operator, inputs, [output], name=f"{operator}_{index}", **attributes)
-            for index, (operator, inputs, output, attributes) in enumerate(self._nodes)
-        ]
-        used = {operand for node in self._nodes for operand in node.inputs}
-        graph = helper.make_graph(
-            nodes,
-            name,
-            [helper.make_tensor_value_info(*port) for port in self._inputs if port.name in used],
-            [helper.make_tensor_value_info(*port) for port in self._outputs],
-            [onnx.numpy_helper.from_array(array, key) for key, array in self._constants.items()],
-        )
-        opsets = [helper.make_opsetid("", OPSET)]
-        model = helper.make_model(
+        used = {operand for node in self._nodes for operand in node.input}
+        inputs = [port for port in self._inputs if port.name in used]
+        graph = self._helper.make_graph(self._nodes, name, inputs, self._outputs, self._constants)
+        opsets = [self._helper.make_opsetid("", OPSET)]
+        model = self._helper.make_model(
             graph, opset_imports=opsets, ir_version=IR_VERSION, producer_name="surefoot"
         )
-        onnx.checker.check_model(model)
+        self._onnx.checker.check_model(model)
         return model.SerializeToString()
+
+    def _value_info(self, name: str, dtype: DTypeLike, shape: Sequence[int]) -> "ValueInfoProto":
+        batched = ("batch", *map(int, shape))
+        return self._helper.make_tensor_value_info(name, self.element_type(dtype), batched)
 
     def _as_tensor(self, operand: Operand) -> Tensor:
         if isinstance(operand, Tensor):
@@ -226,9 +209,3 @@ class Graph:
 
 def _int64(*values: int) -> np.ndarray:
     return np.array(values, np.int64)
-
-
-def _element_type(dtype: DTypeLike) -> int:
-    from onnx.helper import np_dtype_to_tensor_dtype
-
-    return np_dtype_to_tensor_dtype(np.dtype(dtype))

@@ -4,23 +4,18 @@ A row holds the entries of every Box, unclipped and in the policy's own units, a
 index of every discrete choice.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from functools import cached_property
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
 from surefoot.base.errors import InputError
-from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, leaves, options, unflatten
-
-if TYPE_CHECKING:
-    from surefoot.core.arrays import Array, PyTree
+from surefoot.envs.spaces import Array, Part, PyTree, dotted, get_leaf, leaves, options, unflatten
 
 MAX_OUTPUTS = 1_000_000
 _NO_BOUND = 1e9
@@ -71,7 +66,7 @@ class ActionLayout:
             raise InputError(
                 f"The action space {space} must have from 1 to {MAX_OUTPUTS:,} entries and options."
             )
-        self.slots: dict[KeyPath, Slot] = {}
+        self.slots = {}
         start = 0
         for path, leaf in [*boxes, *choices]:
             stop = start + math.prod(leaf.shape or ())
@@ -107,7 +102,7 @@ class ActionLayout:
             rows[..., slot.columns] = (values - slot.offset) / slot.scale
         return rows
 
-    def translator(self, source: ActionLayout) -> Callable[[np.ndarray], np.ndarray]:
+    def translator(self, source: Self) -> Callable[[np.ndarray], np.ndarray]:
         """A function from the rows of `source`, whose bounds may differ, to equal rows here."""
         if source.space == self.space:
             return lambda rows: rows
@@ -165,7 +160,7 @@ class ActionLayout:
         rows[:, self.continuous :] = scores.argmax(axis=2)
         return rows.astype(np.float32)
 
-    def no_noise(self, batch: tuple[int, ...]) -> np.ndarray:
+    def zero_noise(self, batch: tuple[int, ...]) -> np.ndarray:
         """The noise that gives deterministic actions."""
         return np.zeros((*batch, self.continuous + len(self.counts) * self.max_options), np.float32)
 

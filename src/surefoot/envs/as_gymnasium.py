@@ -1,6 +1,7 @@
 """A compiled environment behind Gymnasium's interface, and the keys that it is given."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,7 @@ from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.masks import MASK_KEY
 from surefoot.envs.observations import leaf_array
 from surefoot.envs.spaces import KeyPath, leaves, unflatten
+from surefoot.envs.vec_env import Info
 
 KEY_WORDS = 2
 """How many 32-bit words are drawn for each key."""
@@ -32,21 +34,19 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.state: PyTree = None
         self._leaves = dict(leaves(self.observation_space, "observation"))
         self._params = jax.device_put(compiled.params)
+        self._jitted = _Jitted(id(compiled), compiled)
         if hasattr(compiled, "sample_tasks"):
-            self._compiled_sample_tasks = compiled.sample_tasks
             self.sample_tasks, self.set_task = self._sample_tasks, self._set_task
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[PyTree, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: object = None) -> tuple[PyTree, Info]:
         super().reset(seed=seed)
         key = draw_keys(self.np_random, ())
-        self.state, observation, mask = _reset(_ByIdentity(self.compiled), key, self._params)
+        self.state, observation, mask = self._jitted.reset(key, self._params)
         return self._to_numpy(observation), _info(None, mask)
 
-    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, dict[str, Any]]:
+    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, Info]:
         key = draw_keys(self.np_random, ())
-        outcome, mask = _step(_ByIdentity(self.compiled), key, self.state, action, self._params)
+        outcome, mask = self._jitted.step(key, self.state, action, self._params)
         self.state = outcome.state
         return (
             self._to_numpy(outcome.observation),
@@ -57,7 +57,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         )
 
     def _sample_tasks(self, count: int) -> object:
-        return self._compiled_sample_tasks(count, self.np_random)
+        return self.compiled.sample_tasks(count, self.np_random)  # type: ignore[attr-defined]
 
     def _set_task(self, task: object) -> None:
         self._params = jax.device_put(self.compiled.task_params(task))
@@ -74,7 +74,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 def make(compiled: str, **kwargs: object) -> AsGymnasium:
     """The entry point of the `surefoot/` ids. Equal arguments share their compiled code."""
     cacheable = all(isinstance(value, Hashable) for value in kwargs.values())
-    build = _build_cached if cacheable else _build
+    build = _build if cacheable else _build.__wrapped__
     return AsGymnasium(build(compiled, **kwargs))
 
 
@@ -94,49 +94,39 @@ def as_key(env: CompiledEnv, data: Array) -> jax.Array:
         ) from None
     bits = jnp.asarray(data)
     if words != KEY_WORDS:
-        bits = jax.random.bits(
-            jax.random.wrap_key_data(bits, impl="threefry2x32"), (words,), "uint32"
-        )
+        seed = jax.random.wrap_key_data(bits, impl="threefry2x32")
+        bits = jax.random.bits(seed, (words,), "uint32")
     return jax.random.wrap_key_data(bits, impl=env.generator)
 
 
+@lru_cache(maxsize=32)
 def _build(name: str, **kwargs: object) -> CompiledEnv:
     return load_object(name)(**kwargs)
 
 
-_build_cached = lru_cache(maxsize=32)(_build)
+@dataclass(frozen=True)
+class _Jitted:
+    """An environment's functions, compiled once for each instance, as it need not be hashable."""
+
+    identity: int
+    env: CompiledEnv = field(compare=False)
+
+    @jax.jit(static_argnums=0)
+    def reset(self, key: Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        result = self.env.reset(as_key(self.env, key), params)
+        state, observation = checked_compiled_reset(self.env, result)
+        return state, observation, self.env.action_masks(state, params)
+
+    @jax.jit(static_argnums=0)
+    def step(
+        self, key: Array, state: PyTree, action: PyTree, params: PyTree
+    ) -> tuple[Outcome, PyTree]:
+        result = self.env.step(as_key(self.env, key), state, action, params)
+        outcome = checked_outcome(self.env, result)
+        return outcome, self.env.action_masks(outcome.state, params)
 
 
-class _ByIdentity:
-    """Makes an environment a static argument of `jit`, even if its class is not hashable."""
-
-    def __init__(self, env: CompiledEnv) -> None:
-        self.env = env
-
-    def __hash__(self) -> int:
-        return id(self.env)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _ByIdentity) and other.env is self.env
-
-
-@jax.jit(static_argnums=0)
-def _reset(static: _ByIdentity, key: Array, params: PyTree) -> tuple[PyTree, PyTree, PyTree]:
-    env = static.env
-    state, observation = checked_compiled_reset(env, env.reset(as_key(env, key), params))
-    return state, observation, env.action_masks(state, params)
-
-
-@jax.jit(static_argnums=0)
-def _step(
-    static: _ByIdentity, key: Array, state: PyTree, action: PyTree, params: PyTree
-) -> tuple[Outcome, PyTree]:
-    env = static.env
-    outcome = checked_outcome(env, env.step(as_key(env, key), state, action, params))
-    return outcome, env.action_masks(outcome.state, params)
-
-
-def _info(info: PyTree, mask: PyTree) -> dict[str, Any]:
+def _info(info: PyTree, mask: PyTree) -> Info:
     entries = dict(info or {})
     if mask is not None:
         entries[MASK_KEY] = mask

@@ -1,14 +1,12 @@
 """Checks on what environments return, with errors that name the field and its value.
 
-The `checked_` functions check the form of one result of `reset` or `step`. `StepChecker` checks
-the numbers once they are packed.
+The `checked_` functions check the form of a result of `reset` or `step`. `StepChecker` checks the
+numbers once they are packed.
 """
-
-from __future__ import annotations
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 
@@ -17,10 +15,8 @@ from surefoot.envs.actions import ActionLayout
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.masks import blocked
 from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.spaces import Array, GymEnv, GymVectorEnv, PyTree
 from surefoot.envs.vec_env import Info, Observation, VecStep
-
-if TYPE_CHECKING:
-    from surefoot.core.arrays import Array, PyTree
 
 _GYMNASIUM_RESULTS = {
     "reset": "(observation, info)",
@@ -37,81 +33,74 @@ _GYMNASIUM_WRAPPERS = (
     "gymnasium.vector.utils",
     "gymnasium.vector.vector_env",
 )
+_UNPACKING_ERRORS = (TypeError, ValueError, AttributeError)
 _CONVERSION_ERRORS = (TypeError, ValueError, RuntimeError)  # The last is PyTorch's.
+_NUMBERS = (float, np.floating, int)
+_NUMPY_FALSE = np.False_
 
 
-def checked_reset(env: object, result: object) -> tuple[object, Info]:
-    """The observation and `info` from a Gymnasium environment's `reset`."""
-    observation, info = _fields(env, "reset", result, range(2, 3))
+def checked_call(env: object, method: str, *arguments: object, **options: object) -> Sequence[Any]:
+    """Call Gymnasium's `reset` or `step`, and check only how many results there are."""
+    try:
+        result = getattr(env, method)(*arguments, **options)
+    except _UNPACKING_ERRORS as error:
+        _explain_wrapper_error(env, method, error)
+        raise
+    return _fields(env, method, result, [2] if method == "reset" else [5])
+
+
+def checked_reset(env: GymEnv, **options: object) -> tuple[PyTree, Info]:
+    observation, info = checked_call(env, "reset", **options)
     return observation, checked_info(env, "reset", info)
 
 
-def checked_step(env: object, result: object) -> tuple[object, float, bool, bool, Info]:
-    """The five results of a Gymnasium environment's `step`, as Python's own types."""
-    observation, reward, terminated, truncated, info = _fields(env, "step", result, range(5, 6))
-    return (
-        observation,
-        checked_reward(env, reward),
-        checked_flag(env, "terminated", terminated),
-        checked_flag(env, "truncated", truncated),
-        checked_info(env, "step", info),
-    )
-
-
-def checked_reward(env: object, reward: object) -> float:
-    if isinstance(reward, (float, int, np.floating)):
-        return float(reward)
+def checked_step(env: GymEnv, action: object) -> tuple[PyTree, SupportsFloat, bool, bool, Info]:
+    """Step `env`. This is the hottest code in training, so the usual values skip their checks."""
     try:
-        if not isinstance(number := _item(reward), str | bytes):
-            return float(number)
-    except _CONVERSION_ERRORS:
-        pass
-    raise _wrong_field(env, "step", "one number as the reward", reward)
-
-
-def checked_flag(env: object, field: str, value: object) -> bool:
+        result = env.step(action)
+    except _UNPACKING_ERRORS as error:
+        _explain_wrapper_error(env, "step", error)
+        raise
     try:
-        flag = value if isinstance(value, int) else _item(value)
-        if _is_flag(flag):
-            return bool(flag)
-    except _CONVERSION_ERRORS:
-        pass
-    raise _wrong_field(env, "step", f"one bool as {field}", value)
+        observation, reward, terminated, truncated, info = result
+    except (TypeError, ValueError):
+        observation, reward, terminated, truncated, info = _fields(env, "step", result, [5])
+    if terminated is not False and terminated is not _NUMPY_FALSE:
+        terminated = _checked_flag(env, "terminated", terminated)
+    if truncated is not False and truncated is not _NUMPY_FALSE:
+        truncated = _checked_flag(env, "truncated", truncated)
+    if type(info) is not dict:
+        info = checked_info(env, "step", info)
+    if not isinstance(reward, _NUMBERS):
+        reward = _checked_reward(env, reward)
+    return observation, reward, terminated, truncated, info
 
 
 def checked_info(env: object, method: str, info: object) -> Info:
-    if info is None:
-        return {}
-    if not isinstance(info, Mapping):
+    if not isinstance(info, Mapping | None):
         raise _wrong_field(env, method, "a dict as info", info)
-    return info
+    return dict(info or {})
 
 
-def checked_vector_reset(
-    env: object, result: object, size: int
-) -> tuple[object, Info | list[Info]]:
-    """The observations and `info` from the `reset` of a vector of `size` environments."""
-    observation, info = _fields(env, "reset", result, range(2, 3))
-    return observation, _checked_vector_info(env, "reset", info, size)
-
-
-def checked_vector_step(
-    env: object, result: object, size: int
-) -> tuple[object, np.ndarray, np.ndarray, np.ndarray, Info | list[Info]]:
-    """The five results of the `step` of a vector of `size` environments."""
-    observation, reward, terminated, truncated, info = _fields(env, "step", result, range(5, 6))
-    return (
-        observation,
-        _checked_batch(env, "reward", reward, size),
-        _checked_batch(env, "terminated", terminated, size).astype(bool),
-        _checked_batch(env, "truncated", truncated, size).astype(bool),
-        _checked_vector_info(env, "step", info, size),
-    )
+def checked_batch(envs: GymVectorEnv, field: str, value: object) -> np.ndarray:
+    """One reward or flag for each environment of a vector. A scalar stands for all of them."""
+    size = envs.num_envs
+    try:
+        array = np.asarray(value)
+        array = array.reshape(size) if array.ndim else np.full(size, array)
+        if field == "reward":
+            if array.dtype.kind in "biuf":
+                return array
+        elif array.dtype.kind == "b" or all(map(_is_flag, array.tolist())):
+            return array.astype(bool)
+    except _CONVERSION_ERRORS:
+        pass
+    rule = f"one {'number' if field == 'reward' else 'bool'} for each of {size} environments"
+    raise _wrong_field(envs, "step", f"{rule} as {field}", value)
 
 
 def checked_compiled_reset(env: CompiledEnv, result: object) -> tuple[PyTree, PyTree]:
-    """The state and observation from a compiled environment's `reset`."""
-    state, observation = _fields(env, "reset", result, range(2, 3))
+    state, observation = _fields(env, "reset", result, [2])
     return state, observation
 
 
@@ -120,17 +109,72 @@ def checked_outcome(env: CompiledEnv, result: object) -> Outcome:
 
     This reads only shapes and types, so it runs while JAX traces and costs nothing afterwards.
     """
-    outcome = Outcome(*_fields(env, "step", result, range(4, 7)))
-    outcome = outcome._replace(
+    outcome = Outcome(*_fields(env, "step", result, [4, 5, 6]))
+    checked_info(env, "step", outcome.info)
+    return outcome._replace(
         reward=_checked_scalar(env, "one number as the reward", outcome.reward),
         terminated=_checked_scalar(env, "one bool as terminated", outcome.terminated),
         truncated=_checked_scalar(env, "one bool as truncated", outcome.truncated),
     )
-    checked_info(env, "step", outcome.info)
-    return outcome
 
 
-def explain_wrapper_error(env: object, method: str, error: Exception) -> None:
+class StepChecker:
+    """Checks that observations and rewards are finite, and that each mask allows an action.
+
+    In each method, `step` is how many steps all copies had taken before the rows being checked.
+    """
+
+    def __init__(self, label: str, observations: ObservationLayout, actions: ActionLayout) -> None:
+        self._label, self._observations, self._actions = label, observations, actions
+
+    def check_observation(self, obs: Observation, step: int) -> None:
+        self._check_features(obs.observation, step)
+        if obs.action_mask is None:
+            return
+        if (stuck := blocked(obs.action_mask, self._actions)).any():
+            raise RunError(
+                f"{self._where(int(stuck.argmax()), step)}: the action mask allows no action. "
+                "Allow at least one, such as doing nothing, or end the episode there."
+            )
+
+    def check_step(self, result: VecStep, step: int) -> None:
+        self._check_finite(result.reward[:, None], step, lambda _: "reward")
+        if result.successor is not result.obs.observation:
+            self._check_features(result.successor, step)
+        self.check_observation(result.obs, step)
+
+    def check_rollout(
+        self, observation: Array, masks: Array | None, successor: Array, reward: Array, step: int
+    ) -> None:
+        """Check arrays over time and copies, and report the earliest fault."""
+        vector = self._observations.vector
+        finite = all(np.isfinite(x).all() for x in (vector(observation), vector(successor), reward))
+        if finite and (masks is None or not blocked(masks, self._actions).any()):
+            return
+        for time in range(len(reward)):
+            now = step + time * reward.shape[1]
+            mask = None if masks is None else np.asarray(masks[time])
+            self.check_observation(Observation(np.asarray(observation[time]), mask), now)
+            self._check_finite(reward[time, :, None], now, lambda _: "reward")
+            self._check_features(successor[time], now)
+
+    def _check_features(self, rows: Array, step: int) -> None:
+        self._check_finite(self._observations.vector(rows), step, self._observations.feature_name)
+
+    def _check_finite(self, rows: Array, step: int, column_name: Callable[[int], str]) -> None:
+        finite = np.isfinite(rows)
+        if np.count_nonzero(finite) != finite.size:  # Quicker than `all` on a few numbers.
+            index, column = np.argwhere(~finite)[0]
+            raise NonFiniteError(
+                f"{self._where(index, step)}: {column_name(column)} is {rows[index, column]}. "
+                "Observations and rewards must be finite, and fit in float32."
+            )
+
+    def _where(self, index: int, step: int) -> str:
+        return f"{self._label}, environment {index}, step {step + index + 1}"
+
+
+def _explain_wrapper_error(env: object, method: str, error: Exception) -> None:
     """Raise an `InputError` if one of Gymnasium's wrappers failed on what `method` returned.
 
     `TimeLimit` and `SyncVectorEnv` unpack a result before it can be checked here. The sign of that
@@ -147,68 +191,7 @@ def explain_wrapper_error(env: object, method: str, error: Exception) -> None:
         ) from error
 
 
-class StepChecker:
-    """Checks that observations and rewards are finite, and that each mask allows an action.
-
-    In each method, `step` is how many steps all copies had taken before the rows being checked.
-    """
-
-    def __init__(self, label: str, observations: ObservationLayout, actions: ActionLayout) -> None:
-        self._label, self._observations, self._actions = label, observations, actions
-
-    def check_view(self, view: Observation, step: int) -> None:
-        self._check_observation(view.observation, step)
-        if view.action_mask is None:
-            return
-        if (stuck := blocked(view.action_mask, self._actions)).any():
-            raise RunError(
-                f"{self._where(int(stuck.argmax()), step)}: the action mask allows no action. "
-                "Allow at least one, such as doing nothing, or end the episode there."
-            )
-
-    def check_step(self, result: VecStep, step: int) -> None:
-        self._check_finite(result.reward[:, None], step, lambda _: "reward")
-        if result.successor is not result.view.observation:
-            self._check_observation(result.successor, step)
-        self.check_view(result.view, step)
-
-    def check_rollout(
-        self,
-        observation: Array,
-        masks: Array | None,
-        successor: Array,
-        reward: Array,
-        step: int,
-    ) -> None:
-        """Check arrays over time and copies, and report the earliest fault."""
-        vector = self._observations.vector
-        finite = all(np.isfinite(x).all() for x in (vector(observation), vector(successor), reward))
-        if finite and (masks is None or not blocked(masks, self._actions).any()):
-            return
-        for time in range(len(reward)):
-            now = step + time * reward.shape[1]
-            mask = None if masks is None else np.asarray(masks[time])
-            self.check_view(Observation(np.asarray(observation[time]), mask), now)
-            self._check_finite(reward[time, :, None], now, lambda _: "reward")
-            self._check_observation(successor[time], now)
-
-    def _check_observation(self, rows: Array, step: int) -> None:
-        self._check_finite(self._observations.vector(rows), step, self._observations.feature_name)
-
-    def _check_finite(self, rows: Array, step: int, column_name: Callable[[int], str]) -> None:
-        finite = np.isfinite(rows)
-        if np.count_nonzero(finite) != finite.size:  # Quicker than `all` on a few numbers.
-            index, column = np.argwhere(~finite)[0]
-            raise NonFiniteError(
-                f"{self._where(index, step)}: {column_name(column)} is {rows[index, column]}. "
-                "Observations and rewards must be finite, and fit in float32."
-            )
-
-    def _where(self, index: int, step: int) -> str:
-        return f"{self._label}, environment {index}, step {step + index + 1}"
-
-
-def _fields(env: object, method: str, result: object, lengths: range) -> Sequence[Any]:
+def _fields(env: object, method: str, result: object, lengths: list[int]) -> Sequence[Any]:
     if isinstance(result, (tuple, list)) and len(result) in lengths:
         return result
     name, expected = _describe(env, method)
@@ -225,26 +208,23 @@ def _is_flag(value: object) -> bool:
     return value >= 0 if isinstance(value, int) else value in (0.0, 1.0, None)
 
 
-def _checked_batch(env: object, field: str, value: object, size: int) -> np.ndarray:
-    """One reward or flag for each environment. A scalar stands for all of them."""
+def _checked_reward(env: object, reward: object) -> float:
     try:
-        array = np.asarray(value)
-        array = array.reshape(size) if array.ndim else np.full(size, array)
-        if field != "reward":
-            if array.dtype.kind == "b" or all(map(_is_flag, array.tolist())):
-                return array
-        elif array.dtype.kind in "biuf":
-            return array
+        if not isinstance(number := _item(reward), str | bytes):
+            return float(number)
     except _CONVERSION_ERRORS:
         pass
-    kind = "number" if field == "reward" else "bool"
-    raise _wrong_field(env, "step", f"one {kind} for each of {size} environments as {field}", value)
+    raise _wrong_field(env, "step", "one number as the reward", reward)
 
 
-def _checked_vector_info(env: object, method: str, info: object, size: int) -> Info | list[Info]:
-    if isinstance(info, list) and len(info) == size:  # As Gymnasium's DictInfoToList gives it.
-        return [checked_info(env, method, own) for own in info]
-    return checked_info(env, method, info)
+def _checked_flag(env: object, field: str, value: object) -> bool:
+    try:
+        flag = value if isinstance(value, int) else _item(value)
+        if _is_flag(flag):
+            return bool(flag)
+    except _CONVERSION_ERRORS:
+        pass
+    raise _wrong_field(env, "step", f"one bool as {field}", value)
 
 
 def _checked_scalar(env: CompiledEnv, rule: str, value: Any) -> Array:

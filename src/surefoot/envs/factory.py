@@ -40,14 +40,10 @@ class EnvFactory:
     """A function that is applied to each instance."""
 
     @classmethod
-    def of(
-        cls, env: "EnvLike | EnvFactory", kwargs: Mapping[str, object] | None = None
-    ) -> "EnvFactory":
+    def of(cls, env: "EnvLike | Self", kwargs: Mapping[str, object] | None = None) -> Self:
         if isinstance(env, EnvFactory):
             return env
         kwargs = dict(kwargs or {})
-        source: EnvSpec | EnvLike = env
-        name = None
         if is_instance(env):
             if kwargs:
                 raise InputError(
@@ -56,20 +52,19 @@ class EnvFactory:
                 )
             spec = getattr(env, "spec", None)
             label = spec.id if spec else type(getattr(env, "unwrapped", env)).__name__
-        elif isinstance(env, str) and is_code_name(env):
-            label, name = env, importable_name(env)
-            source = name or env
-        elif isinstance(env, str):
-            source, name = _find_spec(env), importable_name(env)
-            label = source.id
-        elif callable(env):
-            label, name = getattr(env, "__name__", type(env).__name__), importable_name(env)
-        else:
+            return cls(env, kwargs, label, name=None)
+        name = importable_name(env)
+        if isinstance(env, str):
+            if is_code_name(env):
+                return cls(name or env, kwargs, env, name)
+            spec = _find_spec(env)
+            return cls(spec, kwargs, spec.id, name)
+        if not callable(env):
             raise InputError(
                 f"env={env!r} must be a Gymnasium id, file.py:name, a function that makes an "
                 "environment, or a Gymnasium environment. Try env='CartPole-v1'."
             )
-        return cls(source, kwargs, label, name)
+        return cls(env, kwargs, getattr(env, "__name__", type(env).__name__), name)
 
     @property
     def spec(self) -> EnvSpec | None:
@@ -93,7 +88,7 @@ class EnvFactory:
 
     @property
     def is_recordable(self) -> bool:
-        """Whether a run's record says all about it."""
+        """Whether a run's record says all about it. `runs.launch` looks this up by name."""
         return self.name is not None and arguments_to_json(self.kwargs) is not None
 
     def load_source(self) -> Any:
@@ -108,52 +103,41 @@ class EnvFactory:
 
     def make(self, index: int, **extra: object) -> EnvInstance:
         """Make an instance. A factory with a `worker_index` parameter is given `index`."""
-        env = self._make_unwrapped(index, self.kwargs | extra)
-        if self.wrapper is None:
-            return env
-        with self.close_on_error([env]):
-            return self.wrapper(env)
+        kwargs = self.kwargs | extra
+        env = self._make_registered(self.spec, kwargs, index) if self.spec else self.load_source()
+        if callable(env) and not is_instance(env):
+            env = env(**self._arguments(env, kwargs, index))
+        with self.close_on_error([] if isinstance(env, type) else [env]):
+            if not is_instance(env):
+                raise InputError(
+                    f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
+                    "environment or a surefoot.CompiledEnv."
+                )
+            return env if self.wrapper is None else self.wrapper(env)
 
-    def make_gymnasium(self, indices: Iterable[int]) -> list[GymEnv]:
-        """Make a separate, single Gymnasium environment for each of `indices`."""
+    def make_gymnasium(self, indices: Iterable[int], others: Sequence[GymEnv] = ()) -> list[GymEnv]:
+        """Make a single Gymnasium environment for each of `indices`, distinct from `others`."""
         envs: list[GymEnv] = []
         with self.close_on_error(envs):
             for index in indices:
                 env = as_gymnasium(self.make(index))
                 if isinstance(env, VectorEnv):
-                    with self.close_on_error([env]):
-                        raise InputError(
-                            f"{self.label} is a vector environment, which steps its own copies. "
-                            "Try workers=0, or give a factory of single environments."
-                        )
+                    env.close()
+                    raise InputError(
+                        f"{self.label} is a vector environment, which steps its own copies. "
+                        "Try workers=0, or give a factory of single environments."
+                    )
                 envs.append(env)
-            self.require_distinct(envs)
+            if len({id(env.unwrapped) for env in (*others, *envs)}) < len(others) + len(envs):
+                raise InputError(
+                    f"{self.label} returns the same environment on every call. Build a new one "
+                    "each time, or pass the environment itself."
+                )
         return envs
-
-    def require_distinct(self, envs: Sequence[GymEnv]) -> None:
-        if len({id(env.unwrapped) for env in envs}) < len(envs):
-            raise InputError(
-                f"{self.label} returns the same environment on every call. Build a new one "
-                "each time, or pass the environment itself."
-            )
 
     def close_on_error(self, envs: Sequence[object]) -> contextlib.AbstractContextManager[None]:
         """If the block raises, close `envs`, unless they are the user's own instance."""
         return close_on_error(envs if self.makes_copies else ())
-
-    def _make_unwrapped(self, index: int, kwargs: dict[str, Any]) -> EnvInstance:
-        if self.spec is not None:
-            return self._make_registered(self.spec, kwargs, index)
-        env = self.load_source()
-        if callable(env) and not is_instance(env):
-            env = env(**self._arguments(env, kwargs, index))
-        if not is_instance(env):
-            with close_on_error([] if isinstance(env, type) else [env]):
-                raise InputError(
-                    f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
-                    "environment or a surefoot.CompiledEnv."
-                )
-        return env
 
     def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> EnvInstance:
         limit = checked_time_limit(kwargs.pop("max_episode_steps", None))

@@ -1,7 +1,6 @@
 """A user's Gymnasium vector environment as a `VecEnv`, in any of the three autoreset modes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
@@ -9,14 +8,8 @@ from gymnasium.vector import AutoresetMode
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.checks import checked_vector_reset, checked_vector_step, explain_wrapper_error
-from surefoot.envs.masks import (
-    MASK_KEY,
-    MASK_METHOD,
-    mask_from_info,
-    pack_mask,
-    refuse_late_mask,
-)
+from surefoot.envs.checks import checked_batch, checked_call, checked_info
+from surefoot.envs.masks import MASK_KEY, MASK_METHOD, mask_from_info, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymVectorEnv
 from surefoot.envs.vec_env import Info, Observation, VecEnvOptions, VecStep, numeric_entries
@@ -29,11 +22,9 @@ class GymVectorAdapter:
         self.envs, self.size = envs, envs.num_envs
         self.observations = ObservationLayout(envs.single_observation_space)
         self.actions = ActionLayout(envs.single_action_space, rescale=options.rescale_actions)
-        self._mode = _autoreset_mode(envs)
-        self._owned = owned
-        self.identities = {
-            id(env.unwrapped) for env in (envs, *getattr(envs.unwrapped, "envs", ()))
-        }
+        self._mode, self._owned = _autoreset_mode(envs), owned
+        copies = getattr(envs.unwrapped, "envs", ())
+        self.identities = {id(env.unwrapped) for env in (envs, *copies)}
         self._call = getattr(envs.unwrapped, "call", None)
         """Calls a method of every environment, in the vector environments that can."""
         self._wants_masks = options.action_masks and self.actions.options > 0
@@ -56,19 +47,16 @@ class GymVectorAdapter:
         return Observation(rows, self._masks(info, skip=self._pending_reset))
 
     def step(self, rows: np.ndarray) -> VecStep:
-        action = self.actions.decode(rows)
-        try:
-            result = self.envs.step(action)
-        except (TypeError, ValueError, AttributeError) as error:
-            explain_wrapper_error(self.envs, "step", error)
-            raise
-        observation, reward, terminated, truncated, info = checked_vector_step(
-            self.envs, result, self.size
-        )
+        envs, action = self.envs, self.actions.decode(rows)
+        observation, reward, terminated, truncated, info = checked_call(envs, "step", action)
+        reward = checked_batch(envs, "reward", reward)
+        terminated = checked_batch(envs, "terminated", terminated)
+        truncated = checked_batch(envs, "truncated", truncated)
+        info = self._checked_info("step", info)
         valid = ~self._pending_reset
         reward = np.where(valid, reward, 0.0).astype(np.float32)
         done = terminated | truncated
-        successor = next_rows = self._pack(observation)
+        successor = next_rows = np.asarray(self.observations.pack(observation, (self.size,)))
         done_infos = {int(index): _info_of(info, index) for index in np.flatnonzero(done)}
         final_info = {
             index: numeric_entries(own.get("final_info", own)) for index, own in done_infos.items()
@@ -83,26 +71,24 @@ class GymVectorAdapter:
             else:
                 reset_rows, info = self._reset(options={"reset_mask": done.copy()})
                 next_rows = np.where(done[:, None], reset_rows, successor)
-            if masks is not None:
-                masks = np.where(done[:, None], self._read_masks(info, skip=~done), masks)
-        view = Observation(next_rows, masks)
-        return VecStep(view, successor, reward, terminated, truncated | ~valid, valid, final_info)
+            if masks is not None:  # Each side allows everything where it is skipped.
+                masks &= self._masks(info, skip=~done)
+        obs = Observation(next_rows, masks)
+        return VecStep(obs, successor, reward, terminated, truncated | ~valid, valid, final_info)
 
     def close(self) -> None:
         if self._owned:
             self.envs.close()
 
-    def _reset(self, **arguments: Any) -> tuple[np.ndarray, Info | list[Info]]:
-        try:
-            result = self.envs.reset(**arguments)
-        except (TypeError, ValueError, AttributeError) as error:
-            explain_wrapper_error(self.envs, "reset", error)
-            raise
-        observation, info = checked_vector_reset(self.envs, result, self.size)
-        return self._pack(observation), info
+    def _reset(self, **options: object) -> tuple[np.ndarray, Info | list[Info]]:
+        observation, info = checked_call(self.envs, "reset", **options)
+        info = self._checked_info("reset", info)
+        return np.asarray(self.observations.pack(observation, (self.size,))), info
 
-    def _pack(self, observation: object) -> np.ndarray:
-        return np.asarray(self.observations.pack(observation, (self.size,)))
+    def _checked_info(self, method: str, info: object) -> Info | list[Info]:
+        if isinstance(info, list) and len(info) == self.size:  # As from DictInfoToList.
+            return [checked_info(self.envs, method, own) for own in info]
+        return checked_info(self.envs, method, info)
 
     def _final_observation(self, info: Info) -> np.ndarray:
         if "final_obs" not in info:
@@ -120,14 +106,11 @@ class GymVectorAdapter:
         return None
 
     def _masks(self, info: Info | list[Info], *, skip: np.ndarray) -> np.ndarray | None:
-        if self._mask_source is not None:
-            return self._read_masks(info, skip=skip)
-        if self._wants_masks:
-            refuse_late_mask(info[0] if isinstance(info, list) else info)
-        return None
-
-    def _read_masks(self, info: Info | list[Info], *, skip: np.ndarray) -> np.ndarray:
-        """Each environment's mask. Everything is allowed in those that `skip` marks."""
+        """Each environment's mask, if they have any. Those that `skip` marks allow everything."""
+        if self._mask_source is None:
+            if self._wants_masks:
+                refuse_late_mask(info[0] if isinstance(info, list) else info)
+            return None
         called = None
         if self._call is not None and self._mask_source == MASK_METHOD:
             called = self._call(MASK_METHOD)
@@ -149,16 +132,16 @@ def _autoreset_mode(envs: GymVectorEnv) -> AutoresetMode:
     return AutoresetMode(mode)
 
 
-def _info_of(info: Mapping[str, Any] | list[Info], index: int | np.integer) -> dict[str, Any]:
+def _info_of(info: Info | list[Info], index: int | np.integer) -> Info:
     """One environment's `info`, out of Gymnasium's arrays and their `_key` presence flags."""
     if isinstance(info, list):
-        return dict(info[index])
+        return info[index]
     own = {}
     for key, values in info.items():
         if str(key).startswith("_") or (f"_{key}" in info and not info[f"_{key}"][index]):
             continue
         if isinstance(values, Mapping):
-            own[key] = _info_of(values, index)
+            own[key] = _info_of(dict(values), index)
         elif isinstance(values, np.ndarray) and values.ndim:
             own[key] = values[index]
     return own

@@ -3,13 +3,12 @@
 Arrays travel as plain bytes, since pickling small ones takes far longer.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
-from gymnasium import Space
 from numpy.typing import DTypeLike
 
+from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
 from surefoot.envs.sync_vec_env import SyncVecEnv
@@ -27,50 +26,50 @@ class WorkerVecEnv(SyncVecEnv):
         with close_on_error(envs):
             super().__init__(envs, options, first=first)
 
-    def spaces(self) -> tuple[Space[Any], Space[Any]]:
-        return self.observations.space, self.actions.space
+    def layouts(self) -> tuple[ObservationLayout, ActionLayout]:
+        return self.observations, self.actions
 
-    def step_packed(self, rows: bytes) -> PackedStep:
-        return pack(self.step(np.frombuffer(bytearray(rows), np.float32).reshape(self.size, -1)))
+    def reset_packed(self, seed: int) -> PackedStep:
+        """A reset as a step that did not happen, so that it can replace one lost in a crash."""
+        obs = self.reset(seed)
+        reward, false = np.zeros(self.size, np.float32), np.zeros(self.size, bool)
+        step = VecStep(obs, obs.observation, reward, false, ~false, valid=false, final_info={})
+        return self._pack(step)
+
+    def step_packed(self, data: bytes) -> PackedStep:
+        rows = np.frombuffer(bytearray(data), np.float32).reshape(self.size, -1)
+        return self._pack(self.step(rows))
+
+    def _pack(self, step: VecStep) -> PackedStep:
+        observation, mask = step.obs
+        rows = observation.tobytes()
+        return (
+            rows,
+            b"" if mask is None else mask.tobytes(),
+            rows if step.successor is observation else step.successor.tobytes(),  # Pickled once.
+            step.reward.tobytes(),
+            step.terminated.tobytes(),
+            step.truncated.tobytes(),
+            step.valid.tobytes(),
+            {self._first + index: info for index, info in step.final_info.items()},
+        )
 
 
-def pack(step: VecStep) -> PackedStep:
-    observation, mask = step.view
-    rows = observation.tobytes()
-    return (
-        rows,
-        b"" if mask is None else mask.tobytes(),
-        rows if step.successor is observation else step.successor.tobytes(),  # Pickled only once.
-        step.reward.tobytes(),
-        step.terminated.tobytes(),
-        step.truncated.tobytes(),
-        step.valid.tobytes(),
-        step.final_info,
-    )
-
-
-def unpack(
-    steps: Sequence[PackedStep], starts: Sequence[int], layout: ObservationLayout
-) -> VecStep:
-    """Join the steps of all the workers. `starts` has the index of each one's first environment."""
+def unpack(steps: Iterable[PackedStep], layout: ObservationLayout) -> VecStep:
+    """Join the steps of all the workers."""
     rows, masks, successor, reward, terminated, truncated, valid, infos = zip(*steps, strict=True)
+    observation = _join(rows, layout.dtype).reshape(-1, layout.size)
+    mask = _join(masks, bool).reshape(len(observation), -1) if any(masks) else None
     return VecStep(
-        view=Observation(
-            _join(rows, layout.dtype).reshape(-1, layout.size),
-            _join(masks, bool).reshape(sum(map(len, valid)), -1) if any(masks) else None,
-        ),
+        obs=Observation(observation, mask),
         successor=_join(successor, layout.dtype).reshape(-1, layout.size),
         reward=_join(reward, np.float32),
         terminated=_join(terminated, bool),
         truncated=_join(truncated, bool),
         valid=_join(valid, bool),
-        final_info={
-            start + index: info
-            for start, own in zip(starts, infos, strict=True)
-            for index, info in own.items()
-        },
+        final_info={index: info for own in infos for index, info in own.items()},
     )
 
 
-def _join(chunks: Sequence[bytes], dtype: DTypeLike) -> np.ndarray:
+def _join(chunks: Iterable[bytes], dtype: DTypeLike) -> np.ndarray:
     return np.frombuffer(bytearray().join(chunks), dtype)

@@ -9,7 +9,7 @@ from surefoot.envs.gym_vector import GymVectorAdapter
 from surefoot.envs.registry import find_jax_port
 from surefoot.envs.subproc_vec_env import SubprocVecEnv, WorkerConfig
 from surefoot.envs.sync_vec_env import SyncVecEnv
-from surefoot.envs.vec_env import VecEnv, VecEnvOptions, close_on_error
+from surefoot.envs.vec_env import VecEnv, VecEnvOptions
 
 
 def make_training_env(
@@ -61,13 +61,9 @@ def make_vec_env(
     if isinstance(first, CompiledEnv):  # It holds no state, so one serves all and compiles once.
         factory = EnvFactory.of(first)
     env = as_gymnasium(first)
-    if isinstance(env, VectorEnv):
-        with factory.close_on_error([env]):
+    with factory.close_on_error([env]):
+        if isinstance(env, VectorEnv):
             return GymVectorAdapter(env, options, owned=owned)
-    if not owned:
-        return SyncVecEnv([env], options, owned=False)
-    envs = [env]
-    with close_on_error(envs):
-        envs += factory.make_gymnasium(indices[1:])
-        factory.require_distinct(envs)
-        return SyncVecEnv(envs, options)
+        copies = factory.make_gymnasium(indices[1:], [env]) if owned else []
+        with factory.close_on_error(copies):
+            return SyncVecEnv([env, *copies], options, owned=owned)

@@ -1,20 +1,14 @@
 """Action masks: one flag for each option of each discrete choice, true where it is allowed."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.spaces import GymEnv, get_leaf
+from surefoot.envs.spaces import Array, GymEnv, get_leaf
 from surefoot.envs.vec_env import Info
-
-if TYPE_CHECKING:
-    from surefoot.core.arrays import Array
 
 MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"

@@ -5,22 +5,17 @@ images it is uint8: the bytes of that vector, then the pixels. Either way collec
 batches handle one plain array, and pixels never take four times their memory.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import accumulate, pairwise
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiDiscrete
 
 from surefoot.base.errors import InputError
-from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, leaves, options
-
-if TYPE_CHECKING:
-    from surefoot.core.arrays import Array, PyTree
+from surefoot.envs.spaces import Array, KeyPath, Part, PyTree, dotted, get_leaf, leaves, options
 
 MIN_IMAGE_SIDE = 16
 MAX_FEATURES = 1_000_000
@@ -32,12 +27,12 @@ class ObservationLayout:
     def __init__(self, space: Space[Any]) -> None:
         self.space = space
         self.parts = list(leaves(space, "observation"))
-        self.image_parts = [
+        self.image_leaves = [
             (path, leaf) for path, leaf in self.parts if isinstance(leaf, Box) and image_shape(leaf)
         ]
         self.vector_parts = [(path, leaf) for path, leaf in self.parts if not image_shape(leaf)]
-        self.image_shapes = [image_shape(leaf) for _, leaf in self.image_parts]
-        self.image_maxima = [max(float(leaf.high.max()), 1.0) for _, leaf in self.image_parts]
+        self.image_shapes = [image_shape(leaf) for _, leaf in self.image_leaves]
+        self.image_maxima = [max(float(leaf.high.max()), 1.0) for _, leaf in self.image_leaves]
         widths = [_feature_count(leaf) for _, leaf in self.vector_parts]
         self.features = sum(widths)
         edges = pairwise(accumulate(widths, initial=0))
@@ -59,23 +54,23 @@ class ObservationLayout:
             if isinstance(leaf, Discrete | MultiDiscrete)
         }
         """For each feature of a discrete leaf: the choice it reads and the value it marks."""
-        self._is_flat_box = isinstance(space, Box) and len(space.shape) == 1
+        self._flat_shape = space.shape if isinstance(space, Box) and len(space.shape) == 1 else ()
 
     def pack(self, observation: PyTree, batch: tuple[int, ...] = (), xp: ModuleType = np) -> Array:
         """The row of one observation, or the rows of a batch. `xp` is NumPy or `jax.numpy`."""
-        if self._is_flat_box and getattr(observation, "shape", None) == (*batch, self.size):
+        if self._flat_shape and getattr(observation, "shape", None) == batch + self._flat_shape:
             try:
-                return observation.astype(np.float32)
+                return observation.astype(self.dtype)
             except (AttributeError, TypeError, ValueError):
                 pass  # The general path converts it, or says what is wrong.
         columns = [
             self._features(observation, path, leaf, batch, xp) for path, leaf in self.vector_parts
         ]
         vector = xp.concatenate([xp.zeros((*batch, 0), np.float32), *columns], axis=-1)
-        if not self.image_parts:
+        if not self.image_leaves:
             return vector
         rows = [vector.view(np.uint8)] if self.features else []
-        for path, leaf in self.image_parts:
+        for path, leaf in self.image_leaves:
             image = _checked_leaf(observation, path, leaf, batch, xp).astype(np.uint8)
             image = image.transpose(*range(len(batch)), *(len(batch) + a for a in image_axes(leaf)))
             rows.append(image.reshape(*batch, -1))
@@ -83,7 +78,7 @@ class ObservationLayout:
 
     def vector(self, rows: Array) -> Array:
         """The float32 features of packed rows."""
-        if not self.image_parts:
+        if not self.image_leaves:
             return rows
         head = rows[..., : 4 * self.features]
         return head.copy().view(np.float32) if self.features else head.astype(np.float32)

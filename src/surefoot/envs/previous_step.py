@@ -1,32 +1,23 @@
-"""The previous action and reward as two more parts of the observation.
-
-These are the inputs of RL² (Duan et al. 2016).
-"""
+"""The previous action and reward as parts of the observation, as in RL² (Duan et al. 2016)."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.spaces import Box, Dict
 
 from surefoot.base.errors import InputError
+from surefoot.envs import checks
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.checks import (
-    checked_compiled_reset,
-    checked_outcome,
-    checked_reset,
-    checked_step,
-)
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.factory import EnvInstance
-from surefoot.envs.spaces import GymEnv
+from surefoot.envs.spaces import GymEnv, PyTree
+from surefoot.envs.vec_env import Info
 
 if TYPE_CHECKING:
     from jax import Array
-
-    from surefoot.core.arrays import PyTree
 
 KEYS = ("observation", "previous_action", "previous_reward")
 
@@ -54,15 +45,14 @@ class _PreviousStep(gymnasium.Wrapper[Any, Any, Any, Any]):
         self.observation_space = _augmented_space(env)
         self._initial_action = _initial_action(env)
 
-    def reset(self, **options: Any) -> tuple[PyTree, dict[str, Any]]:
-        observation, info = checked_reset(self.env, self.env.reset(**options))
-        return _augment(observation, self._initial_action, np.zeros(1, np.float32)), dict(info)
+    def reset(self, **options: Any) -> tuple[PyTree, Info]:
+        observation, info = checks.checked_reset(self.env, **options)
+        return _augment(observation, self._initial_action, np.zeros(1, np.float32)), info
 
-    def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, dict[str, Any]]:
-        result = self.env.step(action)
-        observation, reward, terminated, truncated, info = checked_step(self.env, result)
+    def step(self, action: PyTree) -> tuple[PyTree, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = checks.checked_step(self.env, action)
         observation = _augment(observation, action, np.array([reward], np.float32))
-        return observation, reward, terminated, truncated, dict(info)
+        return observation, reward, terminated, truncated, info
 
 
 class _CompiledPreviousStep(CompiledEnv):
@@ -76,11 +66,11 @@ class _CompiledPreviousStep(CompiledEnv):
         self._initial_action = _initial_action(env)
 
     def reset(self, key: Array, params: PyTree) -> tuple[PyTree, PyTree]:
-        state, observation = checked_compiled_reset(self.env, self.env.reset(key, params))
+        state, observation = checks.checked_compiled_reset(self.env, self.env.reset(key, params))
         return state, _augment(observation, self._initial_action, np.zeros(1, np.float32))
 
     def step(self, key: Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
-        outcome = checked_outcome(self.env, self.env.step(key, state, action, params))
+        outcome = checks.checked_outcome(self.env, self.env.step(key, state, action, params))
         reward = outcome.reward + np.zeros(1, np.float32)
         return outcome._replace(observation=_augment(outcome.observation, action, reward))
 

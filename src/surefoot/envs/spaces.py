@@ -1,7 +1,5 @@
 """Gymnasium spaces as JSON, and as a flat list of their leaves."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +11,9 @@ from gymnasium.vector import VectorEnv
 from surefoot.base.errors import InputError
 
 if TYPE_CHECKING:
-    from surefoot.core.arrays import PyTree
+    from surefoot.core.arrays import Array, PyTree
+else:  # That module imports jaxtyping, which would slow the start of every worker.
+    Array = PyTree = object
 
 GymEnv = Env[Any, Any]
 GymVectorEnv = VectorEnv[Any, Any, Any]

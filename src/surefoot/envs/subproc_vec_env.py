@@ -1,6 +1,6 @@
 """Environments stepped in worker processes, which may raise, die or hang."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
@@ -10,9 +10,7 @@ from surefoot.base.console import Notify, ignore_message
 from surefoot.base.errors import WorkerError, WorkerLostError
 from surefoot.base.seeds import derive_seed
 from surefoot.envs import ipc
-from surefoot.envs.actions import ActionLayout
 from surefoot.envs.factory import EnvFactory
-from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_on_error
 from surefoot.workers.pool import Worker, WorkerPool
 from surefoot.workers.processes import ProcessWorker
@@ -54,68 +52,34 @@ class SubprocVecEnv:
         self._pool = WorkerPool(start_workers(), max_restarts=config.restarts, notify=config.notify)
         with close_on_error([self]):
             for worker in self._pool.workers:
-                worker.submit("spaces")
-            spaces = [worker.result() for worker in self._pool.workers]
-            observation_space, action_space = spaces[0]
-            self.observations = ObservationLayout(observation_space)
-            self.actions = ActionLayout(action_space, rescale=options.rescale_actions)
+                worker.submit("layouts")
+            layouts = [worker.result() for worker in self._pool.workers]
+        self.observations, self.actions = layouts[0]
 
     def reset(self, seed: int) -> Observation:
         self._seed = seed
-        results = []
         for worker in self._pool.workers:
-            worker.submit("reset", seed)
-        for worker in self._pool.workers:
-            try:
-                results.append(worker.result())
-            except WorkerError as error:
-                results.append(self._restart(worker, error))
-        return _concatenate(results)
+            worker.submit("reset_packed", seed)
+        return ipc.unpack(map(self._result, self._pool.workers), self.observations).obs
 
     def step(self, rows: np.ndarray) -> VecStep:
-        results = []
         for worker, shard in zip(self._pool.workers, self._slices, strict=True):
             worker.submit("step_packed", np.asarray(rows[shard], np.float32).tobytes())
-        for worker in self._pool.workers:
-            try:
-                results.append(worker.result())
-            except WorkerError as error:
-                results.append(ipc.pack(_lost_step(self._restart(worker, error))))
-        return ipc.unpack(results, [shard.start for shard in self._slices], self.observations)
+        return ipc.unpack(map(self._result, self._pool.workers), self.observations)
 
     def close(self) -> None:
         self._pool.close()
 
-    def _restart(self, worker: Worker, error: WorkerError) -> Observation:
-        """Restart a worker that failed, and return the first observations of its environments."""
-        if not self._pool.max_restarts:
-            if isinstance(error, WorkerLostError):
-                raise WorkerError(f"{error} To carry on after that, set worker_restarts.") from None
-            raise error
+    def _result(self, worker: Worker) -> ipc.PackedStep:
+        """Wait for a worker's step. One that fails is restarted, and gives its reset instead."""
         while True:
-            self._pool.restart(worker, error)
-            worker.submit("reset", derive_seed(self._seed, "restart", self._pool.restarts))
             try:
-                return Observation(*worker.result())
-            except WorkerError as again:
-                error = again
-
-
-def _concatenate(shards: Sequence[Observation]) -> Observation:
-    observations, masks = zip(*shards, strict=True)
-    mask = None if masks[0] is None else np.concatenate(masks)
-    return Observation(np.concatenate(observations), mask)
-
-
-def _lost_step(restart: Observation) -> VecStep:
-    """The step of environments that crashed, and whose new episodes begin with `restart`."""
-    size = len(restart.observation)
-    return VecStep(
-        view=restart,
-        successor=restart.observation,
-        reward=np.zeros(size, np.float32),
-        terminated=np.zeros(size, bool),
-        truncated=np.ones(size, bool),
-        valid=np.zeros(size, bool),
-        final_info={},
-    )
+                return worker.result()
+            except WorkerError as error:
+                if not self._pool.max_restarts:
+                    if not isinstance(error, WorkerLostError):
+                        raise
+                    hint = "To carry on after that, set worker_restarts."
+                    raise WorkerError(f"{error} {hint}") from None
+                self._pool.restart(worker, error)
+            worker.submit("reset_packed", derive_seed(self._seed, "restart", self._pool.restarts))

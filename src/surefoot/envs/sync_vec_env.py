@@ -6,27 +6,11 @@ import numpy as np
 
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
-from surefoot.envs.checks import (
-    checked_flag,
-    checked_info,
-    checked_reset,
-    checked_reward,
-    checked_step,
-    explain_wrapper_error,
-)
+from surefoot.envs.checks import checked_reset, checked_step
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
-from surefoot.envs.vec_env import (
-    Info,
-    Observation,
-    VecEnvOptions,
-    VecStep,
-    close_all,
-    numeric_entries,
-)
-
-_NUMPY_FALSE = np.False_
+from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_all, numeric_entries
 
 
 class SyncVecEnv:
@@ -51,7 +35,7 @@ class SyncVecEnv:
         rows, masks = [], []
         self._mask_readers = []
         for index, env in enumerate(self.envs, self._first):
-            observation, info = _reset(env, seed=derive_seed(seed, "environment", index))
+            observation, info = checked_reset(env, seed=derive_seed(seed, "environment", index))
             rows.append(self.observations.pack(observation))
             if self._wants_masks and (reader := find_mask_reader(env, info)):
                 self._mask_readers.append(reader)
@@ -67,33 +51,17 @@ class SyncVecEnv:
         terminations, truncations = np.zeros(self.size, bool), np.zeros(self.size, bool)
         masks = np.ones((self.size, self.actions.options), bool) if self._mask_readers else None
         reset_rows, final_info = {}, {}
-        info: Info
         for index in range(self.size) if active is None else active.nonzero()[0].tolist():
             env = self.envs[index]
-            try:
-                result = env.step(actions[index])
-            except (TypeError, ValueError, AttributeError) as error:
-                explain_wrapper_error(env, "step", error)
-                raise
-            # This is the hottest loop in training, so the usual values skip their checks.
-            try:
-                observation, reward, terminated, truncated, info = result
-            except (TypeError, ValueError):
-                observation, reward, terminated, truncated, info = checked_step(env, result)
-            if terminated is not False and terminated is not _NUMPY_FALSE:
-                terminated = checked_flag(env, "terminated", terminated)
-            if truncated is not False and truncated is not _NUMPY_FALSE:
-                truncated = checked_flag(env, "truncated", truncated)
-            if type(info) is not dict:
-                info = checked_info(env, "step", info)
-            rewards[index] = reward if isinstance(reward, float) else checked_reward(env, reward)
+            observation, reward, terminated, truncated, info = checked_step(env, actions[index])
+            rewards[index] = reward
             successor[index] = pack(observation)  # Before the reset, which may reuse the array.
             if terminated or truncated:
                 terminations[index], truncations[index] = terminated, truncated
                 final_info[index] = numeric_entries(info)
                 if active is not None:
                     continue
-                observation, info = _reset(env)
+                observation, info = checked_reset(env)
                 reset_rows[index] = pack(observation)
             if masks is not None:
                 masks[index] = pack_mask(self._mask_readers[index](info), self.actions)
@@ -103,19 +71,10 @@ class SyncVecEnv:
         if reset_rows:
             next_rows = successor.copy()
             next_rows[list(reset_rows)] = list(reset_rows.values())
-        view = Observation(next_rows, masks)
+        obs = Observation(next_rows, masks)
         valid = self._all_valid if active is None else active
-        return VecStep(view, successor, rewards, terminations, truncations, valid, final_info)
+        return VecStep(obs, successor, rewards, terminations, truncations, valid, final_info)
 
     def close(self) -> None:
         if self._owned:
             close_all(self.envs)
-
-
-def _reset(env: GymEnv, seed: int | None = None) -> tuple[object, Info]:
-    try:
-        result = env.reset() if seed is None else env.reset(seed=seed)
-    except (TypeError, ValueError, AttributeError) as error:
-        explain_wrapper_error(env, "reset", error)
-        raise
-    return checked_reset(env, result)

@@ -12,7 +12,7 @@ import random
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import gymnasium
 import numpy as np
@@ -23,11 +23,8 @@ from surefoot.base.user_code import is_code_name, load_object
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvInstance, EnvLike, as_gymnasium
 from surefoot.envs.registry import FAMILIES, find_jax_port
-from surefoot.envs.spaces import GymEnv
+from surefoot.envs.spaces import GymEnv, PyTree
 from surefoot.envs.vec_env import close_all
-
-if TYPE_CHECKING:
-    from surefoot.core.arrays import PyTree
 
 Task = Any
 """Whatever the user's `sample_tasks` returns. None stands for the environment as it was made."""
@@ -80,11 +77,8 @@ class TaskDistribution:
     def open(self, backend: str) -> CompiledTasks | GymnasiumTasks:
         """Make the first environment. The caller closes the result."""
         factory = self.env_factory
-        first: EnvInstance | None = None
-        if backend != "gymnasium" and self._jax_port_can_vary():
-            first = self.jax_port({})
-        if first is None:
-            first = factory.make(0)
+        port = self.jax_port({}) if backend != "gymnasium" and self._jax_port_can_vary() else None
+        first = factory.make(0) if port is None else port
         if isinstance(first, CompiledEnv) and backend != "gymnasium":
             if factory.spec is not None or not self.vary:
                 return CompiledTasks(self, first)
@@ -126,12 +120,35 @@ class TaskDistribution:
         spec = self.env_factory.spec
         return None if spec is None else find_jax_port(spec, {**self.env_factory.kwargs, **task})
 
-    def draw(self, count: int, rng: np.random.Generator) -> list[Task]:
-        """Sample tasks uniformly from the ranges in `vary`."""
-        return [
-            {name: rng.uniform(low, high) for name, (low, high) in self.vary.items()}
-            for _ in range(count)
-        ]
+    def sample(self, env: GymEnv | CompiledEnv, count: int, rng: np.random.Generator) -> list[Task]:
+        """Sample tasks uniformly from the ranges, or else with the environment's `sample_tasks`."""
+        if self.vary:
+            ranges = self.vary.items()
+            return [{name: rng.uniform(*bounds) for name, bounds in ranges} for _ in range(count)]
+        if not isinstance(env, CompiledEnv):
+            self.find_method(env, "set_task")
+            env.np_random = rng
+        sampler = self.find_method(env, "sample_tasks")
+        with _seeded_globals(int(rng.integers(2**31))):
+            takes_rng = "rng" in inspect.signature(sampler).parameters
+            tasks = sampler(count, rng=rng) if takes_rng else sampler(count)
+        if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
+            raise InputError(
+                f"{self.label}.sample_tasks({count}) must return {count} tasks, not {tasks!r:.200}."
+            )
+        return list(tasks)
+
+    def find_method(self, env: GymEnv | CompiledEnv, name: str) -> Callable[..., Any]:
+        method = _wrapper_attribute(env, name)
+        if not callable(method):
+            raise InputError(f"{self.label} has no method {name}. {_HOW_TO_DEFINE_TASKS}")
+        return method
+
+    def checked_task(self, task: Task) -> dict[str, float]:
+        complete = isinstance(task, Mapping) and task.keys() == self.vary.keys()
+        example = {name: low for name, (low, _) in self.vary.items()}
+        require(complete, "task", task, f"give a value to each of {', '.join(self.vary)}", example)
+        return {name: finite_number(name, value) for name, value in task.items()}
 
     def _jax_port_can_vary(self) -> bool:
         """Compiled code sees a task only through `params`, so each range must change those."""
@@ -150,17 +167,14 @@ class CompiledTasks:
         self.limit = env.max_episode_steps
 
     def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        if self._distribution.vary:
-            return self._distribution.draw(count, rng)
-        sampler = getattr(self.env, "sample_tasks", None)
-        return _sample_tasks(sampler, self._distribution.label, count, rng)
+        return self._distribution.sample(self.env, count, rng)
 
     def params(self, task: Task) -> PyTree:
         distribution = self._distribution
         if task is None:
             return self.env.params
         if distribution.vary:
-            env = distribution.jax_port(_checked_task(task, distribution))
+            env = distribution.jax_port(distribution.checked_task(task))
             assert env is not None  # `open` has tried every name.
             return env.params
         if not hasattr(self.env, "sample_tasks"):
@@ -177,7 +191,7 @@ class GymnasiumTasks:
     def __init__(self, distribution: TaskDistribution, first: EnvInstance) -> None:
         factory = distribution.env_factory
         self._distribution, self._label = distribution, distribution.label
-        self.copyable = factory.makes_copies
+        self._owned = factory.makes_copies
         with factory.close_on_error([first]):
             env = as_gymnasium(first)
             if not isinstance(env, gymnasium.Env):
@@ -186,7 +200,7 @@ class GymnasiumTasks:
                     "whole episodes. Give a single environment, or a factory of them."
                 )
             self._envs = [env]
-            self.limit = _time_limit(env)
+            self.limit = _wrapper_attribute(env, "_max_episode_steps")
             self._varied_kwargs = _keyword_names(factory) & distribution.vary.keys()
             for name in distribution.vary.keys() - self._varied_kwargs:
                 _find_attribute(env, name, self._label)
@@ -196,57 +210,33 @@ class GymnasiumTasks:
         return self._envs[0]
 
     def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        if self._distribution.vary:
-            return self._distribution.draw(count, rng)
-        self._method(self.env, "set_task")
-        self.env.np_random = rng
-        return _sample_tasks(self._method(self.env, "sample_tasks"), self._label, count, rng)
+        return self._distribution.sample(self.env, count, rng)
 
     def at(self, task: Task, count: int) -> list[GymEnv]:
         """Up to `count` copies, all set to `task`. They still have to be reset."""
         factory = self._distribution.env_factory
         varied = task is not None and bool(self._distribution.vary)
         if varied:
-            task = _checked_task(task, self._distribution)
+            task = self._distribution.checked_task(task)
             if self._varied_kwargs:  # Only the constructor knows what follows from its arguments.
                 stale, self._envs = self._envs, []
                 close_all(stale)
                 factory = factory.with_kwargs({name: task[name] for name in self._varied_kwargs})
-        if self.copyable:
-            self._envs += factory.make_gymnasium(range(len(self._envs), count))
+        if self._owned:
+            self._envs += factory.make_gymnasium(range(len(self._envs), count), self._envs)
         envs = self._envs[:count]
-        factory.require_distinct(envs)
         for env in envs:
             if varied:
                 for name in task.keys() - self._varied_kwargs:
                     owner, attribute = _find_attribute(env, name, self._label)
                     setattr(owner, attribute, task[name])
             elif task is not None:
-                self._method(env, "set_task")(task)
+                self._distribution.find_method(env, "set_task")(task)
         return envs
 
     def close(self) -> None:
-        if self.copyable:
+        if self._owned:
             close_all(self._envs)
-
-    def _method(self, env: GymEnv, name: str) -> Callable[..., object]:
-        if not env.has_wrapper_attr(name):
-            raise InputError(f"{self._label} has no method {name}. {_HOW_TO_DEFINE_TASKS}")
-        return env.get_wrapper_attr(name)
-
-
-def _sample_tasks(sampler: object, label: str, count: int, rng: np.random.Generator) -> list[Task]:
-    """Call the user's `sample_tasks`, and check what it returns."""
-    if not callable(sampler):
-        raise InputError(f"{label} has no method sample_tasks. {_HOW_TO_DEFINE_TASKS}")
-    with _seeded_globals(int(rng.integers(2**31))):
-        takes_rng = "rng" in inspect.signature(sampler).parameters
-        tasks = sampler(count, rng=rng) if takes_rng else sampler(count)
-    if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
-        raise InputError(
-            f"{label}.sample_tasks({count}) must return {count} tasks, not {tasks!r:.200}."
-        )
-    return list(tasks)
 
 
 @contextlib.contextmanager
@@ -269,14 +259,6 @@ def _checked_range(name: str, bounds: Any) -> tuple[float, float]:
     low, high = (finite_number(name, bound) for bound in bounds)
     require(low <= high, name, bounds, "go from low to high", (high, low))
     return low, high
-
-
-def _checked_task(task: Task, distribution: TaskDistribution) -> dict[str, float]:
-    vary = distribution.vary
-    complete = isinstance(task, Mapping) and task.keys() == vary.keys()
-    example = {name: low for name, (low, _) in vary.items()}
-    require(complete, "task", task, f"give a value to each of {', '.join(vary)}", example)
-    return {name: finite_number(name, value) for name, value in task.items()}
 
 
 def _keyword_names(factory: EnvFactory) -> set[str]:
@@ -305,6 +287,8 @@ def _find_attribute(env: GymEnv, name: str, label: str) -> tuple[object, str]:
     return owner, attribute
 
 
-def _time_limit(env: GymEnv) -> int | None:
-    name = "_max_episode_steps"
+def _wrapper_attribute(env: GymEnv | CompiledEnv, name: str) -> Any:
+    """The attribute of `env`, or of an environment that it wraps; None if there is none."""
+    if isinstance(env, CompiledEnv):
+        return getattr(env, name, None)
     return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

@@ -1,17 +1,18 @@
 """The vector environment: many copies of an environment, stepped together from Python."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Real
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout
 
-Info = Mapping[str, object]
+Info = dict[str, Any]
 """The `info` that one environment returns from `reset` or `step`."""
+_ARRAYS = (np.ndarray, np.generic)
 
 
 class VecEnvOptions(NamedTuple):
@@ -30,7 +31,7 @@ class Observation(NamedTuple):
 class VecStep(NamedTuple):
     """One step of every environment. One that is done has been reset, or is by its next step."""
 
-    view: Observation
+    obs: Observation
     successor: np.ndarray
     """The observation that the action led to, which is never the first of a new episode."""
     reward: np.ndarray
@@ -64,11 +65,7 @@ def numeric_entries(info: Info | None) -> dict[str, float]:
     for key, value in (info or {}).items():
         if isinstance(value, Real):
             numbers[key] = float(value)
-        elif (
-            isinstance(value, np.ndarray | np.generic)
-            and value.size == 1
-            and value.dtype.kind in "biuf"
-        ):
+        elif isinstance(value, _ARRAYS) and value.size == 1 and value.dtype.kind in "biuf":
             numbers[key] = float(value.item())
     return numbers
 

@@ -112,7 +112,7 @@ def _unclipped(
             "These are the policy's deterministic actions, which say nothing about the reward of "
             "others. Record with predict(obs, deterministic=False)."
         )
-    side = (given >= high - 1e-6) * 1 - (given <= low + 1e-6)
+    side = (given >= high - 1e-6).astype(int) - (given <= low + 1e-6)
     log_tail = log_ndtr(-side * (given - mean) / std) - rng.standard_exponential(given.shape)
     action[..., :count] = np.where(side, mean - side * std * ndtri_exp(log_tail), given)
     return action

@@ -153,16 +153,16 @@ class EnvSampler:
         vec_env, actions = SyncVecEnv(envs, self._options), agent.spec.actions
         checker = StepChecker(self.label, self.observations, self.actions)
         actor, translate = make_actor(agent), self.actions.translator(actions)
-        view, carry = vec_env.reset(int(rng.integers(2**31))), agent.initial_carry(vec_env.size)
-        checker.check_view(view, 0)
+        obs, carry = vec_env.reset(int(rng.integers(2**31))), agent.initial_carry(vec_env.size)
+        checker.check_observation(obs, 0)
         rows: list[Batch] = []
         running = np.ones(vec_env.size, bool)
         while np.count_nonzero(running) and len(rows) < self._limit:
-            action, carry = actor(*view, carry, actions.draw_noise(rng, (vec_env.size,)))
+            action, carry = actor(*obs, carry, actions.draw_noise(rng, (vec_env.size,)))
             step = vec_env.step(translate(action), running)
             checker.check_step(step, len(rows) * vec_env.size)
-            rows.append(Batch.of_step(view.observation, view.action_mask, None, action, step))
-            view, running = step.view, running & ~(step.terminated | step.truncated)
+            rows.append(Batch.of_step(obs.observation, obs.action_mask, None, action, step))
+            obs, running = step.obs, running & ~(step.terminated | step.truncated)
         return Batch.stack(rows)
 
     def _cut(self, batch: Batch) -> Batch:

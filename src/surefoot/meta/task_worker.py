@@ -49,7 +49,7 @@ class TaskWorker:
     def __init__(self, sampler: TaskSampler, agent: Agent, config: MetaConfig) -> None:
         self.sampler, self.learner = sampler, TaskLearner(agent, config)
         self._observations = agent.spec.observations
-        on_host = sampler.backend == "gymnasium" and not self._observations.image_parts
+        on_host = sampler.backend == "gymnasium" and not self._observations.image_leaves
         self._device = find_device(config.device, prefer_cpu=on_host)
         self._kept: dict[int, list[TaskBatch]] = {}
 

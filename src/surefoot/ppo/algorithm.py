@@ -87,7 +87,7 @@ class PPO:
         self._collector = self._open(factory)
         with close_on_error([self]):
             self._resolve_num_envs(keep_rollout_size=config is None)
-            on_host = self.backend == "gymnasium" and not self._collector.observations.image_parts
+            on_host = self.backend == "gymnasium" and not self._collector.observations.image_leaves
             self._device = find_device(self.config.device, prefer_cpu=on_host)
 
     @property

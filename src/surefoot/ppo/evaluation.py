@@ -143,7 +143,7 @@ def policy_fn(policy: Policy, envs: VecEnv, rng: np.random.Generator | None = No
         observation: np.ndarray, mask: Array | None, carry: Array | None
     ) -> tuple[np.ndarray, Array | None]:
         batch = (len(observation),)
-        noise = actions.no_noise(batch) if rng is None else actions.draw_noise(rng, batch)
+        noise = actions.zero_noise(batch) if rng is None else actions.draw_noise(rng, batch)
         carry = policy.agent.initial_carry(*batch) if carry is None else carry
         rows, carry = actor(observation, mask, carry, noise)
         # The environment must get what `predict` would give, clipped to its own bounds.
@@ -160,16 +160,16 @@ def run_episodes(
     finished: list[tuple[float, int, dict[str, float] | None]] = []
     steps = 0
     while len(finished) < episodes:
-        view, carry = envs.reset(derive_seed(seed, "evaluation", len(finished))), None
-        checker.check_view(view, steps)
+        obs, carry = envs.reset(derive_seed(seed, "evaluation", len(finished))), None
+        checker.check_observation(obs, steps)
         count = min(envs.size, episodes - len(finished))
         running = np.arange(envs.size) < count
         returns, lengths, infos = np.zeros(envs.size), np.zeros(envs.size, int), {}
         while np.count_nonzero(running):
-            rows, carry = act(*view, carry)
+            rows, carry = act(*obs, carry)
             step = envs.step(rows)
             checker.check_step(step, steps)
-            view, steps = step.view, steps + envs.size
+            obs, steps = step.obs, steps + envs.size
             returns += running * step.reward
             lengths += running
             for index in np.flatnonzero(running > step.valid).tolist():  # A crash: start over.

@@ -1,5 +1,6 @@
 """Exporting a policy to ONNX, and measuring how far the graph's actions are from the policy's."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 from typing import Protocol, runtime_checkable
@@ -9,12 +10,16 @@ from gymnasium.spaces import Box
 
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
-from surefoot.core.arrays import Array, PyTree
-from surefoot.core.onnx import RunGraph, write_onnx
+from surefoot.core.arrays import PyTree
+from surefoot.core.distributions import MASKED_LOGIT
+from surefoot.core.layers import LSTM, Dense
+from surefoot.core.networks import ActorCritic, Trunk
+from surefoot.core.onnx import Graph, RunGraph, Tensor, write_onnx
+from surefoot.core.statistics import NORM_CLIP
 from surefoot.envs.actions import ActionLayout, Slot
-from surefoot.envs.spaces import Part, dotted, get_leaf, options, unflatten
+from surefoot.envs.observations import image_axes
+from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, options, unflatten
 from surefoot.ppo.agent import Agent, bind
-from surefoot.ppo.onnx_graph import agent_to_onnx
 from surefoot.ppo.policy import Policy
 
 TOLERANCE = 1e-5
@@ -45,8 +50,127 @@ def export(policy: Policy | Exportable, path: StrPath) -> float:
         raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
     if policy.agent.spec.custom_network:
         raise InputError(CUSTOM_NETWORK)
-    build = partial(agent_to_onnx, policy.agent)
+    build = partial(_to_onnx, policy.agent)
     return write_onnx(path, build, partial(_relative_errors, policy), tolerance=TOLERANCE)
+
+
+def _to_onnx(agent: Agent) -> bytes:
+    assert isinstance(agent.network, ActorCritic)
+    actor, critic = agent.network
+    assert actor.trunk is not None
+    graph = Graph()
+    observation = {
+        path: graph.input(dotted("obs", path), part.dtype, part.shape or ())
+        for path, part in agent.spec.observations.parts
+    }
+    vector = _feature_vector(graph, agent, observation)
+    images = _images(agent, observation)
+
+    x = _encoder(graph, actor.trunk, vector, images)
+    next_state: list[Tensor] = []
+    state_size = agent.network.memory_size
+    if actor.trunk.lstm is not None:
+        state = graph.input("state", np.float32, [state_size])
+        x, cell = _lstm(graph, actor.trunk.lstm, x, state)
+        next_state += [x, cell]
+        # The critic's half too, so that a state can pass between the graph and `predict`.
+        if critic.trunk is not None and critic.trunk.lstm is not None:
+            encoded = _encoder(graph, critic.trunk, vector, images)
+            next_state += _lstm(graph, critic.trunk.lstm, encoded, state[..., state_size // 2 :])
+    for layer in actor.trunk.layers:
+        x = _activation(graph, _dense(graph, layer, x), actor.trunk.activation)
+    _action_head(graph, agent.spec.actions, _dense(graph, actor.output, x), agent.spec.masked)
+    if next_state:
+        graph.output("next_state", graph.concatenate(next_state, axis=1), np.float32, [state_size])
+    return graph.serialize("policy")
+
+
+def _feature_vector(
+    graph: Graph, agent: Agent, observation: dict[KeyPath, Tensor]
+) -> Tensor | None:
+    """The normalised features; None if the observation holds only images."""
+    layout, columns = agent.spec.observations, []
+    for path, part in layout.vector_parts:
+        flat = observation[path].reshape_rows(math.prod(part.shape or ()))
+        if path in layout.one_hots:
+            choices, values = layout.one_hots[path]
+            flat = graph.equal(graph.take(flat.astype(np.int64), choices, axis=1), values)
+        columns.append(flat.astype(np.float32))
+    if not columns:
+        return None
+    vector = graph.concatenate(columns, axis=1)
+    if agent.moments is None:
+        return vector
+    scaled = graph.clip((vector - agent.moments.mean) / agent.moments.std, -NORM_CLIP, NORM_CLIP)
+    return graph.where(layout.is_continuous, scaled, vector)
+
+
+def _images(agent: Agent, observation: dict[KeyPath, Tensor]) -> list[Tensor]:
+    """Each image scaled to at most 1, with its channels first."""
+    layout, images = agent.spec.observations, []
+    for (path, part), (height, width, channels), maximum in zip(
+        layout.image_leaves, layout.image_shapes, layout.image_maxima, strict=True
+    ):
+        height_axis, width_axis, *channel_axes = (axis + 1 for axis in image_axes(part))
+        image = observation[path].astype(np.float32) / maximum
+        image = image.transpose(0, *channel_axes, height_axis, width_axis)
+        images.append(image.reshape_rows(channels, height, width))
+    return images
+
+
+def _encoder(graph: Graph, trunk: Trunk, vector: Tensor | None, images: list[Tensor]) -> Tensor:
+    features = [] if vector is None else [vector]
+    for network, x in zip(trunk.encoders, images, strict=True):
+        for weight, bias in network.kernels:
+            kernel, stride = np.transpose(weight, (3, 2, 0, 1)), len(weight) // 2
+            x = graph.node("Relu", graph.node("Conv", x, kernel, bias, strides=[stride, stride]))
+        x = x.transpose(0, 2, 3, 1).reshape_rows(network.output.weight.shape[1])
+        features.append(graph.node("Relu", _dense(graph, network.output, x)))
+    return graph.concatenate(features, axis=1)
+
+
+def _lstm(graph: Graph, lstm: LSTM, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    """The next hidden state and cell state, from a `state` that begins with the present ones."""
+    size = lstm.recurrent.shape[1]
+    hidden, cell = state[..., :size], state[..., size : 2 * size]
+    gates = _dense(graph, lstm.input, x) + hidden @ lstm.recurrent.T
+    i, f, g, o = (gates[..., n * size : (n + 1) * size] for n in range(4))
+    cell = graph.sigmoid(f) * cell + graph.sigmoid(i) * graph.tanh(g)
+    return graph.sigmoid(o) * graph.tanh(cell), cell
+
+
+def _dense(graph: Graph, layer: Dense, x: Tensor) -> Tensor:
+    return graph.node("Gemm", x, layer.weight, layer.bias, transB=1)
+
+
+def _activation(graph: Graph, x: Tensor, name: str) -> Tensor:
+    return x * graph.sigmoid(x) if name == "silu" else graph.node(name.capitalize(), x)
+
+
+def _action_head(graph: Graph, actions: ActionLayout, outputs: Tensor, masked: bool) -> None:
+    """Declare an output for each part of the action, decoded as `ActionLayout` does."""
+    first = actions.continuous
+    if actions.options:
+        logits = outputs[..., first : first + actions.options]
+        if masked:
+            logits = graph.where(graph.input("mask", bool, [actions.options]), logits, MASKED_LOGIT)
+        table = actions.option_table
+        logits = graph.where(table < 0, MASKED_LOGIT, graph.take(logits, table.clip(0), axis=1))
+        choices = graph.argmax(logits, axis=2)
+    for path, slot in actions.slots.items():
+        space, columns = slot.space, slot.columns
+        if isinstance(space, Box):
+            # In float64, which holds the bounds of every dtype.
+            means = outputs[..., columns].astype(np.float64)
+            values = means * graph.constant(slot.scale) + graph.constant(slot.offset)
+            if space.low.dtype.kind != "f":
+                values = graph.round(values)
+            values = graph.clip(values, graph.constant(slot.low), graph.constant(slot.high))
+        else:
+            values = choices[..., columns.start - first : columns.stop - first] + slot.offset
+        shape = space.shape or ()
+        action = values.reshape_rows(*shape).astype(space.dtype)
+        graph.output(dotted("action", path), action, space.dtype, shape)
 
 
 def _relative_errors(policy: Policy, run_graph: RunGraph) -> Iterator[float]:
@@ -60,7 +184,8 @@ def _relative_errors(policy: Policy, run_graph: RunGraph) -> Iterator[float]:
         outputs = run_graph({**inputs, "state": state, "mask": mask})
 
         packed = layout.pack(observation, (BATCH_SIZE,))
-        means, logits = map(np.asarray, bind(_means_and_logits, agent)(packed, mask, state))
+        gaussian, categorical = bind(Agent.__call__, agent)(packed, mask, state).distribution
+        means, logits = np.asarray(gaussian.mean), np.asarray(categorical.logits)
         action, state = policy.predict(observation, state, action_mask=mask)
         if state is not None:
             yield np.abs(outputs["next_state"] - state).max() / max(np.abs(state).max(), 1e-30)
@@ -92,13 +217,6 @@ def _choice_error(chosen: np.ndarray, logits: np.ndarray, first: int) -> float:
     own = logits[:, first : first + chosen.shape[1]]
     gap = own.max(axis=2) - np.take_along_axis(own, chosen[..., None], axis=2)[..., 0]
     return float(gap.max()) / max(float(np.abs(logits.max(axis=2)).max()), 1e-30)
-
-
-def _means_and_logits(
-    agent: Agent, observation: Array, mask: Array | None, carry: Array | None
-) -> tuple[Array, Array]:
-    gaussian, categorical = agent(observation, mask, carry).distribution
-    return gaussian.mean, categorical.logits
 
 
 def _sample_observations(agent: Agent, rng: np.random.Generator) -> PyTree:

@@ -54,7 +54,7 @@ def _value(agent: Agent, observation: Array, carry: Array | None) -> Array:
 
 
 def _suits_numpy(agent: Agent) -> bool:
-    return isinstance(agent.network, ActorCritic) and not agent.spec.observations.image_parts
+    return isinstance(agent.network, ActorCritic) and not agent.spec.observations.image_leaves
 
 
 def _sigmoid(x: np.ndarray) -> np.ndarray:

@@ -58,7 +58,7 @@ class Policy:
         batch, inputs = self._inputs(obs, state, episode_start, action_mask)
         count = (len(inputs[0]),)
         if deterministic:
-            noise = actions.no_noise(count)
+            noise = actions.zero_noise(count)
         else:
             self._rng = self._rng or np.random.default_rng()
             noise = actions.draw_noise(self._rng, count)

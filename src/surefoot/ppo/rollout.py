@@ -49,7 +49,7 @@ class GymnasiumCollector:
 
     def start(self, seed: int, steps: int) -> RunnerState:
         first = self.envs.reset(derive_seed(seed, "training", steps))
-        self._checker.check_view(first, steps)
+        self._checker.check_observation(first, steps)
         return RunnerState(first.observation, first.action_mask)
 
     def collect(
@@ -62,7 +62,7 @@ class GymnasiumCollector:
             step = self.envs.step(action)
             self._checker.check_step(step, steps + time * self.size)
             rows.append(Batch.of_step(observation, mask, carry, action, step))
-            observation, mask = step.view
+            observation, mask = step.obs
             if next_carry is not None:
                 carry = np.where((step.terminated | step.truncated)[:, None], 0, next_carry)
         return RunnerState(observation, mask, carry), Batch.stack(rows)

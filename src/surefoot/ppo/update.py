@@ -303,7 +303,7 @@ def _evaluate_actions(
 
     # A few rows at a time: hidden layers then stay in the cache, and images as floats fit at all.
     length, envs = observation.shape[:2]
-    most = (64 if agent.spec.observations.image_parts else 512) // envs
+    most = (64 if agent.spec.observations.image_leaves else 512) // envs
     rows = max(n for n in range(1, max(most, 1) + 1) if length % n == 0)
     steps = observation, mask, carry, action
     chunks = jax.tree.map(lambda x: x.reshape(-1, rows * envs, *x.shape[2:]), steps)

@@ -2,9 +2,9 @@
 
 import contextlib
 import io
+import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 import gymnasium
 import numpy as np
@@ -14,6 +14,7 @@ from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
 from surefoot.core.arrays import Array
 from surefoot.envs.factory import EnvFactory, as_gymnasium
+from surefoot.envs.spaces import GymEnv
 from surefoot.envs.sync_vec_env import SyncVecEnv
 from surefoot.ppo.evaluation import factory_for, policy_fn, run_episodes
 from surefoot.ppo.policy import Policy
@@ -34,15 +35,13 @@ def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) ->
         envs = SyncVecEnv([env], spec.vec_env_options)
         spec.check_fits(envs.observations, envs.actions, factory.label)
         fps = env.metadata.get("render_fps") or MAX_FPS
-        stride, act, steps = int(np.ceil(fps / MAX_FPS)), policy_fn(policy, envs), 0
+        stride, act, steps = int(np.ceil(fps / MAX_FPS)), policy_fn(policy, envs), itertools.count()
 
         def act_and_render(
             observation: np.ndarray, mask: np.ndarray | None, carry: Array | None
         ) -> tuple[np.ndarray, Array | None]:
-            nonlocal steps
-            if steps % stride == 0:
+            if next(steps) % stride == 0:
                 frames.append(_frame(env, factory.label))
-            steps += 1
             return act(observation, mask, carry)
 
         run_episodes(act_and_render, envs, factory.label, 1, seed, MAX_FRAMES * stride)
@@ -52,7 +51,7 @@ def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) ->
     replace_file(path, gif.getvalue())
 
 
-def _renderable_env(factory: EnvFactory) -> gymnasium.Env[Any, Any]:
+def _renderable_env(factory: EnvFactory) -> GymEnv:
     try:
         made = factory.make(0, render_mode="rgb_array")
     except MissingExtraError:
@@ -69,7 +68,7 @@ def _renderable_env(factory: EnvFactory) -> gymnasium.Env[Any, Any]:
     return env
 
 
-def _frame(env: gymnasium.Env[Any, Any], label: str) -> Image.Image:
+def _frame(env: GymEnv, label: str) -> Image.Image:
     try:
         pixels = env.render()
     except gymnasium.error.DependencyNotInstalled as error:
