@@ -15,7 +15,6 @@ from surefoot.blackbox.solvers.egl import (
 from surefoot.blackbox.solvers.egl_model import (
     NeuralModel,
     SplineNetwork,
-    predict_gradient,
     sample_ball,
     sample_partners,
 )
@@ -66,7 +65,7 @@ def test_a_fit_finds_the_true_gradient(explicit, rng):
     u, slope = 0.3 * rng.uniform(-1, 1, (384, 3)), np.array([1.0, -2.0, 0.5])
     model.fit(u, u @ slope + u[:, 0] ** 2, np.full(16, 24), 0.3)
     expected = slope + 2 * u * [1, 0, 0]
-    assert np.abs(predict_gradient(model.spec, model.network, u) - expected).mean() < 0.08
+    assert np.abs(model.gradient(u) - expected).mean() < 0.08
 
 
 def test_the_spline_interpolates_and_only_touched_knots_learn(rng):
@@ -89,9 +88,9 @@ def test_the_spline_interpolates_and_only_touched_knots_learn(rng):
 
 def test_a_restart_shrinks_the_trust_region_around_the_best_point_and_drops_what_is_outside(rng):
     space = Space(None, BOX)
-    shared = SharedState(space, False, Point(np.zeros(3), np.inf), np.zeros(3))
+    shared = SharedState(False, Point(np.zeros(3), np.inf), np.zeros(3))
     solver = GradientLearning(
-        Context(shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True
+        Context(space, shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True
     )
     best = np.array([0.9, 0.2, -0.1])
     solver._fit(Response(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), []))

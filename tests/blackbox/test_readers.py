@@ -1,11 +1,13 @@
 """What programs print, and how users write variables."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.base.errors import InputError
-from surefoot.blackbox.parse_output import compile_pattern, parse_output
+from surefoot.blackbox.command import parse_output
 from surefoot.blackbox.variables import Variable, parse_bounds, parse_bounds_table, to_space
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)
@@ -32,7 +34,7 @@ def test_any_number_is_read_back(value, layout):
     ],
 )
 def test_printed_values(text, pattern, many, expected):
-    assert parse_output(text, compile_pattern(pattern), many=many) == expected
+    assert parse_output(text, pattern and re.compile(pattern), many=many) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,5 @@
 """Derivative-free optimisation.
 
-The algorithms are in `solvers`. A `Scheduler` turns them into asks and tells, and `OptimizerState`
-records those. `Optimizer` hands that to users, and `minimize` drives it with a `Driver`.
+The algorithms are in `solvers`, and a `Scheduler` hands out the points of each. `OptimizerState`
+combines them behind ask and tell, for `Optimizer` and for the run loop of `minimize` in `driver`.
 """

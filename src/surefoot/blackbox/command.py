@@ -9,17 +9,15 @@ import re
 import shlex
 import shutil
 import subprocess
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from charset_normalizer import from_bytes
 
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.paths import user_path, wrap_read_error
-from surefoot.blackbox.objective import ValueWithNote
-from surefoot.blackbox.parse_output import compile_pattern, parse_output
+from surefoot.blackbox.objective import Evaluation, to_evaluation
 from surefoot.blackbox.variables import named_values
 from surefoot.runs.files import wrap_os_error
 from surefoot.workers.programs import ProgramRunner
@@ -30,9 +28,15 @@ MAX_OUTPUT_BYTES = 1 << 20
 """A program's value is looked for in this many of the last bytes that it printed."""
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _TEMPLATE_SUFFIXES = (".template", ".tmpl", ".tpl")
+_NUMBER = re.compile(
+    r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?(?!\.?\d)|(?:nan|inf(?:inity)?)\b)",
+    re.I,
+)
+_DECIMAL_COMMA = re.compile(r"(?<![\d.,])(0|\d+(?!,\d{3}(?!\d))),(\d+)(?![\d.,])")
+_ANSI_ESCAPE = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class Command:
     arguments: list[str]
     templates: list[str]
@@ -68,41 +72,24 @@ class Command:
         words = (Path(word).name if word.startswith("/") else word for word in self.arguments)
         return shlex.join(words)
 
-    def to_json(self) -> dict[str, object]:
-        return dataclasses.asdict(self)
-
-
-class Template(NamedTuple):
-    text: str
-    encoding: str
-    """A codec that turns `text` back into the file's bytes, with any byte order mark."""
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        with wrap_read_error(path), path.open("rb") as file:
-            data = file.read(MAX_TEMPLATE_BYTES + 1)
-        if len(data) > MAX_TEMPLATE_BYTES:
-            raise InputError(f"{path} is over 16 MiB, the limit for a template.")
-        # Placeholders and numbers are ASCII, so Latin-1 carries any other encoding through as is.
-        match = from_bytes(data, cp_isolation=["utf_16", "latin_1"], threshold=math.inf).best()
-        assert match is not None
-        encoding = match.encoding
-        if encoding == "utf_16":  # That codec would write in this machine's byte order.
-            encoding = "utf_16_be" if data.startswith(codecs.BOM_UTF16_BE) else "utf_16_le"
-        return cls(data.decode(encoding), encoding)
-
 
 class CommandObjective:
     """Runs the command for a point, in a new folder that keeps its input and its output."""
 
     def __init__(self, command: Command, names: list[str], integer: np.ndarray, run: Path) -> None:
         self._command, self._names, self._integer = command, names, integer
-        self._pattern = compile_pattern(command.pattern)
+        try:
+            self._pattern = None if command.pattern is None else re.compile(command.pattern, re.M)
+        except re.error as error:
+            raise InputError(
+                f"pattern={command.pattern!r} is not a regular expression: {error}. Try "
+                "'loss: (\\S+)'."
+            ) from None
         paths = [Path(template) for template in command.templates]
-        self._templates = {_output_name(path): Template.read(path) for path in paths}
+        self._templates = {_output_name(path): _read_template(path) for path in paths}
         if len(self._templates) < len(paths):
             raise InputError("Two templates would be written under one name. Rename one.")
-        texts = [*command.arguments, *(template.text for template in self._templates.values())]
+        texts = [*command.arguments, *(text for text, _ in self._templates.values())]
         used = {name for text in texts for name in _PLACEHOLDER.findall(text)}
         if unused := [name for name in names if name not in used]:
             raise InputError(
@@ -116,9 +103,9 @@ class CommandObjective:
         self._root = run.absolute() / EVALUATION_FOLDERS
         taken = (int(path.name) for path in self._root.glob("*") if path.name.isdecimal())
         self._folder_numbers = itertools.count(max(taken, default=0) + 1)
-        self._runner = ProgramRunner()
+        self.runner = ProgramRunner()
 
-    def __call__(self, x: np.ndarray) -> ValueWithNote:
+    def __call__(self, x: np.ndarray) -> Evaluation:
         values = named_values(self._names, x, self._integer)
 
         def fill(text: str) -> str:
@@ -128,8 +115,8 @@ class CommandObjective:
         note = f"{EVALUATION_FOLDERS}/{folder.name}"
         with wrap_os_error(folder):
             folder.mkdir(parents=True)
-            for name, template in self._templates.items():
-                (folder / name).write_bytes(fill(template.text).encode(template.encoding))
+            for name, (text, encoding) in self._templates.items():
+                (folder / name).write_bytes(fill(text).encode(encoding))
         try:
             self._run([fill(argument) for argument in self._command.arguments], folder)
             self._check_inputs()
@@ -139,13 +126,10 @@ class CommandObjective:
             raise
         except ValueError as failure:
             stderr = _read_tail(folder / "stderr.txt")[-1000:].strip()
-            return ValueWithNote(math.nan, f"{note}: {failure}\n{stderr}".strip())
+            return Evaluation(math.inf, note=f"{note}: {failure}\n{stderr}".strip())
         if self._command.residuals and len(numbers) == 1:
             numbers.append(0.0)  # One number alone would count as a value, and not be squared.
-        return ValueWithNote(numbers, note)
-
-    def close(self) -> None:
-        self._runner.close()
+        return to_evaluation(numbers)._replace(note=note)
 
     def _run(self, arguments: list[str], folder: Path) -> None:
         """Raises a `ValueError` that says why, if the program fails."""
@@ -156,7 +140,7 @@ class CommandObjective:
         ):
             timeout = self._command.timeout
             try:
-                code = self._runner.run(
+                code = self.runner.run(
                     arguments, cwd=folder, stdout=stdout, stderr=stderr, timeout=timeout
                 )
             except OSError as error:
@@ -175,6 +159,45 @@ class CommandObjective:
                     f"{path} changed during an evaluation, and all evaluations share it. If it is "
                     "an output, remove it first: each evaluation then writes one in its own folder."
                 )
+
+
+def parse_output(text: str, pattern: re.Pattern[str] | None, *, many: bool) -> list[float]:
+    """The numbers in the last line or the pattern's last match. A `ValueError` says why not."""
+    text = re.sub(r"\r\n?", "\n", _ANSI_ESCAPE.sub("", text))
+    text = text.replace("\N{MINUS SIGN}", "-").strip()
+    if pattern is None:
+        part = text.rpartition("\n")[2]
+    elif matches := list(pattern.finditer(text)):
+        part = matches[-1][1 if pattern.groups else 0] or ""
+    else:
+        raise ValueError(f"nothing that it printed matches {pattern.pattern!r}.")
+    numbers = _NUMBER.findall(part)
+    if len(numbers) == 2 and not many:
+        numbers = _NUMBER.findall(_DECIMAL_COMMA.sub(r"\1.\2", part))
+    if not numbers:
+        where = f" in {part[-100:]!r}" if part else ""
+        raise ValueError(f"it printed no number{where}.")
+    if len(numbers) > 1 and not many:
+        raise ValueError(
+            f"it printed {len(numbers)} numbers in {part[-100:]!r}. Pick one with --pattern, or "
+            "take them all with --residuals."
+        )
+    return [float(number.lower().replace("d", "e")) for number in numbers]
+
+
+def _read_template(path: Path) -> tuple[str, str]:
+    """Its text, and a codec that turns that back into its bytes, with any byte order mark."""
+    with wrap_read_error(path), path.open("rb") as file:
+        data = file.read(MAX_TEMPLATE_BYTES + 1)
+    if len(data) > MAX_TEMPLATE_BYTES:
+        raise InputError(f"{path} is over 16 MiB, the limit for a template.")
+    # Placeholders and numbers are ASCII, so Latin-1 carries any other encoding through as is.
+    match = from_bytes(data, cp_isolation=["utf_16", "latin_1"], threshold=math.inf).best()
+    assert match is not None
+    encoding = match.encoding
+    if encoding == "utf_16":  # That codec would write in this machine's byte order.
+        encoding = "utf_16_be" if data.startswith(codecs.BOM_UTF16_BE) else "utf_16_le"
+    return data.decode(encoding), encoding
 
 
 def _is_file(path: Path) -> bool:

@@ -3,14 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from surefoot.base.checks import (
-    Config,
-    NonNegative,
-    NonNegativeInt,
-    Positive,
-    Range,
-    check_names,
-)
+from surefoot.base.checks import Config, NonNegative, NonNegativeInt, Positive, Range, check_names
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,10 +82,6 @@ _PAPER: dict[str, Any] = {
     "minibatch_size": 1024,
     "replay": 32,
     "second_order": False,
-    "optimistic": False,
-    "exploration": "ball",
-    "step": 0.01,
-    "limit_step": False,
     "patience": 10,
     "least_iterations": 40,
     "shrink": 0.9,

@@ -1,34 +1,44 @@
-"""`evaluations.jsonl` and `metrics.jsonl`, which a minimisation writes as it runs."""
+"""Writing a minimisation's logs, and reading evaluations back: to resume, or as a warm start."""
 
+import contextlib
 import json
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from os import PathLike
 from pathlib import Path
-from typing import Self
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from surefoot.base.console import log_message
+from surefoot.base.errors import InputError
+from surefoot.base.paths import StrPath, user_path
 from surefoot.blackbox.history import HistoryEntry
-from surefoot.blackbox.objective import Evaluation
+from surefoot.blackbox.objective import Evaluation, read_evaluations
 from surefoot.blackbox.scheduler import Trial
+from surefoot.blackbox.spec import MinimizeSpec
 from surefoot.blackbox.state import OptimizerState
 from surefoot.runs.files import CorruptFileError
-from surefoot.runs.folder import METRICS
+from surefoot.runs.folder import METRICS, read_record
 from surefoot.runs.metrics import Metrics, MetricsLog, read_rows, whole_lines
+from surefoot.runs.spec import read_spec
 from surefoot.runs.tensorboard import TensorBoard
 
 EVALUATIONS = "evaluations.jsonl"
+
+WarmStart = tuple[ArrayLike, ArrayLike] | Mapping[str, Any] | StrPath
+"""Points and their values, an `OptimizeResult`, or a run folder."""
 
 
 class EvaluationLog:
     """Appends each evaluation as it arrives, and metrics whenever their count has grown by 1%."""
 
     def __init__(
-        self, run: Path, state: OptimizerState, sync_seconds: float, tensorboard: bool
+        self, run: Path, state: OptimizerState, spec: MinimizeSpec, stack: contextlib.ExitStack
     ) -> None:
-        self._state, self._sync_seconds = state, sync_seconds
+        self._state, self._sync_seconds = state, spec.checkpoint_seconds
         path = run / EVALUATIONS
         metrics = list(read_rows(run / METRICS))
         lost = max((row["step"] for row in metrics), default=0) - state.nfev
@@ -36,30 +46,24 @@ class EvaluationLog:
             log_message(f"warning: {path} has lost {lost:,} rows or more. They are made again.")
         self._evaluations = MetricsLog(path, whole_lines(path), exact=True)
         self._metrics = MetricsLog(run / METRICS, whole_lines(run / METRICS), exact=True)
-        self._board = TensorBoard(run, metrics[-1] if metrics else {}) if tensorboard else None
+        stack.callback(self._evaluations.close)
+        stack.callback(self._metrics.close)
+        self._board = TensorBoard(run, metrics[-1] if metrics else {}) if spec.tensorboard else None
+        if self._board is not None:
+            stack.callback(self._board.close)
         self._synced_at = time.monotonic()
         self._started_at = self._synced_at - max((row["seconds"] for row in metrics), default=0)
         self._logged_nfev = self._next_log_nfev = state.nfev
-        self._logged_restarts = state.scheduler.shared.restarts
-        state.on_tell = self._log_evaluation
+        self._logged_restarts = state.shared.restarts
 
-    def __enter__(self) -> Self:
-        return self
+    def flush(self) -> None:
+        if self._state.nfev > self._logged_nfev:
+            self._log_metrics()
+        self._evaluations.sync()
 
-    def __exit__(self, *_: object) -> None:
-        self._state.on_tell = None
-        try:
-            if self._state.nfev > self._logged_nfev:
-                self._log_metrics()
-            self._evaluations.sync()
-        finally:
-            self._evaluations.close()
-            self._metrics.close()
-            if self._board is not None:
-                self._board.close()
-
-    def _log_evaluation(self, trial: Trial, evaluation: Evaluation) -> None:
-        state, scheduler = self._state, self._state.scheduler
+    def append(self, trial: Trial, evaluation: Evaluation) -> None:
+        """Call this once the state has been told."""
+        state = self._state
         value, residuals, g, note = evaluation
         row: Metrics = {"step": state.nfev, "x": trial.x.tolist()}
         row["value"] = value if value < math.inf else None
@@ -69,16 +73,16 @@ class EvaluationLog:
             row["constraints"] = (-g).tolist()  # With the sign that users know.
         if note is not None:
             row["note"] = note
-        row["order"] = [state.epoch, scheduler.asked, trial.number]
+        row["order"] = [state.epoch, state.asked, trial.number]
         self._evaluations.append(row)
         if time.monotonic() - self._synced_at >= self._sync_seconds:
             self._evaluations.sync()
             self._synced_at = time.monotonic()
-        if state.nfev > self._next_log_nfev or scheduler.shared.restarts > self._logged_restarts:
+        if state.nfev > self._next_log_nfev or state.shared.restarts > self._logged_restarts:
             self._log_metrics()
 
     def _log_metrics(self) -> None:
-        state, context = self._state, self._state.scheduler.active.context
+        state, context = self._state, self._state.active.context
         self._logged_nfev = state.nfev
         self._logged_restarts = context.shared.restarts
         self._next_log_nfev = state.nfev + state.nfev // 100
@@ -106,18 +110,36 @@ def read_evaluation_log(run: Path, dim: int) -> Iterator[HistoryEntry]:
     path = run / EVALUATIONS
     for number, row in enumerate(read_rows(path), 1):
         try:
-            entry = _to_entry(row, dim)
+            epoch, asked, trial = map(int, row["order"])
+            x = np.array(row["x"], float).reshape(dim)
+            value = math.inf if row["value"] is None else float(row["value"])
+            residuals = None if row.get("residuals") is None else np.array(row["residuals"], float)
+            g = None if row.get("constraints") is None else -np.array(row["constraints"], float)
         except (KeyError, TypeError, ValueError):
             raise CorruptFileError(path, f"row {number} is {json.dumps(row):.200}") from None
-        yield entry
+        yield HistoryEntry(epoch, asked, trial, x, Evaluation(value, residuals, g, row.get("note")))
 
 
-def _to_entry(row: Metrics, dim: int) -> HistoryEntry:
-    epoch, asked, trial = map(int, row["order"])
-    evaluation = Evaluation(
-        value=math.inf if row["value"] is None else float(row["value"]),
-        residuals=None if row.get("residuals") is None else np.array(row["residuals"], float),
-        g=None if row.get("constraints") is None else -np.array(row["constraints"], float),
-        note=row.get("note"),
-    )
-    return HistoryEntry(epoch, asked, trial, np.array(row["x"], float).reshape(dim), evaluation)
+def read_warm_start(
+    given: WarmStart, dim: int, names: list[str] | None
+) -> tuple[np.ndarray, list[Evaluation]]:
+    """The points as rows, with their variables in the order of `names`, and their evaluations."""
+    if isinstance(given, Mapping) and {"x", "fun"} <= given.keys():
+        values = [*given.get("func_vals", []), given.get("residuals", given["fun"])]
+        return read_evaluations([*given.get("x_iters", []), given["x"]], values, None, dim)
+    if isinstance(given, tuple | list) and len(given) == 2:
+        return read_evaluations(*given, None, dim)
+    if not isinstance(given, str | PathLike):
+        raise InputError("warm_start must be (points, values), an earlier result or a run folder.")
+    path = user_path(given)
+    spec = read_spec(path, MinimizeSpec) if read_record(path)["kind"] == MinimizeSpec.kind else None
+    if spec is None or len(spec.space["x0"] or ()) != dim:
+        raise InputError(f"{path} must be a minimisation over {dim} variables, and is not.")
+    entries = list(read_evaluation_log(path, dim))
+    points = np.array([entry.x for entry in entries]).reshape(-1, dim)
+    if spec.names and names:
+        if set(spec.names) != set(names):
+            listed = ", ".join(spec.names)
+            raise InputError(f"{path} has the variables {listed:.200}, which are not these.")
+        points = points.take([spec.names.index(name) for name in names], axis=1)
+    return points, [entry.evaluation._replace(note=None) for entry in entries]

@@ -2,22 +2,25 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
 import numpy as np
 
-from surefoot.base.errors import WorkerError, WorkerLostError
-from surefoot.blackbox.command import Command
+from surefoot.base.checks import require, whole_number
+from surefoot.base.errors import InputError, WorkerError, WorkerLostError
 from surefoot.blackbox.objective import Evaluation, Objective
 from surefoot.blackbox.scheduler import Trial
-from surefoot.blackbox.spec import MinimizeSpec
 from surefoot.workers.pool import Worker, WorkerPool
 from surefoot.workers.processes import ProcessWorker
 from surefoot.workers.remote import WorkerJob
 
+MAX_WORKERS = 10_000
+
+Workers = int | futures.Executor | tuple[futures.Executor, int]
+"""A number of processes, an executor, or an executor and how many points to keep it busy with."""
 Ask = Callable[[bool], Trial | None]
 """Returns the next trial, or None if there is none for now. Its argument, `same_batch`, asks only
 for what is left of the solver's current batch."""
@@ -26,28 +29,21 @@ Evaluator = Callable[[Ask, Tell], None]
 """Evaluates trials until there are none left."""
 
 
-def open_evaluator(
-    spec: MinimizeSpec,
-    objective: Objective,
-    executor: futures.Executor | None,
-    code: Sequence[object],
-    stack: contextlib.ExitStack,
-) -> Evaluator:
-    """`code` is the objective and then its constraints, as the user gave them."""
-    if spec.vectorized:
-        batch_size = None if spec.vectorized is True else spec.vectorized
-        return partial(evaluate_batches, objective, batch_size)
-    workers = min(spec.workers, spec.budget)
-    if executor is not None:
-        return partial(evaluate_async, objective, executor, workers)
-    if spec.workers == 1:
-        return partial(evaluate_serially, objective)
-    evaluate: Callable[[np.ndarray], Evaluation] = objective
-    if not isinstance(code[0], Command):  # A command is a process of its own already.
-        evaluate = stack.enter_context(_worker_processes(objective, workers, code))
-    threads = futures.ThreadPoolExecutor(workers)
-    stack.callback(threads.shutdown, wait=False, cancel_futures=True)
-    return partial(evaluate_async, evaluate, threads, workers)
+def read_workers(workers: Any) -> tuple[futures.Executor | None, int]:
+    """Anything with a `submit` method will do as an executor."""
+    executor, count = None, workers
+    if isinstance(workers, tuple) and len(workers) == 2 and hasattr(workers[0], "submit"):
+        executor, count = workers
+    elif hasattr(workers, "submit"):
+        executor, count = workers, getattr(workers, "_max_workers", None)
+        if count is None:
+            raise InputError(
+                f"{type(workers).__name__} does not say how many workers it has. Try "
+                "workers=(executor, 16)."
+            )
+    count = whole_number("workers", count, least=1)
+    require(count <= MAX_WORKERS, "workers", count, f"be at most {MAX_WORKERS:,}", 16)
+    return executor, count
 
 
 def evaluate_serially(objective: Objective, ask: Ask, tell: Tell) -> None:
@@ -104,7 +100,7 @@ def evaluate_async(
 
 
 @contextlib.contextmanager
-def _worker_processes(
+def worker_processes(
     objective: Objective, count: int, names: Iterable[object]
 ) -> Iterator[Callable[[np.ndarray], Evaluation]]:
     """A function that `count` threads can call at once, each served by a process."""

@@ -10,8 +10,6 @@ from surefoot.blackbox.objective import Evaluation
 
 MAX_NUMBERS = 1_000_000
 """Solvers' points are kept up to this many numbers. Later ones can be found again by replay."""
-_COLUMNS = 7
-_VALUE, _X_SIZE, _RESIDUALS_SIZE, _G_SIZE = range(3, _COLUMNS)
 
 
 class HistoryEntry(NamedTuple):
@@ -42,31 +40,24 @@ class History:
         if full and not self._replayable:
             return
         value, residuals, g, _ = evaluation
-        row = [epoch, asked, trial, value, 0, 0, 0]
-        if x is not None and not (full and trial >= 0):
-            row[_X_SIZE] = self._dim
-            self._numbers.frombytes(x.tobytes())
-        if residuals is not None:
-            row[_RESIDUALS_SIZE] = len(residuals)
-            self._numbers.frombytes(residuals.tobytes())
-        if g is not None:
-            row[_G_SIZE] = len(g)
-            self._numbers.frombytes(g.tobytes())
+        row = [epoch, asked, trial, value]
+        for vector in (None if full and trial >= 0 else x, residuals, g):
+            row.append(0 if vector is None else len(vector))
+            if vector is not None:
+                self._numbers.frombytes(vector.tobytes())
         self._rows.fromlist(row)
 
     def to_arrays(self) -> dict[str, np.ndarray]:
-        rows = np.array(self._rows).reshape(-1, _COLUMNS)
-        return {"rows": rows, "numbers": np.array(self._numbers)}
+        return {"rows": np.array(self._rows).reshape(-1, 7), "numbers": np.array(self._numbers)}
 
     def points_and_values(self) -> tuple[np.ndarray, np.ndarray]:
         """The points that were kept, and their values. A failure's value is NaN."""
         rows, numbers = self.to_arrays().values()
-        sizes = rows[:, _X_SIZE:].sum(axis=1)
-        kept = rows[:, _X_SIZE] > 0
+        _, _, _, values, x_sizes, residual_sizes, g_sizes = rows.T
+        sizes, kept = x_sizes + residual_sizes + g_sizes, x_sizes > 0
         starts = (np.cumsum(sizes) - sizes)[kept].astype(int)
         points = numbers[starts[:, None] + np.arange(self._dim)]
-        values = rows[kept, _VALUE]
-        return points, np.where(values < np.inf, values, np.nan)
+        return points, np.where(values < np.inf, values, np.nan)[kept]
 
 
 def read_history(arrays: dict[str, np.ndarray]) -> Iterator[HistoryEntry]:

@@ -42,14 +42,6 @@ FAILED = Evaluation(math.inf)
 
 
 @dataclass(frozen=True)
-class ValueWithNote:
-    """What an objective returns to add a note to the evaluation log."""
-
-    value: object
-    note: str
-
-
-@dataclass(frozen=True)
 class Objective:
     """A user's function and constraints, in a form that can be sent to a worker."""
 
@@ -67,8 +59,6 @@ class Objective:
             if not self.catch_errors:
                 raise
             return Evaluation(math.inf, note=traceback.format_exc(-3))
-        if isinstance(value, ValueWithNote):
-            return to_evaluation(value.value, g)._replace(note=value.note)
         return to_evaluation(value, g)
 
     def evaluate_batch(self, points: np.ndarray) -> list[Evaluation]:
@@ -95,10 +85,12 @@ class Objective:
 
 
 def to_evaluation(returned: object, g: np.ndarray | None = None) -> Evaluation:
-    """`returned` is a number or a vector of residuals."""
-    residuals = None
+    """`returned` is a number, a vector of residuals, or an evaluation that is to get a new `g`."""
+    residuals = note = None
     if isinstance(returned, float):
         value = float(returned)
+    elif isinstance(returned, Evaluation):
+        value, residuals, _, note = returned
     elif (numbers := _to_numbers(returned, "The objective")).size == 1:
         value = numbers.item()
     else:
@@ -106,8 +98,8 @@ def to_evaluation(returned: object, g: np.ndarray | None = None) -> Evaluation:
         with np.errstate(over="ignore"):
             value = float(residuals @ residuals)
     if not math.isfinite(value) or (g is not None and np.isnan(g).any()):
-        return FAILED
-    return Evaluation(value, residuals, None if g is None else np.clip(g, -1e150, 1e150))
+        return Evaluation(math.inf, note=note)
+    return Evaluation(value, residuals, None if g is None else np.clip(g, -1e150, 1e150), note)
 
 
 def read_evaluations(
@@ -125,8 +117,7 @@ def read_evaluations(
     if rows.ndim != 2 or rows.shape[1] != dim:
         raise InputError(f"points has shape {rows.shape}. It must have rows of {dim} numbers.")
     values = _one_for_each_point("values", values, len(rows))
-    if constraints is None:
-        return rows, list(map(to_evaluation, values))
+    constraints = [None] * len(rows) if constraints is None else constraints
     constraints = _one_for_each_point("constraints", constraints, len(rows))
     gs = [None if each is None else _to_g(each) for each in constraints]
     return rows, list(map(to_evaluation, values, gs))

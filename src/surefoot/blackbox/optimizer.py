@@ -1,5 +1,6 @@
 """`Optimizer`: every method behind `ask` and `tell`."""
 
+import dataclasses
 import math
 import threading
 from functools import partial
@@ -8,13 +9,12 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from surefoot.base.checks import require, whole_number
+from surefoot.base.checks import check_names, require, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.blackbox.config import EGLConfig
 from surefoot.blackbox.history import read_history
 from surefoot.blackbox.objective import read_evaluations
-from surefoot.blackbox.problem import Problem
 from surefoot.blackbox.scheduler import WARM_START, SolverTrial, Trial
 from surefoot.blackbox.space import BoundsLike, Space
 from surefoot.blackbox.state import OptimizerState
@@ -47,9 +47,12 @@ class Optimizer:
         noisy: bool = False,
         config: EGLConfig | None = None,
     ) -> None:
-        space = Space(x0, bounds, integer, log, scale)
-        problem = Problem.create(space, method, seed, noisy, config)
-        self._set_state(OptimizerState(problem, replayable=True), orphans=[])
+        self._space = Space(x0, bounds, integer, log, scale)
+        self._state = OptimizerState(self._space, method, seed, noisy, config, replayable=True)
+        self._orphans: list[Trial] = []
+        """Points that were pending in a search that could not be replayed."""
+        self._pending_by_point: dict[bytes, list[Trial]] = {}
+        self._lock = threading.RLock()
 
     @property
     def pending(self) -> np.ndarray:
@@ -92,41 +95,41 @@ class Optimizer:
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file, which includes the pending points."""
-        state, scheduler = self._state, self._state.scheduler
+        state = self._state
         with self._lock:
-            arrays = state.history.to_arrays() | {"pending": self.pending, "best": scheduler.best_x}
-            metadata = {"kind": KIND, "asked": scheduler.asked} | state.problem.to_json()
-            write_checkpoint(user_path(path), Checkpoint(arrays, metadata))
+            arrays = state.history.to_arrays() | {"pending": self.pending, "best": state.best_x}
+            metadata = {"kind": KIND, "asked": state.asked, "space": self._space.to_json()}
+            options = {"method": state.method, "seed": state.seed, "noisy": state.noisy}
+            config = {"config": state.config and dataclasses.asdict(state.config)}
+            write_checkpoint(user_path(path), Checkpoint(arrays, metadata | options | config))
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Restore a saved optimiser, by replaying its asks and tells."""
-        arrays, metadata = read_checkpoint(user_path(path))
-        if metadata.get("kind") != KIND:
+        arrays, saved = read_checkpoint(user_path(path))
+        if saved.get("kind") != KIND:
             raise InputError(f"{path} is not a saved Optimizer. For a policy, use surefoot.load.")
-        entries = partial(read_history, arrays)
-        state, exact = OptimizerState.restore(Problem.from_json(metadata), entries, replayable=True)
-        while exact and state.scheduler.asked < metadata["asked"]:
-            state.ask()
+        options = {name: saved[name] for name in ("method", "seed", "noisy")}
+        if saved["config"] is not None:
+            check_names(saved["config"], EGLConfig.names(), where="The saved config")
+            options["config"] = EGLConfig(**saved["config"])
+        optimizer = cls(**saved["space"], **options)
+        state, entries = optimizer._state, partial(read_history, arrays)
+        if state.replay(entries):
+            while state.asked < saved["asked"]:
+                state.ask()
+        else:
+            optimizer._orphans = [Trial(x) for x in arrays["pending"]]
+        for trial in [*optimizer._orphans, *state.pending.values()]:
+            optimizer._index_pending(trial)
         best = min((entry.evaluation for entry in entries()), key=lambda e: e.rank, default=None)
-        if best is not None and best.rank < state.scheduler.best.rank:  # Its point was not kept.
+        if best is not None and best.rank < state.best.rank:  # Its point was not kept.
             state.tell(Trial(arrays["best"], WARM_START), best)
-        optimizer = cls.__new__(cls)
-        optimizer._set_state(state, orphans=[] if exact else [Trial(x) for x in arrays["pending"]])
         return optimizer
 
     def __repr__(self) -> str:
         counts = f"told={self._state.nfev}, pending={len(self.pending)}"
-        return f"Optimizer(method={self._state.problem.method!r}, {counts})"
-
-    def _set_state(self, state: OptimizerState, orphans: list[Trial]) -> None:
-        self._state, self._space = state, state.problem.space
-        self._orphans = orphans
-        """Points that were pending in a search that could not be replayed."""
-        self._lock = threading.RLock()
-        self._pending_by_point: dict[bytes, list[Trial]] = {}
-        for trial in [*orphans, *state.pending.values()]:
-            self._index_pending(trial)
+        return f"Optimizer(method={self._state.method!r}, {counts})"
 
     def _as_rows(self, trials: list[Trial]) -> np.ndarray:
         return np.array([trial.x for trial in trials]).reshape(len(trials), len(self._space.x0))

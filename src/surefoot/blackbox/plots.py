@@ -1,20 +1,20 @@
-"""Plots of a search over one or two variables. They are drawn in unit coordinates."""
+"""Plots of a search over one or two variables, and the data for them, in unit coordinates."""
 
 import contextlib
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from surefoot.blackbox.plot_data import (
-    GRID_POINTS,
-    GRID_VALUES,
-    MODEL_GRADIENTS,
-    MODEL_POINTS,
-    MODEL_VALUES,
-)
+from surefoot.base.errors import InputError
+from surefoot.blackbox.evaluators import Evaluator
+from surefoot.blackbox.objective import Evaluation
+from surefoot.blackbox.scheduler import Trial
 from surefoot.blackbox.space import Space
+from surefoot.blackbox.state import OptimizerState
 from surefoot.runs.charts import COLORS
+from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 from surefoot.runs.page import Drawing
 
 if TYPE_CHECKING:
@@ -23,6 +23,42 @@ if TYPE_CHECKING:
 BLUE, ORANGE, GREEN = COLORS[:3]
 GREY = "#999999"
 MAX_DOTS = 1500
+PLOT_DATA = "scenery.safetensors"
+# The arrays in that file.
+MODEL_POINTS, MODEL_GRADIENTS, MODEL_VALUES = "field.points", "field.gradients", "field.values"
+GRID_POINTS, GRID_VALUES = "grid.points", "grid.values"
+
+
+def save_plot_data(
+    run: Path, state: OptimizerState, evaluations: int, evaluator: Evaluator
+) -> None:
+    """Save the last gradient model, and the objective on a grid of up to `evaluations` points."""
+    space, shared = state.space, state.shared
+    if space.dim not in (1, 2):
+        return
+    arrays = read_plot_data(run)
+    if shared.gradient_model is not None:
+        with np.errstate(all="ignore"):
+            model = shared.gradient_model()
+            points = arrays[MODEL_POINTS] = _grid(space.clip(model.low), space.clip(model.high))
+            arrays[MODEL_GRADIENTS] = model.gradient(points)
+            if model.value is not None:
+                arrays[MODEL_VALUES] = model.value(points)
+    if evaluations and GRID_POINTS not in arrays:
+        points = arrays[GRID_POINTS] = _grid(space.near_low, space.near_high, evaluations)
+        trials = [Trial(x) for x in space.to_x(points)]
+        waiting = iter(trials)
+        results: dict[Trial, Evaluation] = {}
+        evaluator(lambda _: next(waiting, None), results.__setitem__)
+        arrays[GRID_VALUES] = np.array([results[trial].value for trial in trials])
+    write_checkpoint(run / PLOT_DATA, Checkpoint(arrays, {"kind": "scenery"}))
+
+
+def read_plot_data(run: Path) -> dict[str, np.ndarray]:
+    try:
+        return read_checkpoint(run / PLOT_DATA).arrays if (run / PLOT_DATA).exists() else {}
+    except InputError as error:
+        raise InputError(f"{error} It only serves the report, so it can be removed.") from None
 
 
 @dataclass(kw_only=True)
@@ -123,9 +159,9 @@ class LandscapePlot:
         return self.points[inside], self.values[inside]
 
     def _label_axes(self, axes: "Axes") -> None:
+        """Ticks are in the user's units; in a tiny range, they are offsets from its middle."""
         from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator
 
-        """Ticks are in the user's units; in a tiny range, they are offsets from its middle."""
         space = self.space
         for index, axis in enumerate([axes.xaxis, axes.yaxis][: space.dim]):
             variable = space.free[index]
@@ -145,6 +181,11 @@ class LandscapePlot:
             axis.set_major_formatter(FixedFormatter([f"{tick:.4g}" for tick in ticks[visible]]))
             axis.set_label_text(name, parse_math=False)
             axis.set_tick_params(labelrotation=90 if axis is axes.yaxis else 0)
+
+
+def _grid(low: np.ndarray, high: np.ndarray, max_points: int = 121) -> np.ndarray:
+    sides = np.linspace(low, high, int(max_points ** (1 / len(low)) + 1e-9)).T
+    return np.stack(np.meshgrid(*sides), axis=-1).reshape(-1, len(low))
 
 
 def _draw_contours(axes: "Axes", points: np.ndarray, values: np.ndarray) -> None:

@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from surefoot.blackbox.evaluation_log import read_evaluation_log
-from surefoot.blackbox.plot_data import read_plot_data
-from surefoot.blackbox.plots import LandscapePlot
+from surefoot.blackbox.plots import LandscapePlot, read_plot_data
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.spec import MinimizeSpec
 from surefoot.runs.charts import count_along, line_style
@@ -51,7 +50,13 @@ def _paint(groups: Groups[MinimizeSpec], metric: str, x: str, axes: "Axes") -> N
     count_along(axes, x)
 
 
-def _add_search(page: Page, name: str, run: Run[MinimizeSpec]) -> None:
+def _add_searches(page: Page, groups: Groups[MinimizeSpec]) -> None:
+    for name, runs in groups.items():
+        page.heading(f"The search in {name}")
+        _add_search(page, runs[0])
+
+
+def _add_search(page: Page, run: Run[MinimizeSpec]) -> None:
     space = Space(**run.spec.space)
     names = run.spec.names or [f"x{index}" for index in range(len(space.x0))]
     values: list[float] = []
@@ -70,7 +75,6 @@ def _add_search(page: Page, name: str, run: Run[MinimizeSpec]) -> None:
         values.append(evaluation.value)
         if space.dim <= 2:
             points.append(entry.x)
-    page.heading(f"The search in {name}")
     if failures:
         page.paragraph(f"{len(failures):,} evaluations failed. The last: {failures[-1]}")
     if result_x is None:
@@ -91,11 +95,6 @@ def _add_search(page: Page, name: str, run: Run[MinimizeSpec]) -> None:
             data=read_plot_data(run.path),
         )
         page.drawings(plot.drawings(), large=True, square=space.dim == 2)
-
-
-def _add_searches(page: Page, groups: Groups[MinimizeSpec]) -> None:
-    for name, runs in groups.items():
-        _add_search(page, name, runs[0])
 
 
 REPORT = Report(

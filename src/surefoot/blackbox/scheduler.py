@@ -1,36 +1,18 @@
-"""Handing out the solvers' points one at a time, and bringing their values back in any order.
-
-What is handed out depends only on the seed and on the order of asks and tells. So an optimiser is
-restored by replaying those, and its file needs to know nothing about any solver.
-"""
+"""Handing out a solver's points one at a time, and bringing their values back in any order."""
 
 import contextvars
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 
-from surefoot.base.seeds import rng_for
-from surefoot.blackbox.objective import FAILED, Evaluation
+from surefoot.blackbox.objective import Evaluation
 from surefoot.blackbox.solvers.augmented_lagrangian import AugmentedLagrangian
-from surefoot.blackbox.solvers.base import (
-    Context,
-    Point,
-    Request,
-    Response,
-    SharedState,
-    Skip,
-    Solver,
-)
-from surefoot.blackbox.space import Space
+from surefoot.blackbox.solvers.base import Context, Request, Response, Skip, Solver
 
-CACHE_SIZE = 100_000
-"""A point among this many recent ones is not evaluated again, unless the objective is noisy."""
-MAX_CACHE_HITS = 5_000
-"""After this many known points in a row, the search space counts as exhausted."""
 EXTERNAL = -1
 """The trial number of a point that no solver asked for."""
 WARM_START = -2
@@ -49,84 +31,16 @@ class Trial:
 class SolverTrial(Trial):
     """Row `row` of a solver's request."""
 
-    __slots__ = ("evaluation", "request", "row", "slot", "z")
+    __slots__ = ("evaluation", "request", "row", "scheduler", "z")
     evaluation: Evaluation
 
     def __init__(
-        self, x: np.ndarray, z: np.ndarray, row: int, request: Request, slot: "_SolverSlot"
+        self, x: np.ndarray, z: np.ndarray, row: int, request: Request, scheduler: "Scheduler"
     ) -> None:
-        self.x, self.z, self.row, self.request, self.slot = x, z, row, request, slot
+        self.x, self.z, self.row, self.request, self.scheduler = x, z, row, request, scheduler
 
 
 class Scheduler:
-    """Takes each point from the first of `solvers` that has one.
-
-    The last solver must never end, and its first request must have a sampler.
-    """
-
-    def __init__(
-        self, space: Space, solvers: Sequence[Solver], *, seed: int, epoch: int, noisy: bool
-    ) -> None:
-        origin = np.zeros(space.dim)
-        self.shared = SharedState(space, noisy, best=Point(origin, math.inf), start=origin)
-        self._slots = [
-            _SolverSlot(solver, Context(self.shared, rng_for(seed, "search", epoch, index)))
-            for index, solver in enumerate(solvers)
-        ]
-        self.active = self._slots[0]
-        """The solver whose point was handed out last."""
-        self.asked = 0
-        self.exhausted = False
-        self.best_x, self.best = space.x0, FAILED
-        self._cache: dict[int, Evaluation] = {}
-
-    def ask(self) -> SolverTrial:
-        trial, hits = self._next_trial(), 0
-        while not self.exhausted and (cached := self._cache.get(hash(trial.x.tobytes()))):
-            trial.slot.receive(trial, cached)
-            trial = self._next_trial()
-            hits += 1
-            self.exhausted = hits == MAX_CACHE_HITS
-        trial.number = self.asked
-        self.asked += 1
-        self.active = trial.slot
-        return trial
-
-    def tell(self, trial: SolverTrial, evaluation: Evaluation) -> None:
-        self._record(trial.x, trial.z, evaluation)
-        trial.slot.receive(trial, evaluation)
-
-    def tell_external(self, x: np.ndarray, evaluation: Evaluation) -> None:
-        """Take in a point that no solver asked for."""
-        if self._record(x, self.shared.space.to_unit(x), evaluation):
-            self.shared.seed_point = self.shared.best
-
-    def _record(self, x: np.ndarray, z: np.ndarray, evaluation: Evaluation) -> bool:
-        """Cache the evaluation, and return whether it is the new best."""
-        shared = self.shared
-        if not shared.noisy:
-            capacity = CACHE_SIZE if evaluation.residuals is None else CACHE_SIZE // 100
-            if len(self._cache) >= capacity:
-                self._cache.clear()
-            self._cache[hash(x.tobytes())] = evaluation
-        if evaluation.g is None:
-            is_best = evaluation.value < self.best.value
-        else:
-            shared.constrained = True
-            is_best = evaluation.rank < self.best.rank
-        if is_best:
-            self.best_x, self.best = x, evaluation
-            shared.best = Point(shared.space.clip(z), evaluation.value, evaluation.residuals)
-        return is_best
-
-    def _next_trial(self) -> SolverTrial:
-        for slot in self._slots:
-            if (trial := slot.next_trial()) is not None:
-                return trial
-        return self._slots[-1].speculative_sample()
-
-
-class _SolverSlot:
     """One running solver, and the request that it waits on."""
 
     _sampling_request: Request

@@ -1,7 +1,6 @@
 """What `run.json` holds for a minimisation."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -13,15 +12,11 @@ from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name
 from surefoot.blackbox.command import Command
 from surefoot.blackbox.config import EGLConfig
-from surefoot.blackbox.problem import Problem
+from surefoot.blackbox.space import Space
 from surefoot.runs.config import RunConfig
 from surefoot.runs.spec import RunSpec
 
-MAX_WORKERS = 10_000
 CHECKPOINT_SECONDS = 1.0
-
-Workers = int | Executor | tuple[Executor, int]
-"""A number of processes, an executor, or an executor and how many points to keep it busy with."""
 
 
 class ObjectiveRecord(msgspec.Struct, frozen=True):
@@ -69,43 +64,20 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
     """Every evaluation is written at once. This is the time between flushes to the disk."""
     tensorboard: bool = False
 
-    @classmethod
-    def of(
-        cls,
-        problem: Problem,
-        objective: ObjectiveRecord,
-        run_config: RunConfig,
-        *,
-        names: list[str] | None,
-        budget: int | None,
-        workers: Workers,
-        vectorized: bool | int,
-        target: float | None,
-        on_error: str,
-        plot_evaluations: int,
-    ) -> Self:
-        """Check a user's arguments, and fill in the default budget."""
-        dim, extra = problem.space.dim, whole_number("plot_evaluations", plot_evaluations, least=0)
+    def checked(self, dim: int) -> Self:
+        """With a user's settings checked and converted. `dim` counts the free variables."""
+        extra = whole_number("plot_evaluations", self.plot_evaluations, least=0)
         fits = not extra or (dim in (1, 2) and 4 <= extra <= 100_000)
         require(fits, "plot_evaluations", extra, "be 0, or for 1 or 2 variables 4 to 100,000", 0)
+        on_error, vectorized = self.on_error, self.vectorized
         require(on_error in ("raise", "fail"), "on_error", on_error, "be 'raise' or 'fail'", "fail")
         if not isinstance(vectorized, bool):
             vectorized = whole_number("vectorized", vectorized, least=0)
-        executor, count = read_workers(workers)
-        return cls(
-            objective=objective,
-            space=problem.space.to_json(),
-            method=problem.method,
-            seed=problem.seed,
-            noisy=problem.noisy,
-            config=problem.config,
-            **vars(run_config),
-            names=names,
-            budget=whole_number("budget", 200 * max(dim, 5) if budget is None else budget, least=1),
-            workers=count if executor is None else 1,
+        return self.replace(
+            **vars(RunConfig(**{name: getattr(self, name) for name in RunConfig.names()})),
+            budget=whole_number("budget", self.budget, least=1),
             vectorized=vectorized,
-            target=None if target is None else finite_number("target", target),
-            on_error=on_error,
+            target=None if self.target is None else finite_number("target", self.target),
             plot_evaluations=extra,
         )
 
@@ -123,10 +95,9 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
             objective = msgspec.structs.replace(objective, **changes)
         return self.replace(budget=whole_number("budget", budget, least=1), objective=objective)
 
-    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+    def with_settings(self, settings: Mapping[str, object]) -> Self:
         check_names(settings, ["max_seconds", "workers"], where="A minimisation")
-        limit = RunConfig(max_seconds=settings.get("max_seconds", self.max_seconds)).max_seconds
-        return self.replace(max_seconds=limit)
+        return self.replace(**settings)
 
     def settings(self) -> dict[str, object]:
         settings = super().settings()
@@ -134,24 +105,11 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
         return settings | self.space
 
 
+def default_budget(space: Space) -> int:
+    return 200 * max(space.dim, 5)
+
+
 def _label(fun: object) -> str:
     if isinstance(fun, Command):
         return fun.label
     return Path(fun if isinstance(fun, str) else getattr(fun, "__name__", type(fun).__name__)).name
-
-
-def read_workers(workers: Any) -> tuple[Executor | None, int]:
-    """Anything with a `submit` method will do as an executor."""
-    executor, count = None, workers
-    if isinstance(workers, tuple) and len(workers) == 2 and hasattr(workers[0], "submit"):
-        executor, count = workers
-    elif hasattr(workers, "submit"):
-        executor, count = workers, getattr(workers, "_max_workers", None)
-        if count is None:
-            raise InputError(
-                f"{type(workers).__name__} does not say how many workers it has. Try "
-                "workers=(executor, 16)."
-            )
-    count = whole_number("workers", count, least=1)
-    require(count <= MAX_WORKERS, "workers", count, f"be at most {MAX_WORKERS:,}", 16)
-    return executor, count

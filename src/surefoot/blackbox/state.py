@@ -1,20 +1,36 @@
-"""The state of an optimiser: what is pending, what was told, and the result so far."""
+"""The state of an optimiser: its solvers, what is pending, what was told, and the result so far.
+
+What is asked depends only on the seed and on the order of asks and tells. So an optimiser is
+restored by replaying those, and its file needs to know nothing about any solver.
+"""
 
 import math
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Self
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from surefoot.base.checks import require, whole_number
 from surefoot.base.errors import InputError
+from surefoot.base.seeds import rng_for
+from surefoot.blackbox.config import EGLConfig
 from surefoot.blackbox.history import History, HistoryEntry
-from surefoot.blackbox.objective import Evaluation
-from surefoot.blackbox.problem import Problem
+from surefoot.blackbox.objective import FAILED, Evaluation
 from surefoot.blackbox.scheduler import WARM_START, Scheduler, SolverTrial, Trial
+from surefoot.blackbox.solvers.auto import local_solvers
+from surefoot.blackbox.solvers.base import Context, Point, Request, Search, SharedState, Solver
+from surefoot.blackbox.solvers.ipop import ipop_cmaes, noisy_cmaes
+from surefoot.blackbox.space import Space
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
+METHODS = ("auto", "egl", "igl")
+CACHE_SIZE = 100_000
+"""A point among this many recent ones is not evaluated again, unless the objective is noisy."""
+MAX_CACHE_HITS = 5_000
+"""After this many known points in a row, the search space counts as exhausted."""
 STOP_MESSAGES = {
     "budget": "The budget is spent.",
     "target": "The target is reached.",
@@ -29,53 +45,95 @@ STOP_MESSAGES = {
 class OptimizerState:
     """If `replayable`, its history keeps all that is needed to restore it, however long."""
 
-    def __init__(self, problem: Problem, *, replayable: bool, epoch: int = 0) -> None:
-        self.problem, self.epoch = problem, epoch
-        self.scheduler = Scheduler(
-            problem.space, problem.solvers(), seed=problem.seed, epoch=epoch, noisy=problem.noisy
-        )
-        self.history = History(len(problem.space.x0), replayable=replayable)
+    def __init__(
+        self,
+        space: Space,
+        method: str,
+        seed: int,
+        noisy: bool,
+        config: EGLConfig | None,
+        replayable: bool,
+    ) -> None:
+        self.space, self.method, self.noisy = space, str(method).lower(), bool(noisy)
+        require(self.method in METHODS, "method", method, f"be one of {', '.join(METHODS)}", "auto")
+        if config is not None and (self.method == "auto" or not isinstance(config, EGLConfig)):
+            raise InputError("config must be a surefoot.EGLConfig, and is for egl and igl only.")
+        self.config = None if self.method == "auto" else config or EGLConfig()
+        self.seed, self._replayable = whole_number("seed", seed, least=0), replayable
+        self._start(epoch=0)
+
+    def _start(self, epoch: int) -> None:
+        """Start the solvers, with nothing asked or told."""
+        self.epoch, origin = epoch, np.zeros(self.space.dim)
+        self.shared = shared = SharedState(self.noisy, best=Point(origin, math.inf), start=origin)
+        self._schedulers = [
+            Scheduler(solver, Context(self.space, shared, rng_for(self.seed, "search", epoch, i)))
+            for i, solver in enumerate(self._solvers())
+        ]
+        self.active = self._schedulers[0]
+        """The scheduler whose point was handed out last."""
+        self.history = History(len(self.space.x0), replayable=self._replayable)
         self.pending: dict[int, SolverTrial] = {}
-        self.nfev = self.failures = 0
-        self.on_tell: Callable[[Trial, Evaluation], None] | None = None
+        self.asked = self.nfev = self.failures = 0
+        self.exhausted = False
+        self.best_x, self.best = self.space.x0, FAILED
+        self._cache: dict[int, Evaluation] = {}
         self._reevaluated_x = b""
         self._reevaluations: list[Evaluation] = []
         self._sizes: tuple[int, int] | None = None
         """How many residuals and constraint values evaluations have."""
 
-    @classmethod
-    def restore(
-        cls, problem: Problem, entries: Callable[[], Iterable[HistoryEntry]], *, replayable: bool
-    ) -> tuple[Self, bool]:
-        """The state after `entries`, and whether they were replayed exactly.
+    def _solvers(self) -> list[Solver]:
+        """In order of priority. The last never ends, and its first request has a sampler."""
+        if not self.space.dim:
+            return [_repeat_only_point]
+        if self.config is None:
+            return [noisy_cmaes] if self.noisy else [local_solvers, ipop_cmaes]
+        from surefoot.blackbox.solvers.egl import gradient_learning  # This imports JAX.
+
+        return [partial(gradient_learning, config=self.config, explicit=self.method == "egl")]
+
+    def replay(self, entries: Callable[[], Iterable[HistoryEntry]]) -> bool:
+        """Restore the state after `entries`, and return whether that was exact.
 
         Another release or processor may ask for other points. The search then starts a new epoch
         from those evaluations, so none is lost.
         """
-        epoch = max((entry.epoch for entry in entries()), default=0)
-        state = cls(problem, replayable=replayable, epoch=epoch)
-        if all(map(state._replay, entries())):
-            return state, True
-        state = cls(problem, replayable=replayable, epoch=epoch + 1)
+        self._start(max((entry.epoch for entry in entries()), default=0))
+        if all(map(self._replay_entry, entries())):
+            return True
+        self._start(self.epoch + 1)
         for entry in entries():
-            state._replay(entry)
-        return state, False
+            self._replay_entry(entry)
+        return False
 
     def ask(self) -> SolverTrial:
-        trial = self.scheduler.ask()
+        trial, hits = self._next_trial(), 0
+        while not self.exhausted and (cached := self._cache.get(hash(trial.x.tobytes()))):
+            trial.scheduler.receive(trial, cached)
+            trial = self._next_trial()
+            hits += 1
+            self.exhausted = hits == MAX_CACHE_HITS
+        trial.number, self.active = self.asked, trial.scheduler
+        self.asked += 1
         self.pending[trial.number] = trial
         return trial
 
     def tell(self, trial: Trial, evaluation: Evaluation) -> None:
         self.check_sizes(evaluation)
+        x = trial.x
         if isinstance(trial, SolverTrial):
             del self.pending[trial.number]
-            self.scheduler.tell(trial, evaluation)
+            self._remember(x, trial.z, evaluation)
+            trial.scheduler.receive(trial, evaluation)
         else:
-            self._tell_external(trial.x, evaluation)
-        self._record(self.epoch, self.scheduler.asked, trial.number, trial.x, evaluation)
-        if self.on_tell is not None:
-            self.on_tell(trial, evaluation)
+            if self.noisy and x.tobytes() == self.recommendation.tobytes():
+                if self._reevaluated_x != x.tobytes():
+                    self._reevaluated_x, self._reevaluations = x.tobytes(), []
+                if evaluation.value < math.inf:
+                    self._reevaluations.append(evaluation)
+            self._remember(x, None, evaluation)
+        self._record(self.epoch, self.asked, trial.number, x, evaluation)
 
     def check_sizes(self, evaluation: Evaluation) -> None:
         """Refuse an evaluation with another number of residuals or constraints than before."""
@@ -98,34 +156,25 @@ class OptimizerState:
     @property
     def recommendation(self) -> np.ndarray:
         """The best point evaluated; or with noise, the solver's estimate of the minimum."""
-        point = self.scheduler.shared.recommendation
-        if point is None or not self.problem.noisy:
-            return self.scheduler.best_x
-        return self.problem.space.to_x(point.z[None])[0]
+        if self.shared.recommendation is None or not self.noisy:
+            return self.best_x
+        return self.space.to_x(self.shared.recommendation.z[None])[0]
 
     def summary(self) -> dict[str, float | np.ndarray]:
         """The fields of a result that describe the recommended point."""
-        x, best = self.recommendation, self.scheduler.best
-        noise_fields: dict[str, float] = {}
-        if self.problem.noisy:
+        x, best = self.recommendation, self.best
+        fields: dict[str, float | np.ndarray] = {"x": x.copy(), "nfev": self.nfev}
+        if self.noisy:
             repeats = self._reevaluations if self._reevaluated_x == x.tobytes() else []
             values = [evaluation.value for evaluation in repeats]
             error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-            noise_fields = {"fun_error": float(error), "reevaluations": len(values)}
+            fields |= {"fun_error": float(error), "reevaluations": len(values)}
             if repeats:
-                best = Evaluation(
-                    float(np.mean(values)),
-                    residuals=_mean([evaluation.residuals for evaluation in repeats]),
-                    g=_mean([evaluation.g for evaluation in repeats]),
-                )
-            elif (point := self.scheduler.shared.recommendation) is not None:
-                best = Evaluation(point.value)
-        fields: dict[str, float | np.ndarray] = {
-            "x": x.copy(),
-            "fun": best.value if best.value < math.inf else math.nan,
-            "nfev": self.nfev,
-            **noise_fields,
-        }
+                _, residuals, gs, _ = zip(*repeats, strict=True)
+                best = Evaluation(float(np.mean(values)), _mean(residuals), _mean(gs))
+            elif self.shared.recommendation is not None:
+                best = Evaluation(self.shared.recommendation.value)
+        fields["fun"] = best.value if best.value < math.inf else math.nan
         if best.residuals is not None:
             fields["residuals"] = best.residuals.copy()
         if best.g is not None:
@@ -146,7 +195,7 @@ class OptimizerState:
             message += " The point does not meet every constraint."
         else:
             success = True
-        if not self.problem.space.dim:
+        if not self.space.dim:
             message += " Every variable is fixed."
         if result.get("reevaluations") == 0:
             message += " The value is estimated from nearby points."
@@ -158,20 +207,37 @@ class OptimizerState:
             success=success,
             status=0 if success else 1,
             message=message,
-            restarts=self.scheduler.shared.restarts,
+            restarts=self.shared.restarts,
             x_iters=points,
             func_vals=values,
         )
         return result
 
-    def _tell_external(self, x: np.ndarray, evaluation: Evaluation) -> None:
-        if self.problem.noisy and x.tobytes() == self.recommendation.tobytes():
-            if self._reevaluated_x != x.tobytes():
-                self._reevaluated_x = x.tobytes()
-                self._reevaluations = []
-            if evaluation.value < math.inf:
-                self._reevaluations.append(evaluation)
-        self.scheduler.tell_external(x, evaluation)
+    def _next_trial(self) -> SolverTrial:
+        for scheduler in self._schedulers:
+            if (trial := scheduler.next_trial()) is not None:
+                return trial
+        return self._schedulers[-1].speculative_sample()
+
+    def _remember(self, x: np.ndarray, z: np.ndarray | None, evaluation: Evaluation) -> None:
+        """Update the cache and the best point. `z` is None if no solver asked for `x`."""
+        shared = self.shared
+        if not self.noisy:
+            capacity = CACHE_SIZE if evaluation.residuals is None else CACHE_SIZE // 100
+            if len(self._cache) >= capacity:
+                self._cache.clear()
+            self._cache[hash(x.tobytes())] = evaluation
+        if evaluation.g is None:
+            is_best = evaluation.value < self.best.value
+        else:
+            shared.constrained = True
+            is_best = evaluation.rank < self.best.rank
+        if is_best:
+            self.best_x, self.best = x, evaluation
+            clipped = self.space.clip(self.space.to_unit(x) if z is None else z)
+            shared.best = Point(clipped, evaluation.value, evaluation.residuals)
+            if z is None:
+                shared.seed_point = shared.best
 
     def _record(
         self, epoch: int, asked: int, trial: int, x: np.ndarray | None, evaluation: Evaluation
@@ -182,14 +248,14 @@ class OptimizerState:
                 self.failures += 1
         self.history.append(epoch, asked, trial, x, evaluation)
 
-    def _replay(self, entry: HistoryEntry) -> bool:
+    def _replay_entry(self, entry: HistoryEntry) -> bool:
         """Tell an entry again, and return whether the solver asked for the same point."""
         if entry.epoch < self.epoch:
             if entry.x is not None:
-                self.scheduler.tell_external(entry.x, entry.evaluation)
+                self._remember(entry.x, None, entry.evaluation)
             self._record(*entry)
             return True
-        while self.scheduler.asked < entry.asked:
+        while self.asked < entry.asked:
             self.ask()
         if entry.trial < 0:
             assert entry.x is not None  # Only solvers' points are ever left out.
@@ -199,12 +265,19 @@ class OptimizerState:
         if trial is None:
             return False
         if entry.x is not None and entry.x.tobytes() != trial.x.tobytes():
-            if self.problem.space.rounding_distance(trial.x, entry.x) > 1:
+            if self.space.rounding_distance(trial.x, entry.x) > 1:
                 return False
             trial.x = entry.x
         self.tell(trial, entry.evaluation)
         return True
 
 
-def _mean(vectors: list[np.ndarray | None]) -> np.ndarray | None:
+def _repeat_only_point(context: Context) -> Search[None]:
+    """The solver for a space whose variables are all fixed."""
+    point = context.shared.best.z[None]
+    while True:
+        yield Request(point, point.copy)
+
+
+def _mean(vectors: tuple[np.ndarray | None, ...]) -> np.ndarray | None:
     return None if vectors[0] is None else np.array(vectors).mean(axis=0)

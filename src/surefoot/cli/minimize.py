@@ -19,7 +19,6 @@ from surefoot.base.user_code import is_code_name
 from surefoot.blackbox.config import EGLConfig
 from surefoot.cli.common import Count, Output, Pairs, RunCommand, parse_as
 from surefoot.cli.summary import describe_run
-from surefoot.runs.config import RunConfig
 from surefoot.runs.folder import new_folder
 
 if TYPE_CHECKING:
@@ -99,8 +98,7 @@ class Minimize(RunCommand):
 
     def run(self) -> Output:
         from surefoot.blackbox import api, variables
-        from surefoot.blackbox.problem import Problem
-        from surefoot.blackbox.spec import MinimizeSpec, ObjectiveRecord
+        from surefoot.blackbox.spec import MinimizeSpec, ObjectiveRecord, default_budget
 
         in_file = len(self.bounds) == 1 and self.bounds[0].strip().lower().endswith(".toml")
         if in_file and self.dim is not None:
@@ -126,22 +124,23 @@ class Minimize(RunCommand):
         flags = dataclasses.replace(self, **from_file)
 
         space = variables.to_space(named, self.x0)
-        method, seed = flags.method or "auto", flags.seed or 0
-        fun, run_config = (
-            flags._objective(),
-            {name: getattr(flags, name) for name in RunConfig.names()},
-        )
-        spec = MinimizeSpec.of(
-            Problem.create(space, method, seed, flags.noisy, _egl_config(egl)),
-            ObjectiveRecord.of(fun, (), self.constraint),
-            RunConfig(**run_config),
+        spec = MinimizeSpec(
+            objective=ObjectiveRecord.of(flags._objective(), (), self.constraint),
+            space=space.to_json(),
             names=list(named),
-            budget=flags.budget,
+            method=flags.method or "auto",
+            seed=flags.seed or 0,
+            noisy=flags.noisy,
+            config=_egl_config(egl),
+            budget=default_budget(space) if flags.budget is None else flags.budget,
             workers=1 if flags.workers is None else flags.workers,
             vectorized=self.vectorized,
             target=flags.target,
             on_error=flags.on_error or "raise",
             plot_evaluations=self.plot_evaluations or 0,
+            max_seconds=flags.max_seconds,
+            checkpoint_seconds=flags.checkpoint_seconds,
+            tensorboard=flags.tensorboard,
         )
         with new_folder(self.out, spec.label.split()[0].rpartition(":")[2]) as out:
             result = api.METHOD.start(spec, out, callback=self.callback, warm_start=self.warm_start)

@@ -1,8 +1,8 @@
-"""The default method: a portfolio of local solvers and IPOP-CMA-ES.
+"""The local solvers of the default method, which runs them beside IPOP-CMA-ES.
 
-The local solvers need each value before they can choose their next point. They open the run, and
-then restart from random points for a fraction of the evaluations. CMA-ES gets the rest, and any
-worker that would otherwise be idle.
+They need each value before they can choose their next point. They open the run, and then restart
+from random points for a fraction of the evaluations. CMA-ES gets the rest, and any worker that
+would otherwise be idle.
 """
 
 import math
@@ -10,19 +10,13 @@ from collections import deque
 
 import numpy as np
 
-from surefoot.blackbox.solvers.base import Context, Point, Search, Skip, Solver, evaluate
-from surefoot.blackbox.solvers.brent_step import BrentSTEP
+from surefoot.blackbox.solvers.base import Context, Point, Search, Skip
+from surefoot.blackbox.solvers.brent_step import brent_step
 from surefoot.blackbox.solvers.cmaes import CMAES, FullCovariance, default_popsize
-from surefoot.blackbox.solvers.ipop import ipop_cmaes, run_cmaes
-from surefoot.blackbox.solvers.levenberg_marquardt import LevenbergMarquardt
-from surefoot.blackbox.solvers.noisy_cmaes import noisy_cmaes
+from surefoot.blackbox.solvers.ipop import run_cmaes
+from surefoot.blackbox.solvers.levenberg_marquardt import levenberg_marquardt
 from surefoot.blackbox.solvers.probe import probe_problem
 from surefoot.blackbox.solvers.quasi_newton import BFGS, QuasiNewton
-
-
-def auto_solvers(noisy: bool) -> list[Solver]:
-    """The solvers in order of priority."""
-    return [noisy_cmaes] if noisy else [local_solvers, ipop_cmaes]
 
 
 def local_solvers(context: Context) -> Search[None]:
@@ -34,12 +28,15 @@ def local_solvers(context: Context) -> Search[None]:
         yield Skip(space.dim)
         start = shared.best
     if start.residuals is not None:
-        yield from _multistart_least_squares(context, start)
+        while True:
+            if start.residuals is not None:
+                yield from levenberg_marquardt(context, start)
+            start = yield from _next_start(context, fraction=0.7)
     probe = yield from probe_problem(context, start)
     if not probe.smooth:
         return
     if probe.separable and space.boxed:
-        yield from BrentSTEP(context, shared.best, probe.precision).run()
+        yield from brent_step(context, shared.best, probe.precision)
         start = shared.best
 
     descent = QuasiNewton(context, start, probe)
@@ -62,7 +59,7 @@ def local_solvers(context: Context) -> Search[None]:
 def _first_start(context: Context) -> Search[Point]:
     """Evaluate x0, and return it or any better point that the user has told."""
     shared = context.shared
-    x0 = yield from evaluate(np.zeros(context.space.dim))
+    x0 = yield from context.evaluate(np.zeros(context.space.dim))
     told, shared.seed_point = shared.seed_point, None
     if told is None or told.value > shared.best.value:
         return x0
@@ -78,18 +75,11 @@ def _next_start(context: Context, fraction: float) -> Search[Point]:
         if surplus > 0:
             yield Skip(min(math.ceil(surplus), 20 * space.dim))
             continue
-        start = yield from evaluate(space.sample_uniform(context.rng))
+        start = yield from context.evaluate(space.sample_uniform(context.rng))
         if start.value < math.inf:
             return start
     start, shared.seed_point = shared.seed_point, None
     return start
-
-
-def _multistart_least_squares(context: Context, start: Point) -> Search[None]:
-    while True:
-        if start.residuals is not None:
-            yield from LevenbergMarquardt(context, start).run()
-        start = yield from _next_start(context, fraction=0.7)
 
 
 def _continue_with_cmaes(context: Context, descent: QuasiNewton) -> Search[None]:

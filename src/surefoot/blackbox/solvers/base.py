@@ -72,7 +72,6 @@ class GradientModel(NamedTuple):
 class SharedState:
     """What all the solvers of one optimiser know."""
 
-    space: Space
     noisy: bool
     best: Point
     """The best point evaluated; before there is one, the start with an infinite value."""
@@ -90,8 +89,9 @@ class SharedState:
 
 @dataclass
 class Context:
-    """What one solver has for itself."""
+    """What one solver has for itself, and how it asks for single points."""
 
+    space: Space
     shared: SharedState
     rng: np.random.Generator
     nfev: int = 0
@@ -99,33 +99,30 @@ class Context:
     """The running algorithm, by the name that `metrics.jsonl` gives it."""
     status: Callable[[], Status] | None = None
 
-    def __post_init__(self) -> None:
-        self.space = self.shared.space
+    def evaluate(self, z: np.ndarray) -> Search[Point]:
+        """The point within the bounds that is nearest to `z`, with its value."""
+        z = self.space.clip(z)
+        response = yield Request(z[None])
+        return Point(z, response.values.item(), response.residuals[0])
+
+    def evaluate_along_axes(
+        self, z: np.ndarray, coordinates: np.ndarray
+    ) -> Search[tuple[np.ndarray, list[np.ndarray | None]]]:
+        """For each i, the value and the residuals at `z` with `z[i % dim] = coordinates[i]`."""
+        values: list[np.ndarray] = []
+        residuals: list[np.ndarray | None] = []
+        chunk_size = max(MAX_REQUEST_SIZE // self.space.dim, 16)
+        for first in range(0, len(coordinates), chunk_size):
+            chunk = coordinates[first : first + chunk_size]
+            points, rows = z[None].repeat(len(chunk), axis=0), np.arange(len(chunk))
+            points[rows, (first + rows) % self.space.dim] = chunk
+            response = yield Request(points)
+            values.append(response.values)
+            residuals += response.residuals
+        return values[0] if len(values) == 1 else np.concatenate(values), residuals
 
 
 Solver = Callable[[Context], Search[None]]
-
-
-def evaluate(z: np.ndarray) -> Search[Point]:
-    response = yield Request(z[None])
-    return Point(z, response.values.item(), response.residuals[0])
-
-
-def evaluate_along_axes(
-    z: np.ndarray, axes: np.ndarray, coordinates: np.ndarray
-) -> Search[tuple[np.ndarray, list[np.ndarray | None]]]:
-    """For each i, the value and the residuals at `z` with `z[axes[i]] = coordinates[i]`."""
-    values: list[np.ndarray] = []
-    residuals: list[np.ndarray | None] = []
-    chunk_size = max(MAX_REQUEST_SIZE // len(z), 16)
-    for first in range(0, len(axes), chunk_size):
-        chunk = axes[first : first + chunk_size]
-        points = z[None].repeat(len(chunk), axis=0)
-        points[np.arange(len(chunk)), chunk] = coordinates[first : first + chunk_size]
-        response = yield Request(points)
-        values.append(response.values)
-        residuals += response.residuals
-    return values[0] if len(values) == 1 else np.concatenate(values), residuals
 
 
 def norm(vector: np.ndarray) -> float:

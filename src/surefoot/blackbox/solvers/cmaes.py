@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 from scipy.linalg.lapack import dsyevd
 
-from surefoot.blackbox.solvers.base import norm
+from surefoot.blackbox.solvers.base import MAX_REQUEST_SIZE, norm
 from surefoot.blackbox.space import Space
 
 MAX_FULL_DIM = 100
@@ -15,6 +15,10 @@ MAX_FULL_DIM = 100
 
 def default_popsize(dim: int) -> int:
     return 4 + int(3 * math.log(dim))
+
+
+def max_popsize(dim: int) -> int:
+    return max(min(512 * default_popsize(dim), MAX_REQUEST_SIZE // dim), default_popsize(dim))
 
 
 def eigh(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

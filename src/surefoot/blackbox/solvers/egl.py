@@ -24,14 +24,7 @@ from surefoot.blackbox.solvers.base import (
     Status,
     norm,
 )
-from surefoot.blackbox.solvers.egl_model import (
-    Network,
-    NeuralModel,
-    predict_gradient,
-    predict_value,
-    sample_ball,
-    unit_vectors,
-)
+from surefoot.blackbox.solvers.egl_model import NeuralModel, sample_ball, unit_vectors
 from surefoot.blackbox.space import Space
 
 MAX_TANH = 1 - 1e-5
@@ -182,7 +175,6 @@ class GradientLearning:
         context.status = self._status
 
     def warm_up(self) -> Search[None]:
-        self.normalizer = ValueNormalizer(self._config.normalizer)
         batches = [self._sample_ball() for _ in range(self._config.warm_up)]
         points = np.concatenate([self._start[None], *batches])[:-1]
         response = yield Request(points, self._sample_ball)
@@ -225,6 +217,7 @@ class GradientLearning:
         self.iterate = self.region.unsquash(self._start)
         self.replay.keep_within(self.region)
         self.model.reset()
+        self.normalizer = ValueNormalizer(config.normalizer)
         shared.restarts += 1
 
     def _fit(self, response: Response) -> None:
@@ -245,13 +238,12 @@ class GradientLearning:
         targets, failed = self.normalizer(values), ~np.isfinite(values)
         targets[failed] = targets[~failed].max(initial=0) + 1
         self._loss = self.model.fit(self.region.unsquash(points), targets, batch_sizes, self.radius)
-        network = self.model.network
-        self._gradient = predict_gradient(self.model.spec, network, self.iterate[None])[0]
+        self._gradient = self.model.gradient(self.iterate[None])[0]
         relative_norm = min(norm(self._gradient), 20) * self._config.radius / self.radius
         relative_norm *= math.sqrt(len(self.iterate))
         self._mean_gradient_norm = (self._mean_gradient_norm + relative_norm) / 2
         shared.gradient_model = partial(
-            self._gradient_model, self.region, copy.copy(self.normalizer), network
+            self._gradient_model, self.region, copy.copy(self.normalizer), copy.copy(self.model)
         )
 
     def _sample_ball(self) -> np.ndarray:
@@ -279,29 +271,28 @@ class GradientLearning:
             "gradient_norm": norm(self._gradient),
             "mean_gradient": self._mean_gradient_norm,
         }
-        if not self.model.spec.explicit:
-            prediction = predict_value(self.model.network, self.iterate[None])
+        if not self.model.explicit:
+            prediction = self.model.value(self.iterate[None])
             metrics["prediction"] = self.normalizer.invert(prediction).item()
         gradient = _raw_gradient(self._gradient, self.iterate, self.region, self.normalizer)
         step_size = float(self.region.half_width.min())
         return Status(self.region.squash(self.iterate), step_size, gradient, metrics)
 
     def _gradient_model(
-        self, region: TrustRegion, normalizer: ValueNormalizer, network: Network
+        self, region: TrustRegion, normalizer: ValueNormalizer, model: NeuralModel
     ) -> GradientModel:
         """The arguments are those of the last fit, as a restart may have replaced them since."""
-        spec = self.model.spec
 
         def gradient(points: np.ndarray) -> np.ndarray:
             u = region.unsquash(points)
-            return _raw_gradient(predict_gradient(spec, network, u), u, region, normalizer)
+            return _raw_gradient(model.gradient(u), u, region, normalizer)
 
         def value(points: np.ndarray) -> np.ndarray:
-            return normalizer.invert(predict_value(network, region.unsquash(points)))
+            return normalizer.invert(model.value(region.unsquash(points)))
 
         low = region.squash(self.iterate - 1.5 * self.radius)
         high = region.squash(self.iterate + 1.5 * self.radius)
-        return GradientModel(low, high, gradient, None if spec.explicit else value)
+        return GradientModel(low, high, gradient, None if model.explicit else value)
 
 
 def _raw_gradient(

@@ -66,16 +66,6 @@ class SplineNetwork(NamedTuple):
 Network = MLP | SplineNetwork
 
 
-class ModelSpec(NamedTuple):
-    """The static options. Changing one compiles the fit again."""
-
-    explicit: bool
-    """EGL learns the gradient itself; IGL learns values, and differentiates them."""
-    spline: bool
-    huber: bool
-    second_order: bool
-
-
 class Minibatches(NamedTuple):
     """Pairs of indices into the replay buffer, for each step of a fit or for one step."""
 
@@ -86,21 +76,15 @@ class Minibatches(NamedTuple):
 
 
 class NeuralModel:
-    """A network and the state of its optimiser."""
+    """If `explicit`, the network predicts the gradient (EGL); otherwise the value (IGL)."""
 
     def __init__(
         self, config: EGLConfig, dim: int, explicit: bool, rng: np.random.Generator
     ) -> None:
-        self._config, self._rng = config, rng
-        self.spec = ModelSpec(
-            explicit=explicit,
-            spline=config.network == "spline",
-            huber=config.loss == "huber",
-            second_order=config.second_order,
-        )
+        self._config, self.explicit, self._rng = config, explicit, rng
         widths, outputs = config.hidden_sizes, dim if explicit else 1
         self._initial_network: Network
-        if self.spec.spline:
+        if config.network == "spline":
             self._initial_network = SplineNetwork.create(rng, dim, widths[0], outputs)
         else:
             hidden = dense_stack(rng, (dim, *widths))
@@ -113,7 +97,7 @@ class NeuralModel:
     def reset(self) -> None:
         """Go back to the initial weights, and clear Adam's moments."""
         self.network = self._initial_network
-        shapes = jax.eval_shape(_adam(self.spec).init, self.network)
+        shapes = jax.eval_shape(_adam(self.network).init, self.network)
         self._adam_state = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
 
     def fit(
@@ -129,12 +113,12 @@ class NeuralModel:
         steps = config.passes * (count // size)
         shuffled = rng.permuted(np.tile(np.arange(count), (config.passes, 1)), axis=1)
         first = shuffled[:, : count // size * size].reshape(steps, size)
-        second = sample_partners(first, batch_sizes, rng) if self.spec.explicit else first
+        second = sample_partners(first, batch_sizes, rng) if self.explicit else first
         weight = np.ones(first.shape)
         if config.optimistic:
             weight = np.minimum(targets[first], targets[second]) <= np.median(targets)
         perturbation = None
-        if config.perturbation and self.spec.explicit:
+        if config.perturbation and self.explicit:
             perturbation = sample_ball(rng, first.size, u.shape[1]).reshape(steps, size, -1)
             perturbation *= config.perturbation * radius
 
@@ -142,7 +126,6 @@ class NeuralModel:
         max_steps = config.passes * (self._capacity // self._minibatch_size)
         pad = partial(_pad, shape=(max_steps, self._minibatch_size))
         self.network, self._adam_state, loss = _train(
-            self.spec,
             self.network,
             self._adam_state,
             _pad(u, (self._capacity,)),
@@ -150,23 +133,21 @@ class NeuralModel:
             jax.tree.map(pad, Minibatches(first, second, weight, perturbation)),
             steps,
             config.learning_rate,
+            explicit=self.explicit,
+            huber=config.loss == "huber",
+            second_order=config.second_order,
         )
         return float(loss)
 
+    def gradient(self, u: Float[np.ndarray, "points dim"]) -> Float[np.ndarray, "points dim"]:
+        """The gradient of the normalised value over u. What is not finite reads as 0."""
+        predict = _forward if self.explicit else _value_gradient
+        gradient = np.asarray(predict(self.network, u.astype(np.float32)), float)
+        return np.where(np.isfinite(gradient), gradient, 0.0)
 
-def predict_gradient(
-    spec: ModelSpec, network: Network, u: Float[np.ndarray, "points dim"]
-) -> Float[np.ndarray, "points dim"]:
-    """The gradient of the normalised value over u. A component that is not finite reads as 0."""
-    gradient = np.asarray(_gradient(spec, network, u.astype(np.float32)), float)
-    return np.where(np.isfinite(gradient), gradient, 0.0)
-
-
-def predict_value(
-    network: Network, u: Float[np.ndarray, "points dim"]
-) -> Float[np.ndarray, " points"]:
-    """IGL's prediction of the normalised value."""
-    return np.asarray(_forward(network, u.astype(np.float32)), float)[:, 0]
+    def value(self, u: Float[np.ndarray, "points dim"]) -> Float[np.ndarray, " points"]:
+        """IGL's prediction of the normalised value."""
+        return np.asarray(_forward(self.network, u.astype(np.float32)), float)[:, 0]
 
 
 def sample_partners(
@@ -193,18 +174,13 @@ def _forward(network: Network, u: Float[Array, "points dim"]) -> Float[Array, "p
     return network.apply_transposed(x.T).T if isinstance(network, MLP) else network(x)
 
 
-@partial(jax.jit, static_argnums=0)
-def _gradient(
-    spec: ModelSpec, network: Network, u: Float[Array, "points dim"]
-) -> Float[Array, "points dim"]:
-    if spec.explicit:
-        return _forward(network, u)
+@jax.jit
+def _value_gradient(network: Network, u: Float[Array, "points dim"]) -> Float[Array, "points dim"]:
     return jax.grad(lambda u: _forward(network, u).sum())(u)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(jax.jit, static_argnames=("explicit", "huber", "second_order"))
 def _train(
-    spec: ModelSpec,
     network: Network,
     adam_state: PyTree,
     u: Float[Array, "points dim"],
@@ -212,20 +188,23 @@ def _train(
     minibatches: Minibatches,
     steps: int,
     learning_rate: float,
+    explicit: bool,
+    huber: bool,
+    second_order: bool,
 ) -> tuple[Network, PyTree, Float[Array, ""]]:
     def loss(network: Network, batch: Minibatches) -> jax.Array:
         here = u[batch.first]
-        if spec.explicit:  # The gradient must predict the difference within each pair.
+        if explicit:  # The gradient must predict the difference within each pair.
             offset = u[batch.second] - here
-            anchor = here + offset / 2 if spec.second_order else here
+            anchor = here + offset / 2 if second_order else here
             if batch.perturbation is not None:
                 anchor = anchor + batch.perturbation
             predicted = (_forward(network, anchor) * offset).sum(axis=1)
             error = predicted - (targets[batch.second] - targets[batch.first])
         else:
             error = _forward(network, here)[:, 0] - targets[batch.first]
-        total = (batch.weight * (optax.huber_loss(error) if spec.huber else error**2)).sum()
-        return total if spec.spline else total / jnp.maximum(batch.weight.sum(), 1)
+        total = (batch.weight * (optax.huber_loss(error) if huber else error**2)).sum()
+        return total / jnp.maximum(batch.weight.sum(), 1) if isinstance(network, MLP) else total
 
     def step(index: int, carry: PyTree) -> PyTree:
         network, state, _ = carry
@@ -233,9 +212,9 @@ def _train(
         value, gradient = jax.value_and_grad(loss)(network, batch)
         updates: PyTree
         new_state: PyTree
-        updates, new_state = _adam(spec).update(gradient, state)
+        updates, new_state = _adam(network).update(gradient, state)
         new_network = jax.tree.map(lambda x, dx: x - learning_rate * dx, network, updates)
-        if spec.spline:  # Sparse Adam: a knot that the minibatch did not touch stays as it was.
+        if isinstance(network, SplineNetwork):  # Sparse Adam: untouched knots stay as they were.
             untouched = (gradient.tables == 0).all(axis=-1, keepdims=True)
             tables = network.tables - SPLINE_LEARNING_RATE * jnp.where(untouched, 0, updates.tables)
             mu = jnp.where(untouched, state.mu.tables, new_state.mu.tables)
@@ -249,8 +228,8 @@ def _train(
     return jax.lax.fori_loop(0, steps, step, (network, adam_state, jnp.zeros((), jnp.float32)))
 
 
-def _adam(spec: ModelSpec) -> optax.GradientTransformation:
-    if spec.spline:
+def _adam(network: Network) -> optax.GradientTransformation:
+    if isinstance(network, SplineNetwork):
         return optax.scale_by_adam(eps=1e-4)
     return optax.flatten(optax.scale_by_adam(eps=1.5e-4))
 

@@ -1,6 +1,6 @@
-"""IPOP-CMA-ES (Auger and Hansen 2005): each restart of CMA-ES doubles the population.
+"""CMA-ES with an increasing population: IPOP (Auger and Hansen 2005), and a variant for noise.
 
-A larger population averages over more local minima, and so sees the function's global trend.
+A larger population averages over more local minima or more noise, and so sees the global trend.
 """
 
 import math
@@ -9,25 +9,17 @@ from functools import partial
 
 import numpy as np
 
-from surefoot.blackbox.solvers.base import (
-    MAX_REQUEST_SIZE,
-    Context,
-    Request,
-    Response,
-    Search,
-    Status,
-)
-from surefoot.blackbox.solvers.cmaes import CMAES, default_popsize
-from surefoot.blackbox.solvers.surrogate import surrogate_for
+from surefoot.blackbox.solvers.base import Context, Point, Request, Response, Search, Status
+from surefoot.blackbox.solvers.cmaes import CMAES, default_popsize, max_popsize
+from surefoot.blackbox.solvers.surrogate import spearman, surrogate_for
 
 INITIAL_SIGMA = 0.4
-
-
-def max_popsize(dim: int) -> int:
-    return max(min(512 * default_popsize(dim), MAX_REQUEST_SIZE // dim), default_popsize(dim))
+TARGET_CORRELATION = 0.35
+"""While averaging, sigma is held where distance from the mean and value correlate this much."""
 
 
 def ipop_cmaes(context: Context) -> Search[None]:
+    """Each restart of CMA-ES doubles the population."""
     space, shared, rng = context.space, context.shared, context.rng
     mean, popsize = shared.start, default_popsize(space.dim)
     while True:
@@ -38,18 +30,69 @@ def ipop_cmaes(context: Context) -> Search[None]:
         popsize = min(2 * popsize, max_popsize(space.dim))
 
 
-def run_cmaes(context: Context, cma: CMAES) -> Search[None]:
-    """Run CMA-ES until it converges or stalls."""
-    surrogate, termination = surrogate_for(context, cma), Termination(context, cma)
+def noisy_cmaes(context: Context) -> Search[None]:
+    """Double the population whenever noise hides the progress.
+
+    The mean then only wanders about the minimum, so the average of the means is recommended.
+    """
+    shared, space, dim = context.shared, context.space, context.space.dim
+    cma = CMAES(space, context.rng, shared.best.z, INITIAL_SIGMA, 2 * default_popsize(dim))
+    popsize_limit = min(max_popsize(dim), 16 * cma.popsize)
+    average_mean = cma.mean
+    weight = 0.0  # The samples behind the average; 0 while the search still makes progress.
     while True:
-        points, values, _ = yield from run_generation(context, cma)
-        if termination.should_stop(float(values.min())):
+        surrogate = surrogate_for(context, cma)
+        recent_values = []
+        for _ in range(8 + int(4 * math.sqrt(dim))):
+            mean, sigma = cma.mean, cma.sigma
+            points, values, _ = yield from _run_generation(context, cma)
+            recent_values.append(values)
+            if weight:
+                weight += len(values)
+                average_mean = average_mean + (cma.mean - average_mean) * len(values) / weight
+                distances = np.linalg.norm(cma.covariance.whiten(points - mean), axis=1)
+                sigma *= math.exp(0.3 * (TARGET_CORRELATION - spearman(distances, values)))
+                cma.sigma = min(sigma, INITIAL_SIGMA / math.sqrt(cma.covariance.variances.mean()))
+            elif surrogate is not None:
+                yield from surrogate.step(points, values)
+            z = space.clip(average_mean if weight else cma.mean)
+            shared.recommendation = Point(z, float(np.median(values)))
+
+        if _is_improving(np.concatenate(recent_values)):
+            weight = 0.0
+        else:
+            if not weight:
+                average_mean = cma.mean
+            weight = 0.6 * weight + cma.popsize
+            cma.popsize = min(2 * cma.popsize, popsize_limit)
+        if cma.is_degenerate:
+            sigma = max(cma.sigma * cma.covariance.min_std, 1e-9)
+            cma = CMAES(space, context.rng, cma.mean, sigma, cma.popsize)
+
+
+def run_cmaes(context: Context, cma: CMAES) -> Search[None]:
+    """Run CMA-ES until it converges or stalls. No criterion depends on the scale of the values."""
+    dim, surrogate = context.space.dim, surrogate_for(context, cma)
+    recent: deque[float] = deque(maxlen=10 + 30 * dim // cma.popsize)
+    patience = 100 + 100 * dim**1.5 / cma.popsize
+    best, stagnation = math.inf, 0
+    while True:
+        points, values, _ = yield from _run_generation(context, cma)
+        recent.append(float(values.min()))
+        stagnation = 0 if recent[-1] < best else stagnation + 1
+        best = min(recent[-1], best)
+        if cma.is_degenerate:
             return
+        if len(recent) == recent.maxlen and cma.generation % 4 == 0:
+            # A run that is behind the best point so far need not converge to the last digit.
+            tolerance = 1e-14 * abs(recent[-1]) + 0.003 * (best - context.shared.best.value)
+            if stagnation > patience or not max(recent) - min(recent) > tolerance:
+                return
         if surrogate is not None:
             yield from surrogate.step(points, values)
 
 
-def run_generation(context: Context, cma: CMAES) -> Search[Response]:
+def _run_generation(context: Context, cma: CMAES) -> Search[Response]:
     """Sample a population, evaluate it, and update the distribution."""
     context.phase = "region"
     response = yield Request(cma.sample(), cma.sample)
@@ -61,30 +104,11 @@ def run_generation(context: Context, cma: CMAES) -> Search[Response]:
     return response
 
 
-class Termination:
-    """The criteria for ending one run of CMA-ES. None depends on the scale of the values."""
-
-    def __init__(self, context: Context, cma: CMAES) -> None:
-        dim = context.space.dim
-        self._shared, self._cma = context.shared, cma
-        self._window = 10 + 30 * dim // cma.popsize
-        self._recent: deque[float] = deque(maxlen=self._window)
-        self._patience = 100 + 100 * dim**1.5 / cma.popsize
-        self._best = math.inf
-        self._stagnation = 0
-
-    def should_stop(self, generation_best: float) -> bool:
-        recent = self._recent
-        recent.append(generation_best)
-        self._stagnation = 0 if generation_best < self._best else self._stagnation + 1
-        self._best = min(generation_best, self._best)
-        if self._cma.is_degenerate:
-            return True
-        if len(recent) < self._window or self._cma.generation % 4:
-            return False
-        # A run that is behind the best point so far need not converge to the last digit.
-        tolerance = 1e-14 * abs(generation_best) + 0.003 * (self._best - self._shared.best.value)
-        return self._stagnation > self._patience or not max(recent) - min(recent) > tolerance
+def _is_improving(values: np.ndarray) -> bool:
+    """Whether the later half ranks clearly below the earlier one (the Mann-Whitney test)."""
+    count = len(values)
+    later_rank = values.argsort(kind="stable").argsort()[count // 2 :].mean()
+    return bool(((count - 1) / 2 - later_rank) / math.sqrt(count / 12) > 2)
 
 
 def _status(cma: CMAES, last: Response) -> Status:

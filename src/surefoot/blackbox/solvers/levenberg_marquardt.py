@@ -8,98 +8,82 @@ import math
 
 import numpy as np
 
-from surefoot.blackbox.solvers.base import (
-    Context,
-    Point,
-    Search,
-    Status,
-    evaluate,
-    evaluate_along_axes,
-    norm,
-)
+from surefoot.blackbox.solvers.base import Context, Point, Search, Status, norm
 from surefoot.blackbox.solvers.probe import Precision
+from surefoot.blackbox.space import Space
 
 
-class LevenbergMarquardt:
-    def __init__(self, context: Context, start: Point) -> None:
-        self.point = start
-        self._context, self._space = context, context.space
-        self._radius = 1.0
-        self._jacobian = np.zeros((len(self._residuals), self._space.dim))
-        self._width = math.sqrt(Precision(self._residuals[:20].tolist()).relative_error)
-        """The width of the finite differences."""
-
-    def run(self) -> Search[None]:
-        context, space = self._context, self._space
-        context.phase, context.status = "residuals", self._status
-        max_nfev = context.nfev + 300 * (space.dim + 1)
-        yield from self._finite_differences()
-        fresh = True  # The Jacobian has had no Broyden update since the last differences.
-        while context.nfev < max_nfev and self.point.value > 0:
-            here, step = self.point, self._step()
-            linearized = self._residuals + self._jacobian @ step
+def levenberg_marquardt(context: Context, point: Point) -> Search[None]:
+    assert point.residuals is not None
+    space, residuals, radius = context.space, point.residuals, 1.0
+    max_nfev = context.nfev + 300 * (space.dim + 1)
+    width = math.sqrt(Precision(residuals[:20].tolist()).relative_error)
+    jacobian = np.zeros((len(residuals), space.dim))
+    context.phase = "residuals"
+    context.status = lambda: Status(point.z, radius, 2 * residuals @ jacobian)
+    while True:
+        jacobian, width = yield from _finite_differences(context, point.z, residuals, width)
+        fresh = True  # The Jacobian has had no Broyden update.
+        while True:
+            if context.nfev >= max_nfev or point.value <= 0:
+                return
+            here, step = point, _bounded_step(space, point.z, jacobian, residuals, radius)
+            linearized = residuals + jacobian @ step
             predicted = here.value - float(linearized @ linearized)
             if not (predicted > 1e-14 * here.value and np.any(np.abs(step) > space.resolution)):
                 if fresh:
                     return
-                yield from self._finite_differences()
-                fresh = True
-                continue
+                break
 
-            trial = yield from evaluate(space.clip(here.z + step))
+            trial = yield from context.evaluate(here.z + step)
             gain_ratio, length = (here.value - trial.value) / predicted, norm(step)
             if gain_ratio > 0.75:
-                self._radius = max(self._radius, 2 * length)
+                radius = max(radius, 2 * length)
             elif fresh and not gain_ratio > 0.25:
-                self._radius = length / 4
+                radius = length / 4
             if gain_ratio > 0:
-                self.point = trial
-                self._jacobian += np.outer(self._residuals - linearized, step / length**2)
+                assert trial.residuals is not None
+                point, residuals = trial, trial.residuals
+                jacobian += np.outer(residuals - linearized, step / length**2)
             if trial.value < here.value / 2:
                 fresh = False
             elif gain_ratio > 0 or not fresh:
-                yield from self._finite_differences()
-                fresh = True
-
-    @property
-    def _residuals(self) -> np.ndarray:
-        assert self.point.residuals is not None
-        return self.point.residuals
-
-    def _finite_differences(self) -> Search[None]:
-        space, z = self._space, self.point.z
-        width = np.maximum(min(self._width, 0.01), 1e4 * space.resolution)
-        ahead = np.where(z + width <= space.high, z + width, z - width)
-        _, residuals = yield from evaluate_along_axes(z, np.arange(space.dim), ahead)
-        rows = [self._residuals if row is None else row for row in residuals]
-        self._jacobian = (np.array(rows) - self._residuals).T / (ahead - z)
-        if not self._jacobian.any(axis=0).all() and self._width < 1e-3:
-            self._width *= 100  # A column of zeros may be due to rounding.
-            yield from self._finite_differences()
-
-    def _step(self) -> np.ndarray:
-        """The best step in the trust region. A variable that would cross a bound is held on it."""
-        space, z, jacobian = self._space, self.point.z, self._jacobian
-        downhill = -self._residuals @ jacobian
-        free = np.where(downhill > 0, z < space.high, z > space.low)
-        step = np.zeros(space.dim)
-        if not np.isfinite(downhill).all():
-            return step
-        for _ in range(3):
-            if not free.any():
                 break
-            residuals = self._residuals + jacobian @ (step * ~free)
-            step[free] = _damped_step(jacobian[:, free], residuals, self._radius)
-            clipped = space.clip(z + step) - z
-            blocked = np.abs(clipped - step) > 1e-9 * np.abs(step) + space.resolution
-            step = clipped
-            if not blocked.any():
-                break
-            free &= ~blocked
-        return step
 
-    def _status(self) -> Status:
-        return Status(self.point.z, self._radius, 2 * self._residuals @ self._jacobian)
+
+def _finite_differences(
+    context: Context, z: np.ndarray, residuals: np.ndarray, width: float
+) -> Search[tuple[np.ndarray, float]]:
+    """The Jacobian at `z`, and the width of the differences that gave it."""
+    while True:
+        step = np.maximum(min(width, 0.01), 1e4 * context.space.resolution)
+        ahead = np.where(z + step <= context.space.high, z + step, z - step)
+        _, found = yield from context.evaluate_along_axes(z, ahead)
+        rows = [residuals if row is None else row for row in found]
+        jacobian = (np.array(rows) - residuals).T / (ahead - z)
+        if jacobian.any(axis=0).all() or width >= 1e-3:
+            return jacobian, width
+        width *= 100  # A column of zeros may be due to rounding.
+
+
+def _bounded_step(
+    space: Space, z: np.ndarray, jacobian: np.ndarray, residuals: np.ndarray, radius: float
+) -> np.ndarray:
+    """The best step in the trust region. A variable that would cross a bound is held on it."""
+    downhill = -residuals @ jacobian
+    free = np.where(downhill > 0, z < space.high, z > space.low) & np.isfinite(downhill).all()
+    step = np.zeros(space.dim)
+    for _ in range(3):
+        if not free.any():
+            break
+        step[free] = _damped_step(jacobian[:, free], residuals + jacobian @ (step * ~free), radius)
+        clipped = space.clip(z + step) - z
+        blocked = np.abs(clipped - step) > 1e-9 * np.abs(step) + space.resolution
+        step = clipped
+        if not blocked.any():
+            break
+        free &= ~blocked
+    return step
 
 
 def _damped_step(jacobian: np.ndarray, residuals: np.ndarray, radius: float) -> np.ndarray:

@@ -10,16 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.blackbox.solvers.base import (
-    Context,
-    GradientModel,
-    Point,
-    Search,
-    Status,
-    evaluate,
-    evaluate_along_axes,
-    norm,
-)
+from surefoot.blackbox.solvers.base import Context, GradientModel, Point, Search, Status, norm
 from surefoot.blackbox.solvers.probe import ProblemProbe
 
 MAX_BFGS_DIM = 100
@@ -96,13 +87,12 @@ class QuasiNewton:
         self._curvature = probe.value_range or 1.0
         """The curvature met on recent steps, which sets the width of the differences."""
         self._central = False
-        self._axes = np.arange(space.dim)
         self._min_width = 1e4 * space.resolution
         self._gradient = np.zeros(space.dim)
 
     def run(self) -> Search[None]:
         """Descend until convergence, or until it is clear that more steps will not pay."""
-        context, space = self._context, self._space
+        context, space, shared = self._context, self._space, self._context.shared
         context.phase, context.status = "descent", self._status
         # A curved valley takes several steps for each variable.
         max_nfev = context.nfev + max(100, 10 * space.dim) * space.dim
@@ -116,10 +106,8 @@ class QuasiNewton:
             predicted = -float(gradient @ direction)
             error = self._precision.error(here.value)
             # It may have all but reached a local minimum that is worse than the best point.
-            if has_curvature and predicted < 0.01 * (here.value - context.shared.best.value):
-                dominated_steps += 1
-            else:
-                dominated_steps = 0
+            dominated = has_curvature and predicted < 0.01 * (here.value - shared.best.value)
+            dominated_steps = dominated_steps + 1 if dominated else 0
             at_minimum = has_curvature and self._central and predicted <= error
             if dominated_steps >= 2 or at_minimum or not 0 < predicted < math.inf:
                 self.converged = predicted >= 0
@@ -158,12 +146,11 @@ class QuasiNewton:
         width = np.maximum(min(10 * balanced if self._central else balanced, 0.05), self._min_width)
         if self._central:
             ahead, behind = space.clip(z + width), space.clip(z - width)
-            both = np.concatenate([ahead, behind])
-            values, _ = yield from evaluate_along_axes(z, np.tile(self._axes, 2), both)
+            values, _ = yield from self._context.evaluate_along_axes(z, np.append(ahead, behind))
             gradient = (values[: space.dim] - values[space.dim :]) / (ahead - behind)
         else:
             ahead = np.where(z + width <= space.high, z + width, z - width)
-            values, _ = yield from evaluate_along_axes(z, self._axes, ahead)
+            values, _ = yield from self._context.evaluate_along_axes(z, ahead)
             gradient = (values - value) / (ahead - z)
         return np.where(np.isfinite(gradient), gradient, 0.0)
 
@@ -175,7 +162,7 @@ class QuasiNewton:
         right = _LinePoint(math.inf, math.inf)
         alpha, refinements = 1.0, 0
         for _ in range(20):
-            point = yield from evaluate(self._space.clip(start.z + alpha * step))
+            point = yield from self._context.evaluate(start.z + alpha * step)
             trial = _LinePoint(alpha, point.value)
             if trial.value < best.value:
                 if alpha > best.alpha:

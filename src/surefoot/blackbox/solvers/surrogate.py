@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dposv
 
-from surefoot.blackbox.solvers.base import Context, GradientModel, Search, evaluate, norm
+from surefoot.blackbox.solvers.base import Context, GradientModel, Search, norm
 from surefoot.blackbox.solvers.cmaes import CMAES, FullCovariance, eigh
 
 MAX_SURROGATE_DIM = 20
@@ -131,7 +131,7 @@ class QuadraticSurrogate:
         if not 0 < length < math.inf:
             return
         step = cma.sigma * min(1, 2 * radius / length) * self._covariance.transform(whitened_step)
-        point = yield from evaluate(space.clip(cma.mean + step))
+        point = yield from self._context.evaluate(cma.mean + step)
         if point.value < to_beat:
             cma.mean = point.z
             if length < radius / 2:
