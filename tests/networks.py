@@ -9,8 +9,10 @@ from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
 import surefoot
-from surefoot.pruning.setup import set_up
-from surefoot.pruning.spec import Job
+from surefoot.pruning.api import new_spec
+from surefoot.pruning.context import PruningContext
+from surefoot.pruning.spec import PruneSpec
+from surefoot.pruning.task import Task
 
 torch.set_num_threads(1)  # Tests run side by side, and PyTorch's threads wait by spinning.
 
@@ -176,9 +178,10 @@ def trained():
 
 def make_context(model, data=None, **settings):
     config = surefoot.pruning.PruneConfig(**{"params": 0.999} | settings)
+    spec = new_spec(config, 0, [], None, dict.fromkeys(PruneSpec.code))
     with torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(0)
-        context = set_up(Job(model=model, batches=data or batches(), config=config)).context
+        context = PruningContext(spec, model, Task(), data or batches(), None)
         assert context.rankings  # They are lazy, and draw from the seeded generator.
     return context
 

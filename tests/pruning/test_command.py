@@ -14,8 +14,8 @@ from PIL import Image
 import surefoot
 from surefoot.base.errors import InputError
 from surefoot.cli.main import run
-from surefoot.pruning.sources import arrays, folders, models
-from surefoot.pruning.sources.preprocessing import Preprocessing
+from surefoot.pruning import datasets, sources
+from surefoot.pruning.datasets import Preprocessing
 
 import networks
 
@@ -89,7 +89,7 @@ def test_a_hugging_face_classifier_is_pruned_with_its_own_preprocessing_and_expo
     Path("hub/config.json").unlink()
     Path("hub/config.json").symlink_to("unmounted")
     with pytest.raises(InputError, match=r"Cannot read hub/config\.json"):
-        models.load("hub", None)
+        sources.load_model("hub", None)
 
 
 @pytest.mark.usefixtures("files")
@@ -101,7 +101,7 @@ def test_a_hugging_face_classifier_is_pruned_with_its_own_preprocessing_and_expo
         ([FACTORY, "--weights", "absent.pt", *FLAGS], "no file absent.pt"),
         (["net.safetensors", *FLAGS], "does not say how to build"),
         ([FACTORY, *FLAGS[4:]], "say how the model expects them"),
-        ([FACTORY, *FLAGS, "--mean", "0", "0"], "hold one number, or 3"),
+        ([FACTORY, *FLAGS[2:], "--mean", "0", "0"], "hold one number, or 3"),
         ([FACTORY, *FLAGS, "--validation", "absent"], "no file or folder absent"),
         ([FACTORY], "no budget"),
     ],
@@ -174,7 +174,7 @@ def test_a_result_that_may_not_be_read_is_not_called_damaged(monkeypatch):
 def test_a_broken_link_to_a_class_folder_is_named():
     Path("images/E").symlink_to("unmounted")
     with pytest.raises(InputError, match="Cannot read images/E: No such file"):
-        folders.class_indices([Path("images")], None)
+        datasets.class_indices([Path("images")], None)
 
 
 def test_checkpoints_as_people_save_them_load_but_never_run_code():
@@ -182,11 +182,11 @@ def test_checkpoints_as_people_save_them_load_but_never_run_code():
     old = {f"module.{k}": x for k, x in weights.items() if "num_batches" not in k}
     for saved in (weights, {"epoch": 3, "state_dict": old}):
         torch.save(saved, "net.pt")
-        loaded = models.load(FACTORY, "net.pt").model
+        loaded = sources.load_model(FACTORY, "net.pt").model
         assert all(map(torch.equal, loaded.parameters(), networks.trained().parameters()))
     torch.save(networks.trained(), "whole.pt")
     with pytest.raises(InputError, match="would run code"):
-        models.load(FACTORY, "whole.pt")
+        sources.load_model(FACTORY, "whole.pt")
 
 
 @pytest.mark.parametrize(
@@ -201,7 +201,8 @@ def test_arrays_as_people_save_them_read_like_clean_ones(saved):
     np.savez("clean.npz", images=PIXELS, labels=LABELS)
     np.savez_compressed("other.npz", **saved)
     clean, other = (
-        next(iter(arrays.read_npz(Path(f"{n}.npz"), PREPROCESSING, 0))) for n in ("clean", "other")
+        next(iter(datasets.read_npz(Path(f"{n}.npz"), PREPROCESSING, 0)))
+        for n in ("clean", "other")
     )
     torch.testing.assert_close(other[0], clean[0])
     assert other[1].flatten().tolist() == clean[1].tolist()
@@ -212,8 +213,8 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes():
     torch.save({"w": torch.ones(3)}, "net.pt")
     rng, refused = random.Random(0), 0
     for name, read in {
-        "data.npz": lambda p: arrays.read_npz(p, PREPROCESSING, 0),
-        "net.pt": models.read_weights,
+        "data.npz": lambda p: datasets.read_npz(p, PREPROCESSING, 0),
+        "net.pt": sources.read_weights,
     }.items():
         whole = Path(name).read_bytes()
         for _ in range(300):
@@ -241,18 +242,18 @@ def test_folders_become_classes_only_where_they_can_be(names, known, numbers):
     for name in names:
         Path(name).mkdir()
         Path(name, "a.jpg").touch()
-    assert folders.class_indices([Path()], known) == numbers
+    assert datasets.class_indices([Path()], known) == numbers
 
 
 def test_images_of_any_size_and_mode_are_scaled_and_a_broken_one_is_named():
     Image.new("P", (30, 20)).save("a.gif")
     Image.fromarray(np.full((9, 40), 0x8000, np.uint16)).save("b.png")
     with pytest.raises(InputError, match="differ in size"):
-        list(folders.ImageFolder(Path(), PREPROCESSING, {}, 0))
+        list(datasets.read_folder(Path(), PREPROCESSING, {}, 0))
     sized = Preprocessing((0,), (1,), size=8, resize=10)
-    ((x, labels),) = folders.ImageFolder(Path(), sized, {}, 0)
+    ((x, labels),) = datasets.read_folder(Path(), sized, {}, 0)
     assert (x.shape, labels) == ((2, 3, 8, 8), None)
     assert x.unique().tolist() == pytest.approx([0, 128 / 255])
     Path("c.jpg").write_text("<html>")
     with pytest.raises(InputError, match=r"c\.jpg cannot be read as an image"):
-        list(folders.ImageFolder(Path(), sized, {}, 0))
+        list(datasets.read_folder(Path(), sized, {}, 0))

@@ -7,9 +7,9 @@ from torch.nn import functional
 
 import surefoot
 from surefoot.base.errors import InputError
+from surefoot.pruning.budget import model_stats
 from surefoot.pruning.data import read_samples
 from surefoot.pruning.reconstruction import damped_cholesky
-from surefoot.pruning.structure.cost import model_stats
 
 from networks import Net, batches, between, conv, fixed, head, images, made
 

@@ -95,9 +95,12 @@ def test_the_result_trains_saves_reloads_and_keeps_its_type():
 
 def test_reported_accuracy_is_on_samples_that_nothing_was_fitted_to(monkeypatch):
     seen, scored, build = [], [], PruningContext.__init__
-    monkeypatch.setattr(
-        PruningContext, "__init__", lambda *a: (seen.append(a[2].labels), build(*a))[1]
-    )
+
+    def build_and_record(context, *arguments):
+        build(context, *arguments)
+        seen.append(context.train_set.labels)
+
+    monkeypatch.setattr(PruningContext, "__init__", build_and_record)
 
     def score(_, labels):
         scored.append(labels)

@@ -4,16 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from surefoot.pruning.pipeline import Pipeline
-from surefoot.pruning.search.agent import (
+from surefoot.pruning.agent import (
     AgentSearch,
     LossScale,
+    MaskedModel,
     budget_penalty,
     paired_rewards,
     range_penalty,
 )
-from surefoot.pruning.search.masks import MaskedModel
-from surefoot.pruning.search.search import WidthSearch, lamp_ratios, uniform_ratios
+from surefoot.pruning.pipeline import Pipeline
+from surefoot.pruning.search import WidthSearch, lamp_ratios, uniform_ratios
 
 import networks
 from networks import PRUNABLE, made, make_context, prune, trained
@@ -44,17 +44,12 @@ def test_the_range_penalty_pulls_only_from_outside():
     np.testing.assert_allclose(4 * gradients, [-0.2, 0, 0.3, 1], atol=1e-6)
 
 
-def masked_model(context):
-    structure = context.dense, context.task, context.groups, context.rankings
-    return MaskedModel(*structure, context.config.repair, context.search_set)
-
-
 @pytest.mark.parametrize("name", ["residual", "concatenated", "grouped", "flattened"])
 @torch.no_grad()
 def test_each_sample_gets_the_loss_of_its_own_narrower_model(name):
     context = make_context(made(PRUNABLE[name]), repair="none", params=0.5)
     samples = context.search_set.first(5)
-    masks = masked_model(context)
+    masks = MaskedModel(context, context.search_set)
     widths = context.budget.fit_many(np.random.default_rng(0).random((5, len(context.groups))))
     expected = [
         context.task.sample_losses(context.prune(row)(samples.inputs), samples)[index]
@@ -78,7 +73,7 @@ def lopsided():
 @torch.no_grad()
 def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
     context = make_context(*lopsided())
-    masks = masked_model(context)
+    masks = MaskedModel(context, context.search_set)
     copies, real = (
         masks.losses(context.search_set, np.tile(w, (480, 1))).mean() for w in ([4, 24], [2, 24])
     )
@@ -88,7 +83,7 @@ def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
 @torch.no_grad()
 def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
     context = make_context(*lopsided(), params=0.45)
-    search = AgentSearch(context, [0.7, 1.4], 0)
+    search = AgentSearch(context, [0.7, 1.4])
     np.testing.assert_allclose(search.ratios(), uniform_ratios(context), atol=0.02)
     noise = np.zeros((2, search.num_episodes))
     noise[0, 0] = 1

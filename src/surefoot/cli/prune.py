@@ -6,13 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import tyro
 
 from surefoot.base.checks import convert_fields
 from surefoot.cli.common import Amount, Group, Output, RunCommand, parse_as, read_settings
 from surefoot.cli.summary import describe_run
 from surefoot.pruning.config import PruneConfig
-from surefoot.pruning.spec import FUNCTIONS
+from surefoot.pruning.spec import PruneSpec, Sources
 from surefoot.runs.folder import new_folder
 
 
@@ -73,13 +74,10 @@ class Prune(RunCommand):
         config = PruneConfig(**dataclasses.asdict(self.pruning))
         with new_folder(self.out, self.model.rpartition(":")[2]) as out:
             from surefoot.pruning.api import METHOD, new_spec
-            from surefoot.pruning.sources.sources import Sources
 
-            sources = Sources(
-                **{f.name: getattr(self, f.name) for f in dataclasses.fields(Sources)}
-            )
-            functions = {name: getattr(self, name) for name in FUNCTIONS}
-            spec = new_spec(config, self.seed, self.ignore, sources.to_json(), functions)
+            sources = msgspec.convert(self, Sources, from_attributes=True)
+            functions = {name: getattr(self, name) for name in PruneSpec.code}
+            spec = new_spec(config, self.seed, list(self.ignore), sources, functions)
             return describe_run(METHOD.start(spec, out, callback=self.callback).summary)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +10,10 @@ from surefoot.base.checks import check_names, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.extras import missing_extra
 from surefoot.base.paths import StrPath, user_path
-from surefoot.base.user_code import code_name, resolve_override
+from surefoot.base.user_code import code_name, resolve, resolve_override
 from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.report import REPORT
-from surefoot.pruning.spec import FUNCTIONS, Job, ModelRecord, PruneSpec
+from surefoot.pruning.spec import ModelRecord, PruneSpec, Sources
 from surefoot.pruning.summary import Report
 from surefoot.runs.algorithm import Callback, Driver, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
@@ -27,13 +27,14 @@ try:
 except ImportError as error:
     raise missing_extra("prune", "Pruning") from error
 
+from surefoot.pruning.checks import check_model, ignored_names
+from surefoot.pruning.context import PruningContext
 from surefoot.pruning.data import read_samples
-from surefoot.pruning.isolation import isolated, seeded
+from surefoot.pruning.isolation import seeded
 from surefoot.pruning.pipeline import FINISHED, Pipeline
 from surefoot.pruning.result import Pruned, rebuild, saved_indices, saved_weights, weight_arrays
-from surefoot.pruning.sources.sources import Sources
-from surefoot.pruning.task import ForwardFn, MetricFn, Task
-from surefoot.pruning.working_copy import check_model, ignored_names
+from surefoot.pruning.sources import open_sources, with_absolute_paths
+from surefoot.pruning.task import CostFn, ForwardFn, MetricFn, Task
 
 
 def prune(
@@ -49,7 +50,7 @@ def prune(
     forward: ForwardFn | None = None,
     loss: MetricFn | None = None,
     score: MetricFn | None = None,
-    cost: Callable[[nn.Module], float] | None = None,
+    cost: CostFn | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
     **settings: Any,
@@ -97,16 +98,17 @@ def load(path: StrPath, model: nn.Module) -> nn.Module:
 
 def export_run(path: Path, file: Path) -> float:
     spec = read_spec(path, PruneSpec)
-    if not spec.sources:
+    if spec.sources is None:
         raise InputError(f"{path} was made from Python, so export it there: result.export(file).")
-    return _reopen(path, _job(spec, {})).export(file)
+    model, batches, _ = open_sources(spec.sources, spec.seed)
+    return _reopen(path, model, batches, Task(forward=resolve(spec.forward))).export(file)
 
 
 def new_spec(
     config: PruneConfig,
     seed: int,
-    ignore: Sequence[str],
-    sources: dict[str, Any] | None,
+    ignore: list[str],
+    sources: Sources | None,
     functions: Mapping[str, object],
 ) -> PruneSpec:
     """What depends on the model and the data is filled in once they are open."""
@@ -115,19 +117,20 @@ def new_spec(
         validates=False,
         config=config,
         seed=whole_number("seed", seed, least=0),
-        ignore=list(ignore),
+        ignore=ignore,
         sources=sources,
         versions=library_versions("torch", "torch-pruning"),
         **{name: code_name(function) for name, function in functions.items()},
     )
 
 
+@dataclasses.dataclass
 class _FinishedRun(Driver):
-    def __init__(self, spec: PruneSpec, result: Pruned) -> None:
-        self.spec, self._result = spec, result
+    spec: PruneSpec
+    result: Pruned
 
     def run(self, callback: Callback | None) -> RunResult[Pruned]:
-        return RunResult(self._result, self._result.report.to_json() | {"stopped_by": FINISHED})
+        return RunResult(self.result, self.result.report.to_json() | {"stopped_by": FINISHED})
 
 
 def _open_run(
@@ -140,63 +143,64 @@ def _open_run(
     forward: ForwardFn | str | None = None,
     loss: MetricFn | str | None = None,
     score: MetricFn | str | None = None,
-    cost: Callable[[nn.Module], float] | str | None = None,
+    cost: CostFn | str | None = None,
 ) -> Pipeline | _FinishedRun:
-    functions = {"forward": forward, "loss": loss, "score": score, "cost": cost}
-    job = _job(spec, {"model": model, "batches": batches, "validation": validation} | functions)
-    run.resources.enter_context(seeded(spec.seed))
-    if run.path is not None and run.resumed:
-        has_result = (run.path / PRUNED).exists()
-        if has_result and _read_result(run.path).metadata.get("stopped_by", FINISHED) == FINISHED:
-            return _FinishedRun(spec, _reopen(run.path, job))
-        if _fingerprint(job.model) != spec.model.fingerprint:
-            raise InputError(f"The model's weights are not those that {run.path} began with.")
-        return Pipeline(spec, run, job)
-    if spec.sources:
-        job = dataclasses.replace(job, ignore=ignored_names(job.model, spec.ignore))
-    label = Path(spec.sources["model"]).name if spec.sources else type(job.model).__name__
-    spec = spec.replace(
-        model=ModelRecord(label, "" if run.path is None else _fingerprint(job.model)),
-        ignore=list(job.ignore),
-        validates=job.validation is not None,
-    )
-    return Pipeline(spec, run, job)
-
-
-def _job(spec: PruneSpec, inputs: Mapping[str, Any]) -> Job:
-    """`inputs` replace what the spec names, or could not name."""
-    given = {name: value for name, value in inputs.items() if value is not None}
-    if spec.sources and not {"model", "batches"} <= given.keys():
-        with isolated():  # Building a model draws its initial weights.
-            given = Sources(**spec.sources).open(spec.seed)._asdict() | given
-    needed = ["model", "batches", "validation"] if spec.validates else ["model", "batches"]
-    if spec.model.fingerprint and any(given.get(name) is None for name in needed):
+    """The keyword arguments replace what the spec names, or could not name."""
+    if spec.sources and (model is None or batches is None):
+        named_model, named_batches, named_validation = open_sources(spec.sources, spec.seed)
+        model = named_model if model is None else model
+        batches = named_batches if batches is None else batches
+        validation = named_validation if validation is None else validation
+    if run.resumed and (
+        model is None or batches is None or (spec.validates and validation is None)
+    ):
+        more = ", validation=..." if spec.validates else ""
         raise InputError(
             "This run was started from Python, so pass its inputs again: "
-            f"surefoot.resume(path, {', '.join(f'{name}=...' for name in needed)})."
+            f"surefoot.resume(path, model=..., batches=...{more})."
         )
-    check_model(given["model"])
-    return Job(
-        model=given["model"],
-        batches=given.get("batches"),  # type: ignore[arg-type]
-        validation=given.get("validation"),
-        config=spec.config,
-        seed=spec.seed,
-        ignore=spec.ignore,
-        **{
-            name: resolve_override(getattr(spec, name), given.get(name), name) for name in FUNCTIONS
-        },
-    )
+    model = check_model(model)
+    task = _load_task(spec, forward=forward, loss=loss, score=score, cost=cost)
+    run.resources.enter_context(seeded(spec.seed))
+    if run.path is not None and run.resumed:
+        saved = _read_result(run.path) if (run.path / PRUNED).exists() else None
+        if saved and saved.metadata.get("stopped_by", FINISHED) == FINISHED:
+            return _FinishedRun(spec, _reopen(run.path, model, batches, task))
+        if _fingerprint(model) != spec.model.fingerprint:
+            raise InputError(f"The model's weights are not those that {run.path} began with.")
+    else:
+        label = type(model).__name__
+        if spec.sources:
+            sources = with_absolute_paths(spec.sources)
+            label = Path(sources.model).name
+            spec = spec.replace(sources=sources, ignore=ignored_names(model, spec.ignore))
+        record = ModelRecord(label, "" if run.path is None else _fingerprint(model))
+        spec = spec.replace(model=record, validates=validation is not None)
+    return Pipeline(spec, run, PruningContext(spec, model, task, batches, validation))
 
 
-def _reopen(path: Path, job: Job) -> Pruned:
+def _load_task(spec: PruneSpec, **given: object) -> Task:
+    functions = {}
+    for name, override in given.items():
+        code = resolve_override(getattr(spec, name), override, name)
+        functions[name] = resolve(code)
+        if code is not None and not callable(functions[name]):
+            raise InputError(f"{name}={code!r:.200} must be a function.")
+    if spec.config.limits_cost != (functions["cost"] is not None):
+        raise InputError(
+            "cost and its limit go together. Give cost=your_measure, and cost_share=0.5 or "
+            "cost_limit in its own unit."
+        )
+    return Task(**functions)
+
+
+def _reopen(path: Path, model: nn.Module, batches: object, task: Task) -> Pruned:
     saved = _read_result(path)
-    kept = saved_indices(saved)
-    samples, _ = read_samples(job.batches, "batches", seed=0, limit=4)
-    model = rebuild(job.model, kept, saved_weights(saved), path)
+    samples, _ = read_samples(batches, "batches", seed=0, limit=4)
+    task = dataclasses.replace(task, example=samples.first(3))
     report = Report.from_json(saved.metadata["report"])
-    task = Task(forward=job.function("forward"))
-    return Pruned(model, report, kept, task, samples.first(3).inputs)
+    kept = saved_indices(saved)
+    return Pruned(rebuild(model, kept, saved_weights(saved), path), report, kept, task)
 
 
 def _read_result(path: Path) -> Checkpoint:
@@ -211,7 +215,7 @@ def _read_result(path: Path) -> Checkpoint:
 
 def _fingerprint(model: nn.Module) -> str:
     digest = hashlib.sha256()
-    for array in weight_arrays(model.state_dict()).values():
+    for array in weight_arrays(model).values():
         digest.update(array.tobytes())
     return digest.hexdigest()
 

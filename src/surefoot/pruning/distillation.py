@@ -11,7 +11,7 @@ from torch.nn import functional
 from surefoot.pruning import tree
 from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.data import Samples
-from surefoot.pruning.structure.layers import ConvOrLinear, is_depthwise
+from surefoot.pruning.layers import ConvOrLinear, is_depthwise
 from surefoot.pruning.task import Task
 from surefoot.pruning.tree import TensorTree
 

@@ -6,26 +6,17 @@ Each criterion gives a score for every channel of a group, and the lowest are re
 import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
+from surefoot.pruning import layers, reconstruction
 from surefoot.pruning.data import Samples
-from surefoot.pruning.reconstruction import (
-    as_rows,
-    damped_cholesky,
-    fan_in,
-    gram_matrix,
-    im2col,
-    sample_positions,
-    weight_matrix,
-)
-from surefoot.pruning.structure import layers
-from surefoot.pruning.structure.groups import Group, Member
-from surefoot.pruning.structure.layers import ConvOrLinear, get_conv_or_linear
+from surefoot.pruning.layers import ConvOrLinear, get_conv_or_linear
+from surefoot.pruning.reconstruction import as_rows, damped_cholesky, gram_matrix, weight_matrix
+from surefoot.pruning.structure import Group, Member
 from surefoot.pruning.task import Task
 from surefoot.pruning.tree import TensorTree
 
@@ -91,62 +82,50 @@ def reconstruction_error(
     consumer which cannot be refitted is scored by `magnitude`.
     """
     names = {m.layer for group in groups for m in group.consumers if m.layer in refittable}
-    stats = _layer_stats(model, task, names, samples) if names else {}
+    stats: dict[str, _LayerStats] = {}
+
+    def record(name: str, x: Tensor, gradient: Tensor) -> None:
+        if name not in stats:
+            stats[name] = _LayerStats(get_conv_or_linear(model, name), samples.size)
+        stats[name].add(x, gradient)
+
+    if names:
+        _backpropagate(model, task, samples, names, lambda out, _: task.fisher_probe(out), record)
     return [
-        _eliminate_greedily(model, group, stats)
+        _eliminate_greedily(group, stats)
         if all(member.layer in stats for member in group.consumers)
         else magnitude(model, group)
         for group in groups
     ]
 
 
-@dataclass
 class _LayerStats:
     """Sums over a layer's input patches, and over the gradients at its outputs."""
 
-    rows: int
-    total: Float[Tensor, "groups fan_in"]
-    gram: Float[Tensor, "groups fan_in fan_in"]
-    fisher: Float[Tensor, "groups outputs outputs"]
+    def __init__(self, layer: ConvOrLinear, num_samples: int) -> None:
+        self.layer, self._num_samples = layer, num_samples
+        weight = weight_matrix(layer).flatten(2)
+        groups, outputs, fan_in = weight.shape
+        self._per_sample = math.ceil(ROWS_PER_WEIGHT * max(fan_in, 100) / num_samples)
+        self.rows = 0
+        self.total = weight.new_zeros(groups, fan_in)
+        self.gram = weight.new_zeros(groups, fan_in, fan_in)
+        self.fisher = weight.new_zeros(groups, outputs, outputs)
 
-    def add(self, other: "_LayerStats") -> None:
-        self.rows += other.rows
-        self.total += other.total
-        self.gram += other.gram
-        self.fisher += other.fisher
-
-
-def _layer_stats(
-    model: nn.Module, task: Task, names: Iterable[str], samples: Samples
-) -> dict[str, _LayerStats]:
-    stats: dict[str, _LayerStats] = {}
-
-    def record(name: str, x: Tensor, gradient: Tensor) -> None:
-        layer = get_conv_or_linear(model, name)
-        per_sample = math.ceil(ROWS_PER_WEIGHT * max(fan_in(layer), 100) / samples.size)
-        patches = im2col(layer, x, gradient, sample_positions(layer, gradient, per_sample))
-        by_group = as_rows(layer, gradient).flatten(0, 1).unflatten(1, (len(patches), -1))
-        chunk = _LayerStats(
-            rows=patches.shape[1],
-            total=patches.sum(1),
-            gram=gram_matrix(patches),
-            fisher=gram_matrix(by_group.transpose(0, 1)) / samples.size,
-        )
-        if name in stats:
-            stats[name].add(chunk)
-        else:
-            stats[name] = chunk
-
-    _backpropagate(model, task, samples, names, lambda out, _: task.fisher_probe(out), record)
-    return stats
+    def add(self, x: Tensor, gradient: Tensor) -> None:
+        positions = reconstruction.sample_positions(self.layer, gradient, self._per_sample)
+        patches = reconstruction.im2col(self.layer, x, gradient, positions)
+        by_group = as_rows(self.layer, gradient).flatten(0, 1).unflatten(1, (len(patches), -1))
+        self.rows += patches.shape[1]
+        self.total += patches.sum(1)
+        self.gram += gram_matrix(patches)
+        self.fisher += gram_matrix(by_group.transpose(0, 1)) / self._num_samples
 
 
-def _eliminate_greedily(
-    model: nn.Module, group: Group, stats: dict[str, _LayerStats]
-) -> Float[Tensor, " channels"]:
+def _eliminate_greedily(group: Group, stats: dict[str, _LayerStats]) -> Float[Tensor, " channels"]:
     """Remove the cheapest channels in turn, and score each by the total error when it goes."""
     surgeons = [
-        _BrainSurgeon(get_conv_or_linear(model, member.layer), member, stats[member.layer], index)
+        _BrainSurgeon(member, stats[member.layer], index)
         for member in group.consumers
         for index in range(len(stats[member.layer].gram))
     ]
@@ -159,9 +138,8 @@ def _eliminate_greedily(
         saliency = torch.where(scores.isnan(), 0, math.inf).double()
         for surgeon in surgeons:
             saliency.index_add_(0, surgeon.channels, surgeon.saliency())
-        lowest = saliency.reshape(group.num_blocks, -1).topk(
-            min(per_step, remaining), largest=False
-        )
+        by_block = saliency.reshape(group.num_blocks, -1)
+        lowest = by_block.topk(min(per_step, remaining), largest=False)
         removed = (lowest.indices + starts).T.flatten()
         # The small terms keep the scores strictly increasing.
         scores[removed] = total + (lowest.values.T.flatten() + 1e-12 * total + 1e-30).cumsum(0)
@@ -177,8 +155,8 @@ class _BrainSurgeon:
     Each channel owns a block of adjacent columns.
     """
 
-    def __init__(self, layer: ConvOrLinear, member: Member, stats: _LayerStats, index: int) -> None:
-        weight = weight_matrix(layer)[index]
+    def __init__(self, member: Member, stats: _LayerStats, index: int) -> None:
+        weight = weight_matrix(stats.layer)[index]
         inputs = weight.shape[-1]
         self.channels = (member.indices[:, 0] // inputs == index).nonzero()[:, 0]
         kernel_offsets = torch.arange(0, weight[0].numel(), inputs)

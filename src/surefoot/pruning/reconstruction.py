@@ -22,20 +22,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.hooks import RemovableHandle
 
 from surefoot.base.errors import RunError
-from surefoot.pruning import tree
+from surefoot.pruning import layers, tree
 from surefoot.pruning.data import Samples
-from surefoot.pruning.structure.layers import (
-    BatchNorm,
-    Conv,
-    ConvOrLinear,
-    KeepIndices,
-    RunModel,
-    channel_axis,
-    get_conv_or_linear,
-    is_transposed,
-    temporary_hooks,
-)
-from surefoot.pruning.structure.verify import is_close
+from surefoot.pruning.layers import BatchNorm, ConvOrLinear, channel_axis, temporary_hooks
+from surefoot.pruning.structure import is_close
 from surefoot.pruning.task import Task
 
 MAX_PATCH_ENTRIES = 1 << 26
@@ -73,7 +63,7 @@ class LeastSquaresReconstruction:
         """For each layer, the sampled positions and the dense model's values at them."""
 
         def record(point: RefitPoint, _: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
-            layer = get_conv_or_linear(dense, point.layer)
+            layer = layers.get_conv_or_linear(dense, point.layer)
             max_rows = MAX_PATCH_ENTRIES // (fan_in(layer) * len(weight_matrix(layer)))
             rows = min(rows_per_weight * max(fan_in(layer), 100), max_rows)
             positions = sample_positions(layer, output, math.ceil(rows / len(output)))
@@ -85,11 +75,11 @@ class LeastSquaresReconstruction:
         self._points = [point for point in points if point.layer in self._targets]
 
     @torch.no_grad()
-    def __call__(self, model: nn.Module, kept: KeepIndices) -> None:
+    def __call__(self, model: nn.Module, kept: layers.KeepIndices) -> None:
         """Refit `model` in one forward pass over the calibration set, pausing at each point."""
 
         def refit(point: RefitPoint, x: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
-            layer = get_conv_or_linear(model, point.layer)
+            layer = layers.get_conv_or_linear(model, point.layer)
             norm = None if point.norm is None else cast(BatchNorm, model.get_submodule(point.norm))
             positions, target = self._targets[point.layer]
             target = target[:, kept.get((point.layer, "out"), slice(None))]
@@ -231,7 +221,7 @@ class _Call(NamedTuple):
     """The layer runs once, and computes what its base class does."""
 
 
-def find_refit_points(model: nn.Module, run: RunModel) -> list[RefitPoint]:
+def find_refit_points(model: nn.Module, run: layers.RunModel) -> list[RefitPoint]:
     """A point for each standard convolution and linear layer, read from the autograd graph."""
     calls, consumers = _trace(model, run)
     names = {call.node: name for name, call in calls.items()}
@@ -324,7 +314,7 @@ class _AdditionHooks(TorchFunctionMode):
 
 
 def _trace(
-    model: nn.Module, run: RunModel
+    model: nn.Module, run: layers.RunModel
 ) -> tuple[dict[str, _Call], dict[Node | None, list[Node | None]]]:
     """Each layer's call, and the consumers of each autograd node. None stands for the caller."""
     calls: dict[str, _Call] = {}
@@ -382,7 +372,7 @@ def _is_operation(node: Node | None, name: str) -> bool:
 def weight_matrix(layer: ConvOrLinear) -> Float[Tensor, "groups outputs *kernel inputs"]:
     """A view of the layer's weight, so writing to it changes the layer."""
     weight = layer.weight.detach().unflatten(0, (getattr(layer, "groups", 1), -1))
-    if is_transposed(layer):
+    if isinstance(layer, layers.TransposedConv):
         weight = weight.transpose(1, 2)
     return weight.movedim(2, -1)
 
@@ -432,7 +422,7 @@ def _values_at(
 
 
 def _source_positions(
-    layer: Conv, input_shape: torch.Size, output_shape: torch.Size
+    layer: layers.Conv, input_shape: torch.Size, output_shape: torch.Size
 ) -> Int[Tensor, "positions kernel"]:
     """The input position that each output position and kernel entry reads, or -1 for padding."""
     table = torch.zeros(1, 1, dtype=torch.long)
@@ -444,7 +434,7 @@ def _source_positions(
     return table
 
 
-def _source_positions_along(layer: Conv, axis: int, length: int, count: int) -> Tensor:
+def _source_positions_along(layer: layers.Conv, axis: int, length: int, count: int) -> Tensor:
     """The same table for one axis, which has `length` inputs and `count` outputs."""
     stride = layer.stride[axis]
     offsets = torch.arange(layer.kernel_size[axis]) * layer.dilation[axis]

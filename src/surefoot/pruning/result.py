@@ -1,4 +1,4 @@
-"""The pruned model: its file, and loading that onto the user's class."""
+"""The pruned model: saving it, and loading it onto the user's class."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.pruning.export import export_onnx
+from surefoot.pruning.layers import KeepIndices, apply_pruning
 from surefoot.pruning.spec import PruneSpec
-from surefoot.pruning.structure.layers import KeepIndices, apply_pruning
 from surefoot.pruning.summary import Report
 from surefoot.pruning.task import Task
-from surefoot.pruning.tree import TensorTree
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 
 
@@ -25,7 +24,6 @@ class Pruned:
     report: Report
     _kept: KeepIndices = field(repr=False)
     _task: Task = field(repr=False)
-    _example_inputs: TensorTree = field(repr=False)
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file, which `surefoot.pruning.load` opens."""
@@ -33,19 +31,19 @@ class Pruned:
 
     def _to_checkpoint(self) -> Checkpoint:
         arrays = {f"kept.{side}.{layer}": x.numpy() for (layer, side), x in self._kept.items()}
-        arrays |= weight_arrays(self.model.state_dict())
+        arrays |= weight_arrays(self.model)
         return Checkpoint(arrays, {"kind": PruneSpec.kind, "report": self.report.to_json()})
 
     def export(self, path: StrPath) -> float:
         """Write one ONNX file for any batch size. Returns its largest relative error."""
-        return export_onnx(self.model, self._task, self._example_inputs, user_path(path))
+        return export_onnx(self.model, self._task, user_path(path))
 
 
-def weight_arrays(state_dict: Mapping[str, object]) -> dict[str, np.ndarray]:
+def weight_arrays(model: nn.Module) -> dict[str, np.ndarray]:
     """The tensors as they are saved. NumPy has no bfloat16, and float32 holds it exactly."""
     return {
         f"weights.{name}": (x.float() if x.dtype == torch.bfloat16 else x).cpu().numpy().copy()
-        for name, x in state_dict.items()
+        for name, x in model.state_dict().items()
         if isinstance(x, Tensor)
     }
 

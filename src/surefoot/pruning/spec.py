@@ -1,52 +1,25 @@
-"""The inputs of a pruning run, and what `run.json` holds of them."""
+"""What `run.json` holds of a pruning run."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
-from surefoot.base.errors import InputError
-from surefoot.base.user_code import resolve
 from surefoot.pruning.config import PruneConfig
 from surefoot.runs.spec import RunSpec
 
-if TYPE_CHECKING:
-    from torch import nn
 
-    from surefoot.pruning.task import ForwardFn, MetricFn
+class Sources(msgspec.Struct, frozen=True):
+    """How the command line named the model and the data."""
 
-FUNCTIONS = ("forward", "loss", "score", "cost")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Job:
-    model: "nn.Module"
-    batches: Iterable[object]
-    validation: Iterable[object] | None = None
-    config: PruneConfig
-    seed: int = 0
-    ignore: Sequence[str] = ()
-    """The full names of the layers and parameters that keep their output channels."""
-    forward: "ForwardFn | str | None" = None
-    loss: "MetricFn | str | None" = None
-    score: "MetricFn | str | None" = None
-    cost: "Callable[[nn.Module], float] | str | None" = None
-    """Each of these four is a function, or its name as file.py:name."""
-
-    def __post_init__(self) -> None:
-        for name in FUNCTIONS:
-            if getattr(self, name) is not None and not callable(self.function(name)):
-                raise InputError(f"{name}={getattr(self, name)!r:.200} must be a function.")
-        if self.config.limits_cost != (self.cost is not None):
-            raise InputError(
-                "cost and its limit go together. Give cost=your_measure, and cost_share=0.5 or "
-                "cost_limit in its own unit."
-            )
-
-    def function(self, name: str) -> Any:
-        """The user's function in the field `name`, imported if need be, or None."""
-        return resolve(getattr(self, name))
+    model: str
+    weights: str | None
+    data: str
+    validation: str | None
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    size: int | None
+    resize: int | None
+    gray: bool
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
@@ -60,12 +33,12 @@ class ModelRecord(msgspec.Struct, frozen=True):
 
 class PruneSpec(RunSpec, kw_only=True, frozen=True):
     kind: ClassVar[str] = "prune"
-    code: ClassVar[tuple[str, ...]] = FUNCTIONS
+    code: ClassVar[tuple[str, ...]] = ("forward", "loss", "score", "cost")
 
     model: ModelRecord
     ignore: list[str]
-    sources: dict[str, Any] | None
-    """How the command line named the model and the data."""
+    """The full names of the layers and parameters that keep their output channels."""
+    sources: Sources | None
     validates: bool
     forward: str | None
     loss: str | None
@@ -79,5 +52,5 @@ class PruneSpec(RunSpec, kw_only=True, frozen=True):
 
     def settings(self) -> dict[str, object]:
         settings = super().settings()
-        del settings["sources"]
-        return settings | {f"--{k}": value for k, value in (self.sources or {}).items() if value}
+        flags = msgspec.to_builtins(settings.pop("sources")) or {}
+        return settings | {f"--{name}": value for name, value in flags.items() if value}

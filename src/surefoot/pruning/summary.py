@@ -4,6 +4,8 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Self
 
+import msgspec
+
 from surefoot.base.text import format_count, format_number, format_table
 from surefoot.runs.metrics import Metrics
 
@@ -64,11 +66,7 @@ class Report:
 
     @classmethod
     def from_json(cls, saved: Metrics) -> Self:
-        fields = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
-        for name in ("dense", "uniform", "repaired", "pruned"):
-            fields[name] = ModelMetrics(**saved[name])
-        fields["curve"] = [ModelMetrics(**point) for point in saved["curve"]]
-        return cls(**fields)
+        return msgspec.convert(saved, cls)
 
     def rows(self) -> list[list[str]]:
         """A table of the models, with its header."""

@@ -16,11 +16,12 @@ from surefoot.pruning.tree import TensorTree
 
 TEMPERATURE = 4.0
 """It softens a classifier's outputs, which are nearly certain on the data that trained it."""
-IGNORE_INDEX = -100
 
 ForwardFn: TypeAlias = Callable[[nn.Module, TensorTree], TensorTree]
 MetricFn: TypeAlias = Callable[[TensorTree, TensorTree], SupportsFloat]
 """A loss or a score, as a function of the outputs and the labels."""
+CostFn: TypeAlias = Callable[[nn.Module], float]
+_NO_SAMPLES = Samples(None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,9 @@ class Task:
     forward: ForwardFn | None = None
     loss: MetricFn | None = None
     score: MetricFn | None = None
+    cost: CostFn | None = None
+    example: Samples = _NO_SAMPLES
+    """A few samples, on which the model is traced, verified and exported."""
     device: torch.device | str = "cpu"
     channels_last: bool = False
     chunk_size: int = 16
@@ -40,6 +44,9 @@ class Task:
 
     def run(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
         return self.call(model, tree.map_tensors(self._to_device, inputs))
+
+    def run_example(self, model: nn.Module) -> TensorTree:
+        return self.run(model, self.example.inputs)
 
     def call(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
         if self.forward is not None:
@@ -76,18 +83,6 @@ class Task:
             labelled=bool(labels),
             variances=tuple(max(x.var(0).mean().item(), 1e-12) for x in outputs),
         )
-
-    def check_labels(self, samples: Samples, name: str) -> None:
-        if not (self.num_classes and self.labelled) or self.loss or self.score:
-            return
-        labels = tree.leaves(samples.labels)[0].long()
-        wrong = labels[((labels < 0) | (labels >= self.num_classes)) & (labels != IGNORE_INDEX)]
-        if len(wrong):
-            raise InputError(
-                f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
-                f"has {self.num_classes} classes, numbered 0 to {self.num_classes - 1}. "
-                f"Renumber the labels, and give {IGNORE_INDEX} to those that should be ignored."
-            )
 
     def distillation_loss(self, outputs: TensorTree, dense_outputs: TensorTree) -> Tensor:
         """For each sample, the KL divergence or the squared error from the dense outputs."""

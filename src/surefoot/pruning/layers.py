@@ -30,10 +30,6 @@ def is_depthwise(layer: nn.Module) -> bool:
     return isinstance(layer, Conv) and 1 < layer.groups == layer.in_channels == layer.out_channels
 
 
-def is_transposed(layer: nn.Module) -> bool:
-    return isinstance(layer, TransposedConv)
-
-
 def channel_axis(layer: nn.Module) -> int:
     return -1 if isinstance(layer, nn.Linear | nn.LayerNorm) else 1
 
@@ -133,7 +129,7 @@ def _prune_conv_or_linear(layer: ConvOrLinear, side: str, indices: Tensor) -> No
         _select(layer, "weight", 0, indices)
         layer.groups = layer.in_channels = layer.out_channels = len(indices)
         return
-    first_axis = "in" if is_transposed(layer) else "out"
+    first_axis = "in" if isinstance(layer, TransposedConv) else "out"
     if side == first_axis:
         _select(layer, "weight", 0, indices)
     else:  # The second axis counts within a group, and each group may keep different channels.

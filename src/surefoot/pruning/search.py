@@ -1,7 +1,6 @@
 """The search for widths: each method proposes keep ratios, which are ranked by their real loss."""
 
 import math
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 
 if TYPE_CHECKING:
-    from surefoot.pruning.search.agent import AgentSearch
+    from surefoot.pruning.agent import AgentSearch
 
 TRAINING_FRACTION = 0.6
 """The fraction of the time in which the agent trains. The rest goes to ranking its proposals."""
@@ -29,24 +28,25 @@ class Trial(NamedTuple):
 
 
 class WidthSearch:
-    def __init__(self, context: PruningContext, scales: Sequence[float], seed: int) -> None:
-        self._context = context
-        self._config = context.config
-        self._seed = seed
+    def __init__(self, context: PruningContext) -> None:
+        self._context, self._config = context, context.config
+        self.uniform_widths = context.budget.fit(uniform_ratios(context))
+        self.scales = context.budget.curve_scales(self._config.curve)
         self.trials: list[Trial] = []
         self._optimizer: Optimizer | None = None
         self._agent: AgentSearch | None = None
         if self._config.search == "minimize":
             start = uniform_ratios(context)
-            self._optimizer = Optimizer(start, [(0, 1)] * len(start), seed, noisy=True)
+            self._optimizer = Optimizer(start, [(0, 1)] * len(start), context.seed, noisy=True)
         elif self._config.search == "agent":
-            from surefoot.pruning.search import agent  # JAX takes a second to import.
+            from surefoot.pruning import agent  # JAX takes a second to import.
 
-            self._agent = agent.AgentSearch(context, scales, seed)
+            self._agent = agent.AgentSearch(context, self.scales)
 
     @property
     def finished(self) -> bool:
-        needs_no_trials = self._config.search in ("uniform", "lamp")
+        nothing_to_prune = np.array_equal(self.uniform_widths, self._context.budget.sizes)
+        needs_no_trials = nothing_to_prune or self._config.search in ("uniform", "lamp")
         return needs_no_trials or len(self.trials) >= self._config.candidates
 
     def step(self, progress: float) -> Metrics:
@@ -77,7 +77,7 @@ class WidthSearch:
 
     def to_checkpoint(self) -> Checkpoint:
         agent = Checkpoint({}, {}) if self._agent is None else self._agent.to_checkpoint()
-        return Checkpoint(agent.arrays, agent.metadata | {"trials": self.trials})
+        return agent | Checkpoint({}, {"trials": self.trials})
 
     def restore(self, saved: Checkpoint) -> None:
         if self._agent is not None:
@@ -89,13 +89,13 @@ class WidthSearch:
 
     def _propose(self, index: int) -> np.ndarray:
         """The agent and random search both begin with a proposal that has no noise."""
-        count = len(self._context.groups)
+        count, seed = len(self._context.groups), self._context.seed
         if self._optimizer is not None:
             return self._optimizer.ask()[0]
         if self._agent is not None:
-            noise = 0.5 * rng_for(self._seed, "finalists", index).standard_normal(count)
+            noise = 0.5 * rng_for(seed, "finalists", index).standard_normal(count)
             return self._agent.ratios(noise=noise if index else None)
-        noise = rng_for(self._seed, "random", index).uniform(-RANDOM_RADIUS, RANDOM_RADIUS, count)
+        noise = rng_for(seed, "random", index).uniform(-RANDOM_RADIUS, RANDOM_RADIUS, count)
         return uniform_ratios(self._context) + (noise if index else 0)
 
     def _add(self, trial: Trial) -> None:

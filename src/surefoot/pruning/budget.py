@@ -1,14 +1,102 @@
-"""Projecting keep ratios onto whole widths that are within the budget."""
+"""The budget: counting parameters and multiply-accumulates (MACs), and fitting widths to it."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor, nn
 
 from surefoot.base.errors import InputError
+from surefoot.pruning import layers, tree
 from surefoot.pruning.config import PruneConfig
-from surefoot.pruning.structure.cost import CostModel
-from surefoot.pruning.structure.groups import Group
+from surefoot.pruning.layers import ConvOrLinear, RunModel, temporary_hooks
+from surefoot.pruning.structure import Group
+
+
+class ModelStats(NamedTuple):
+    """A model's size, and the work in the forward pass of one sample."""
+
+    params: int
+    macs: int
+    layer_macs: dict[str, int]
+    """Those of each convolution and linear layer, in the order in which they first run."""
+    largest_activation_bytes: int
+    seconds: float
+    """A rough time on two cores. Unlike a measured one, it gives every run the same plan."""
+
+
+@torch.no_grad()
+def model_stats(model: nn.Module, run: RunModel, batch_size: int) -> ModelStats:
+    """Count the work in one call of `run`, which passes `batch_size` samples through the model."""
+    layer_macs: dict[str, int] = {}
+    fixed_macs = []  # Of the weights in attention and recurrent layers, which are never pruned.
+    output_sizes = []
+
+    def count(name: str, layer: ConvOrLinear, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(layer, layers.TransposedConv):
+            positions = inputs[0].numel() // layers.width(layer, "in")
+        else:
+            positions = output.numel() // layers.width(layer, "out")
+        macs = layer.weight.numel() * positions // batch_size
+        layer_macs[name] = layer_macs.get(name, 0) + macs
+        output_sizes.append(output.numel() // batch_size)
+
+    def count_fixed(
+        layer: nn.RNNBase | nn.MultiheadAttention, args: object, kwargs: object
+    ) -> None:
+        x, *others = tree.float_leaves((args, kwargs))
+        if isinstance(layer, nn.RNNBase):
+            weights = sum(p.numel() for p in layer.parameters() if p.ndim == 2)
+            macs = weights * x.numel() // layer.input_size
+        else:  # Attention projects its queries, keys, values and output.
+            macs = layer.embed_dim * sum(y.numel() for y in (x, *others[:2], x))
+        fixed_macs.append(macs // batch_size)
+
+    prunable = ((n, m) for n, m in model.named_modules() if isinstance(m, ConvOrLinear))
+    fixed = (m for m in model.modules() if isinstance(m, nn.RNNBase | nn.MultiheadAttention))
+    with (
+        temporary_hooks(m.register_forward_hook(partial(count, name)) for name, m in prunable),
+        temporary_hooks(m.register_forward_pre_hook(count_fixed, with_kwargs=True) for m in fixed),
+    ):
+        run(model)
+    params = sum(p.numel() for p in model.parameters())
+    macs = sum(layer_macs.values()) + sum(fixed_macs)
+    seconds = macs / 8e10 + sum(output_sizes) / 1e9 + 1e-5
+    return ModelStats(params, macs, layer_macs, 4 * max(output_sizes, default=0), seconds)
+
+
+class CostModel:
+    """Each tensor's cost scales with the kept fraction of its inputs times that of its outputs."""
+
+    def __init__(self, model: nn.Module, groups: Sequence[Group], stats: ModelStats) -> None:
+        self.sizes = np.array([group.size for group in groups])
+        self.dense = np.array([stats.params, stats.macs], float)
+        # For each side of a layer, the fraction of it that one channel of each group makes up.
+        fractions: dict[tuple[str, str], np.ndarray] = {}
+        for index, group in enumerate(groups):
+            for member in group.members:
+                key = (member.layer, "in" if member.side == "in" else "out")
+                row = fractions.setdefault(key, np.zeros(len(groups)))
+                row[index] += member.indices.shape[1] / member.width
+        unpruned = np.zeros(len(groups))
+        inputs, outputs, costs = [], [], []
+        for name, parameter in model.named_parameters():
+            layer, _, kind = name.rpartition(".")
+            is_weight = kind == "weight"
+            is_bare = (name, "out") in fractions or kind not in ("weight", "bias")
+            inputs.append(fractions.get((layer, "in"), unpruned) if is_weight else unpruned)
+            outputs.append(fractions.get((name if is_bare else layer, "out"), unpruned))
+            costs.append((parameter.numel(), stats.layer_macs.get(layer, 0) if is_weight else 0))
+        self._inputs, self._outputs, self._costs = map(np.array, (inputs, outputs, costs))
+
+    def __call__(self, widths: np.ndarray) -> np.ndarray:
+        """Map widths of shape (..., groups) to parameters and MACs, of shape (..., 2)."""
+        removed = self.sizes - widths
+        kept = (1 - removed @ self._inputs.T) * (1 - removed @ self._outputs.T)
+        return np.rint(self.dense - (1 - kept) @ self._costs)
 
 
 class Budget:
@@ -19,14 +107,15 @@ class Budget:
 
     def __init__(
         self,
+        model: nn.Module,
         groups: Sequence[Group],
-        costs: CostModel,
+        stats: ModelStats,
         config: PruneConfig,
         user_cost: Callable[[np.ndarray], float] | None = None,
     ) -> None:
-        self.costs = costs
-        self.sizes = costs.sizes
-        params, macs = costs.dense
+        self.costs = CostModel(model, groups, stats)
+        self.sizes = self.costs.sizes
+        params, macs = self.costs.dense
         self.limits = np.array([_limit(config.params, params), _limit(config.macs, macs)])
         self._user_cost = user_cost
         self._cost_limit = config.cost_limit or math.inf
@@ -51,6 +140,13 @@ class Budget:
     def usage(self, widths: np.ndarray) -> np.ndarray:
         """The fraction of the budget that `widths` use. They need not be whole."""
         return (self.costs(widths) / self.limits).max(axis=-1)
+
+    def curve_scales(self, count: int) -> list[float]:
+        """Sizes between the smallest model and the dense one, as multiples of the budget."""
+        smallest, dense = float(self.usage(self.min_widths)), float(self.usage(self.sizes))
+        low = max(smallest, min(0.5, dense / 2))
+        high = min(0.9 * dense, 3)
+        return np.linspace(low, max(high, low), count).tolist()
 
     def uniform_ratio(self, scale: float | np.ndarray = 1.0) -> np.ndarray:
         """The single keep ratio that meets the budget before rounding."""

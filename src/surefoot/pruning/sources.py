@@ -1,11 +1,12 @@
-"""A user's factory with its weights, or a Hugging Face image classifier."""
+"""What the command line names: a factory and its weights or a Hugging Face model, and the data."""
 
 import inspect
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import msgspec
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -14,12 +15,16 @@ from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
 from surefoot.base.paths import user_path, wrap_read_error
-from surefoot.base.user_code import is_code_name, load_object
+from surefoot.base.user_code import importable_name, is_code_name, load_object
+from surefoot.pruning import datasets
+from surefoot.pruning.datasets import Batch, ImageProcessor, Preprocessing
+from surefoot.pruning.isolation import isolated
 from surefoot.pruning.result import load_weights
-from surefoot.pruning.sources.preprocessing import ImageProcessor
+from surefoot.pruning.spec import Sources
 
 _STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model", "net")
 _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+"""DataParallel, torch.compile and training frameworks add these to the names of weights."""
 
 
 class LoadedModel(NamedTuple):
@@ -28,7 +33,42 @@ class LoadedModel(NamedTuple):
     labels: Mapping[str, int] | None = None
 
 
-def load(name: str, weights: str | None) -> LoadedModel:
+@isolated()  # Building a model draws its initial weights.
+def open_sources(
+    sources: Sources, seed: int
+) -> tuple[nn.Module, Iterable[Batch], Iterable[Batch] | None]:
+    """The model, its batches and any validation batches."""
+    paths = [_existing_path(sources.data)]
+    if sources.validation:
+        paths.append(_existing_path(sources.validation))
+    model, processor, labels = load_model(sources.model, sources.weights)
+    if sources.mean:  # The user's normalisation replaces the model's own preprocessing.
+        processor = None
+    preprocessing = Preprocessing(
+        sources.mean, sources.std, sources.size, sources.resize, sources.gray, processor
+    )
+    classes = datasets.class_indices(paths, labels)
+
+    def read(path: Path) -> Iterable[Batch]:
+        if path.is_dir():
+            return datasets.read_folder(path, preprocessing, classes, seed)
+        return datasets.read_npz(path, preprocessing, seed)
+
+    return model, read(paths[0]), read(paths[1]) if sources.validation else None
+
+
+def with_absolute_paths(sources: Sources) -> Sources:
+    """So that a run can be resumed from any folder."""
+    paths = {"weights": sources.weights, "data": sources.data, "validation": sources.validation}
+    if is_code_name(sources.model):
+        sources = msgspec.structs.replace(sources, model=importable_name(sources.model))
+    elif user_path(sources.model).is_dir():
+        paths["model"] = sources.model
+    absolute = {name: str(user_path(path).resolve()) for name, path in paths.items() if path}
+    return msgspec.structs.replace(sources, **absolute)
+
+
+def load_model(name: str, weights: str | None) -> LoadedModel:
     if name.endswith((".py", ".pt", ".pth", ".safetensors", ".onnx")):
         raise InputError(
             f"{name} does not say how to build the model. Name its class or a function that "
@@ -36,19 +76,19 @@ def load(name: str, weights: str | None) -> LoadedModel:
         )
     loaded = _from_factory(name, weights) if is_code_name(name) else _from_hugging_face(name)
     if weights is not None:
-        state_dict = _strip_prefixes(read_weights(user_path(weights)), loaded.model)
-        load_weights(loaded.model, state_dict, weights)
+        state = read_weights(_existing_path(weights, "file"))
+        own_names = loaded.model.state_dict().keys()
+        for prefix in _PREFIXES:
+            if all(key.startswith(prefix) for key in state) and not state.keys() & own_names:
+                state = {key.removeprefix(prefix): x for key, x in state.items()}
+        load_weights(loaded.model, state, weights)
     return loaded
 
 
 def read_weights(path: Path) -> Mapping[str, Tensor]:
     """Read a file from safetensors or `torch.save`, without running any code in it."""
-    with wrap_read_error(path):
-        try:
-            with path.open("rb") as file:
-                is_safetensors = file.read(9)[8:] == b"{"
-        except FileNotFoundError:
-            raise InputError(f"There is no file {path}.") from None
+    with wrap_read_error(path), path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"
     content: object
     try:
         if is_safetensors:
@@ -68,14 +108,6 @@ def read_weights(path: Path) -> Mapping[str, Tensor]:
         if tensors := {name: x for name, x in state_dict.items() if isinstance(x, Tensor)}:
             return tensors
     raise InputError(f"{path} holds no named tensors. Save the model's state_dict().")
-
-
-def _strip_prefixes(weights: Mapping[str, Tensor], model: nn.Module) -> Mapping[str, Tensor]:
-    """Remove the prefixes that DataParallel, torch.compile and training frameworks add."""
-    for prefix in _PREFIXES:
-        if all(k.startswith(prefix) for k in weights) and not weights.keys() & model.state_dict():
-            weights = {name.removeprefix(prefix): x for name, x in weights.items()}
-    return weights
 
 
 def _from_factory(name: str, weights: str | None) -> LoadedModel:
@@ -124,3 +156,13 @@ def _check_readable(folder: Path) -> None:
             for entry in sorted(folder.iterdir()):
                 if not entry.is_dir():
                     entry.open("rb").close()
+
+
+def _existing_path(name: str, kind: str = "file or folder") -> Path:
+    path = user_path(name)
+    with wrap_read_error(path):
+        try:
+            path.stat()
+        except FileNotFoundError:
+            raise InputError(f"There is no {kind} {path}.") from None
+    return path

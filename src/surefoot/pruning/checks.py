@@ -1,0 +1,131 @@
+"""Checks on the user's model, labels and functions. Each fails before the search begins."""
+
+import contextlib
+import fnmatch
+import math
+from collections.abc import Iterable, Iterator
+from typing import SupportsFloat
+
+import torch
+from torch import nn
+
+from surefoot.base.errors import InputError, did_you_mean
+from surefoot.pruning import tree
+from surefoot.pruning.config import PruneConfig
+from surefoot.pruning.data import Samples
+from surefoot.pruning.structure import is_close
+from surefoot.pruning.task import Task, check_finite
+
+IGNORE_INDEX = -100
+
+
+def check_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise InputError(
+            f"model must be a torch.nn.Module that is not scripted, and is a "
+            f"{type(model).__name__}. Pass the network itself, with its weights loaded."
+        )
+    if hasattr(model, "_orig_mod"):
+        raise InputError("model is compiled. Pass it as it was before torch.compile.")
+    return model
+
+
+def ignored_names(model: nn.Module, ignore: object) -> list[str]:
+    """The names of all layers and parameters inside the modules, names or patterns of `ignore`."""
+    modules = dict(model.named_modules())
+    if isinstance(ignore, str | nn.Module) or not isinstance(ignore, Iterable):
+        ignore = [ignore]
+    found = []
+    for item in ignore:
+        if isinstance(item, str):
+            names = [item] if item in modules else fnmatch.filter(modules, item)
+        else:
+            names = [name for name, module in modules.items() if module is item]
+        if not names:
+            hint = did_you_mean(item, modules) if isinstance(item, str) else ""
+            raise InputError(f"ignore holds {item!r}, which is no layer of the model.{hint}")
+        for name in names:
+            found += [inner for inner, _ in modules[name].named_modules(prefix=name)]
+            found += [inner for inner, _ in modules[name].named_parameters(prefix=name)]
+    return found
+
+
+def check_runs_on(model: nn.Module, task: Task, batch: Samples) -> None:
+    try:
+        outputs = tree.float_leaves(task.run(model, batch.inputs))
+        repeated = tree.float_leaves(task.run(model, batch.inputs))
+    except (RuntimeError, TypeError, ValueError, LookupError) as error:
+        given = [f"{x.dtype} {tuple(x.shape)}" for x in tree.leaves(batch.inputs)]
+        raise InputError(
+            f"The model cannot run on inputs of {', '.join(given)}: {error}. "
+            "Check their shape and type, or say how to call it with forward=."
+        ) from error
+    if not outputs or any(len(x) != batch.size for x in outputs):
+        raise InputError(
+            "The model's outputs must be floating-point tensors with a row for each sample. "
+            "Select or reshape them with forward=."
+        )
+    check_finite(outputs)
+    if not all(map(is_close, outputs, repeated)):
+        raise InputError(
+            "The model's outputs are random, even in evaluation mode, so pruning cannot be "
+            "verified. Turn off its sampling or dropout, for example with forward=."
+        )
+
+
+def check_labels(task: Task, samples: Samples, name: str) -> None:
+    if not (task.num_classes and task.labelled) or task.loss or task.score:
+        return
+    labels = tree.leaves(samples.labels)[0].long()
+    wrong = labels[((labels < 0) | (labels >= task.num_classes)) & (labels != IGNORE_INDEX)]
+    if len(wrong):
+        raise InputError(
+            f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
+            f"has {task.num_classes} classes, numbered 0 to {task.num_classes - 1}. "
+            f"Renumber the labels, and give {IGNORE_INDEX} to those that should be ignored."
+        )
+
+
+def check_functions(task: Task, config: PruneConfig, train: Samples, held_out: Samples) -> None:
+    """Call the user's score and loss on the dense outputs of the held-out samples."""
+    dense = held_out.dense_outputs
+    if task.score is not None:
+        with _wrap_user_error("score"):
+            score = task.score(tree.map_tensors(torch.clone, dense), task.targets(held_out))
+            finite_number("score", score)
+    if task.loss is None:
+        return
+    with _wrap_user_error("loss"):
+        finite_number("loss", task.mean_loss(dense, held_out))
+        if task.labelled:
+            for chunk in train.chunks(max(held_out.size, task.chunk_size)):
+                # Any outputs will do to find a label that the loss refuses.
+                rows = torch.arange(chunk.size) % held_out.size
+                labels = tree.map_tensors(lambda x: x.to(task.device), chunk.labels)
+                task.loss(tree.take(dense, rows), labels)
+    if config.importance == "taylor" or config.finetune_seconds:
+        traced = tree.map_tensors(lambda x: x.clone().requires_grad_(x.is_floating_point()), dense)
+        with _wrap_user_error("loss, whose gradient is needed,"), torch.enable_grad():
+            loss = task.mean_loss(traced, held_out)
+        if config.importance == "taylor" and not loss.requires_grad:
+            raise InputError('importance="taylor" needs a loss with a gradient. Choose another.')
+
+
+@contextlib.contextmanager
+def _wrap_user_error(function: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (RuntimeError, TypeError, ValueError, LookupError) as error:
+        raise InputError(
+            f"Your {function} fails on the dense model's outputs: {error} "
+            "Check it, and that the labels are in its range."
+        ) from error
+
+
+def finite_number(name: str, value: SupportsFloat) -> float:
+    with contextlib.suppress(TypeError, ValueError, RuntimeError):
+        if math.isfinite(number := float(value)):
+            return number
+    raise InputError(f"{name} must return one finite number, and gave {value!r:.200}.")

@@ -1,1 +1,0 @@
-"""The search for the number of channels that each group keeps."""

@@ -1,1 +1,0 @@
-"""Models and data named on the command line."""

@@ -1,1 +1,0 @@
-"""Which channels are coupled, what they cost, and how they are removed."""
