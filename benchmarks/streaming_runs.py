@@ -11,9 +11,7 @@ import numpy as np
 from surefoot import streaming
 from surefoot.base.compile_time import total_compile_seconds
 from surefoot.streaming import StreamConfig, StreamPolicy, read_traces
-from surefoot.streaming.packed_traces import PackedTraces
-from surefoot.streaming.rollout import episode_scores, rollout
-from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
+from surefoot.streaming.simulator import EpisodeSpec, PackedTraces, SimParams, Simulator
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "streaming"
 ENVIVIO = DATA / "videos" / "envivio"
@@ -71,7 +69,7 @@ def adapting(family: str, meta: bool, seed: int, steps: int | None, part: str) -
     simulator = Simulator(policy.outlook.player)
 
     def qoe(policy: StreamPolicy) -> float:
-        return episode_scores(rollout(simulator, params, episodes, policy))["qoe"].mean()
+        return simulator.rollout(params, episodes, policy).scores()["qoe"].mean()
 
     curves = []
     for draw in range(3):

@@ -1,8 +1,10 @@
 import csv
 import json
+import os
 import shutil
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 from textwrap import dedent
 from types import SimpleNamespace
@@ -19,9 +21,9 @@ from surefoot.api import read_policy
 from surefoot.cli.main import run
 from surefoot.runs.algorithm import RunContext
 from surefoot.streaming import PlayerConfig, StreamConfig, Trace, Video, adaptation, training
-from surefoot.streaming.export import sample_players
 from surefoot.streaming.meta_tasks import split_tasks
 from surefoot.streaming.networks import to_policy
+from surefoot.streaming.policy import sample_players
 from surefoot.streaming.traces import generate
 
 from helpers import rows, same, same_checkpoint
@@ -118,6 +120,27 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monk
     assert best == pytest.approx(max(row["eval_qoe"] for row in scored))
 
 
+@pytest.mark.slow
+def test_a_run_that_stopped_in_its_maml_phase_returns_to_ppo_when_given_more_steps():
+    def phases():
+        return [key for key, _ in groupby("maml" if "step_kl" in r else "ppo" for r in rows("run"))]
+
+    train(steps=7000, out="run", meta=True)
+    assert phases() == ["ppo", "maml"]
+    before = rows("run")
+    policy = surefoot.resume("run", 2 * before[-1]["step"], progress=False)
+    assert phases() == ["ppo", "maml", "ppo", "maml"]
+    assert rows("run")[: len(before)] == before
+    assert to_policy(policy).attached.metadata  # The policy that is kept was meta-trained.
+
+
+def test_the_command_trains_with_jaxs_64_bit_mode_set_in_the_environment():
+    line = "stream train --traces synthetic:4 --steps 1 --playbacks 8 --minibatches 1 --out run"
+    environment = os.environ | {"JAX_ENABLE_X64": "1"}
+    subprocess.run([sys.executable, "-m", "surefoot", *line.split()], env=environment, check=True)
+    assert {x.dtype.name for x in jax.tree.leaves(surefoot.load("run").layers)} == {"float32"}
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -144,14 +167,16 @@ def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
             np.testing.assert_allclose(actual, wanted, atol=1e-4, strict=True)
 
 
-def test_a_tilde_in_an_output_path_is_the_home_folder(policy, monkeypatch, tmp_path):
+def test_a_tilde_in_an_output_path_is_the_home_folder(policy, monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("HOME", str(tmp_path))
     policy.save("~/policy.safetensors")
     policy.export("~/policy.onnx")
     policy.export("~/policy.mjs")
     streaming.evaluate(policy, "synthetic:2:7", out="~/scores")
+    assert run(["stream", "evaluate", "--traces", "synthetic:1", "--out", "~/table"]) == 0
+    assert f"Report: {tmp_path}/table/report.html" in capfd.readouterr().out
     written = sorted(path.name for path in tmp_path.iterdir())
-    assert written == ["policy.mjs", "policy.onnx", "policy.safetensors", "scores"]
+    assert written == ["policy.mjs", "policy.onnx", "policy.safetensors", "scores", "table"]
     assert not Path("~").exists()
 
 
@@ -197,10 +222,7 @@ def with_vmaf():
 )
 def test_the_policy_and_its_exports_act_as_the_agent_that_was_trained(network, qoe):
     policy = train(video=with_vmaf(), steps=1, network=network, player=PlayerConfig(qoe=qoe))
-    players, agent = (
-        sample_players(policy.outlook, policy.logits, policy.videos[0]),
-        to_policy(policy).agent,
-    )
+    players, agent = sample_players(policy), to_policy(policy).agent
     trained = agent(policy.outlook.features(players, np).astype("f")).distribution.log_prob(
         np.zeros((54, 1))
     )
@@ -247,7 +269,7 @@ def assert_javascript_agrees(policy, players, levels):
 
 def test_exports_mask_the_levels_that_a_video_lacks(policy):
     short = type(policy)(policy.outlook, policy.layers, policy.weights, LADDERS[1:], [])
-    players = sample_players(short.outlook, short.logits, short.videos[0])
+    players = sample_players(short)
     short.export("policy.onnx")
     runtime = onnxruntime.InferenceSession("policy.onnx")
     feed = {each.name: getattr(players, each.name).astype("f") for each in runtime.get_inputs()}

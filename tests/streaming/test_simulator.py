@@ -18,9 +18,7 @@ from hypothesis import strategies as st
 from surefoot import streaming
 from surefoot.cli.main import run
 from surefoot.streaming import PlayerConfig, Trace, Video
-from surefoot.streaming.packed_traces import PackedTraces
-from surefoot.streaming.rollout import rollout
-from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
+from surefoot.streaming.simulator import EpisodeSpec, PackedTraces, SimParams, Simulator
 from surefoot.streaming.traces import generate
 
 from data import shared
@@ -46,8 +44,8 @@ def envivio():
 def follow(plan, trace, video, **player):
     params, plan = SimParams.of([trace], [video]), np.asarray(plan, int)
     simulator = Simulator(PlayerConfig(**player))
-    chunks = rollout(
-        simulator, params, EpisodeSpec.from_start(np.arange(1)), lambda p: plan[-p.chunks_left]
+    chunks = simulator.rollout(
+        params, EpisodeSpec.from_start(np.arange(1)), lambda p: plan[-p.chunks_left]
     )
     return type(chunks)._make(each[0] for each in chunks)
 

@@ -18,17 +18,14 @@ from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.config import RunConfig
 from surefoot.runs.launch import CallbackLike, Method
 from surefoot.runs.metrics import Metrics
-from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.config import StreamConfig
-from surefoot.streaming.episode_sampler import EpisodeSampler
+from surefoot.streaming.episodes import RolloutCollector, Validator
 from surefoot.streaming.meta_tasks import META_CONFIG, TraceTask, TraceTasks
 from surefoot.streaming.networks import to_policy, to_stream_policy
 from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.report import ADAPT_REPORT
-from surefoot.streaming.rollout import Validator
-from surefoot.streaming.simulator import Simulator
 from surefoot.streaming.spec import StreamAdaptSpec, TracesRecord, load_traces, save_traces
 from surefoot.streaming.traces import Trace, hold_out
 from surefoot.streaming.video import Video
@@ -78,33 +75,24 @@ def adapt(
     config = RunConfig(
         checkpoint_seconds=checkpoint_seconds, max_seconds=max_seconds, tensorboard=tensorboard
     )
-    return start_adapting(
-        policy, traces, video, updates, seed, out, config, callback, progress
-    ).value
+    require_policy(policy)
+    videos = policy.videos if video is None else [read_video(video)]
+    traces = read_traces(traces)
+    spec = new_spec(traces, videos, config, updates, seed)
+    inputs = {"policy": policy, "traces": traces, "videos": videos}
+    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs).value
 
 
-def start_adapting(
-    policy: StreamPolicy,
-    traces: TracesLike,
-    video: VideoLike,
-    updates: int,
-    seed: int,
-    out: StrPath | None,
-    config: RunConfig,
-    callback: CallbackLike | None,
-    progress: bool = True,
-) -> RunResult[Adaptation]:
-    own_videos = require_policy(policy).videos
-    videos, traces = own_videos if video is None else [read_video(video)], read_traces(traces)
-    spec = StreamAdaptSpec(
+def new_spec(
+    traces: Sequence[Trace], videos: Sequence[Video], config: RunConfig, updates: int, seed: int
+) -> StreamAdaptSpec:
+    return StreamAdaptSpec(
         traces=TracesRecord.of(traces),
         videos=[video.name for video in videos],
         seed=whole_number("seed", seed, least=0),
         updates=whole_number("updates", updates, least=1),
         config=config,
     )
-    inputs = {"policy": policy, "traces": traces, "videos": videos}
-    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs)
 
 
 class State(NamedTuple):
@@ -133,19 +121,16 @@ class StreamAdapting(Algorithm[State]):
             traces, videos = load_traces(context.path), policy.videos
         self.spec, self._traces, self._videos = spec, traces, list(videos)
         self._first = policy = require_policy(policy)
-        simulator = Simulator(policy.outlook.player)
         for video in videos:
             policy.check(video)
-            simulator.check(video)
         training, held_out = hold_out(traces, HELD_OUT, spec.seed)
         if training == held_out:
             context.notify(
                 "With one trace none can be held out, so the gain is measured where it was learned."
             )
-        self._validate = Validator(held_out, videos, simulator)
+        self._validate = Validator(held_out, videos, policy.outlook.player)
         self._trained_on = sorted({*policy.trained_on, *(trace.fingerprint for trace in traces)})
-        sampler = EpisodeSampler(training, videos, policy.outlook.levels)
-        collector = RolloutCollector(sampler, policy.outlook, StreamConfig.longest_stall)
+        collector = RolloutCollector(training, videos, policy.outlook, StreamConfig.longest_stall)
         self._sampler = TraceTasks(collector, [])
         self.plan = Plan(
             config=spec.config,
@@ -170,7 +155,8 @@ class StreamAdapting(Algorithm[State]):
             rng = rng_for(self.spec.seed, "adapting", len(scores) - 1)
             batch = self._sampler.rollout(adapter.policy.agent, TraceTask(), EPISODES, rng)
             adapter._learn(batch, mean=0.0)  # Its rewards are relative to their groups' means.
-            qoe = self._validate(latest := self._latest(adapter))
+            latest = self._latest(adapter)
+            qoe = self._validate(latest)
             best = latest if qoe > max(scores) else best
         metrics = {"step": len(scores), "eval_qoe": qoe}
         return State(adapter, Adaptation(best, [*scores, qoe])), metrics

@@ -1,4 +1,4 @@
-"""The classic bitrate controllers. Each takes a batch of players, and keeps no state."""
+"""The classic controllers, which take a batch of players and keep no state."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""The scores of several controllers, and their report: a table, CDFs and the worst episodes."""
+"""Controllers compared on the same traces: a table of scores, CDFs and the worst episodes."""
 
 import csv
 import io
@@ -17,7 +17,6 @@ from surefoot.runs.folder import REPORT
 from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.page import Drawing, Page
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.rollout import episode_scores
 from surefoot.streaming.simulator import ChunkInfo
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
@@ -51,7 +50,7 @@ class Comparison:
     @property
     def scores(self) -> dict[str, dict[str, np.ndarray]]:
         """For each controller, each trace's `qoe`, `bitrate`, `stall` and `switching`."""
-        return {name: episode_scores(chunks) for name, chunks in self.chunks.items()}
+        return {name: chunks.scores() for name, chunks in self.chunks.items()}
 
     @property
     def qoe(self) -> dict[str, float]:
@@ -60,7 +59,7 @@ class Comparison:
 
     def difference(self, name: str, other: str = "mpc") -> tuple[float, float]:
         """The 95% confidence interval of `name`'s QoE less `other`'s, paired by trace."""
-        first, second = episode_scores(self.chunks[name]), episode_scores(self.chunks[other])
+        first, second = self.chunks[name].scores(), self.chunks[other].scores()
         mean, margin = mean_and_margin(first["qoe"] - second["qoe"])
         return float(mean - margin), float(mean + margin)
 

@@ -12,7 +12,7 @@ from surefoot.base.checks import require
 from surefoot.core.arrays import Array
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.observation import RECENT, ObservationSpec, pensieve_table
+from surefoot.streaming.observation import RECENT, ObservationSpec
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator, to_32_bits
@@ -95,6 +95,13 @@ class Streaming(CompiledEnv):
         self, params: SimParams, episode: EpisodeSpec, state: SimState, previous: Array
     ) -> Array:
         features = self._spec.features(self._simulator.observe(params, episode, state), jnp)
-        if self._spec.network == "classic":
-            return pensieve_table(previous, features, self._spec.levels, jnp)
-        return features
+        if self._spec.network != "classic":
+            return features
+        # In Pensieve's table each row rotates left, and then the newest values are written.
+        quality, buffer, chunks_left = features[:3]
+        throughput, delay = features[2 + RECENT], features[2 + 2 * RECENT]
+        sizes_and_vmaf = features[3 + 2 * RECENT :].reshape(-1, self._spec.levels)
+        table = jnp.roll(previous, -1, axis=-1)
+        table = table.at[:4, -1].set(jnp.stack([quality, buffer, throughput, delay]))
+        table = table.at[5, -1].set(chunks_left)
+        return table.at[4::2, : self._spec.levels].set(sizes_and_vmaf)

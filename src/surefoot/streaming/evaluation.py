@@ -1,7 +1,7 @@
-"""Comparing controllers on the same traces."""
+"""`evaluate`: rolling out a policy and the baseline controllers on the same traces."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 
 import numpy as np
@@ -15,11 +15,10 @@ from surefoot.runs.folder import require_empty_dir
 from surefoot.streaming.baselines import bola, buffer_based, rate_based, robust_mpc
 from surefoot.streaming.comparison import Comparison
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.optimum import rollout_optimum
+from surefoot.streaming.optimum import optimal_plan
 from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.rollout import Controller, rollout
 from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, Player, SimParams, Simulator
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
@@ -73,21 +72,24 @@ def evaluate(
         if name in _RESERVED_NAMES or not callable(function):
             taken = ", ".join(_RESERVED_NAMES)
             raise InputError(f"The controller {name} must be a function, named other than {taken}.")
-    mpc: Controller = partial(robust_mpc, video, simulator.qoe)
-    batched = {"buffer": buffer_based, "rate": rate_based, "bola": bola, "mpc": mpc}
-    caveats = rate_warnings(traces, video)
+    batched = {"buffer": buffer_based, "rate": rate_based, "bola": bola}
+    batched["mpc"] = partial(robust_mpc, video, simulator.qoe)
+    caveats = list(rate_warnings(traces, video))
     if policy is not None:
         policy.check(video)
         batched = {"policy": policy, **batched}
-        caveats = _policy_warnings(policy, traces, player) + caveats
+        caveats = [*_policy_warnings(policy, traces, player), *caveats]
 
     params = SimParams.of(traces, [video])
     episodes = EpisodeSpec.from_start(np.arange(len(traces)))
     # The user's controllers run first, so that a mistake in one is found at once.
     users = {name: _rollout_each(simulator, params, name, f) for name, f in functions.items()}
-    chunks = {name: rollout(simulator, params, episodes, f) for name, f in batched.items()} | users
+    chunks = {name: simulator.rollout(params, episodes, f) for name, f in batched.items()} | users
     if optimum:
-        chunks["optimum"] = rollout_optimum(simulator, params, episodes)
+        plans = np.array([optimal_plan(simulator, params, trace) for trace in episodes.trace])
+        chunks["optimum"] = simulator.rollout(
+            params, episodes, lambda player: plans[:, -player.chunks_left[0]]
+        )
     result = Comparison(traces, video, player, chunks, caveats)
     if out is not None:
         require_empty_dir(out)  # Again, since the rollouts can take minutes.
@@ -113,39 +115,36 @@ def _rollout_each(
         return np.ravel(level).astype(int)
 
     results = [
-        rollout(simulator, params, EpisodeSpec.from_start(np.array([trace])), controller)
+        simulator.rollout(params, EpisodeSpec.from_start(np.array([trace])), controller)
         for trace in range(params.traces.num_traces)
     ]
     return ChunkInfo._make(np.concatenate(field) for field in zip(*results, strict=True))
 
 
-def rate_warnings(traces: list[Trace], video: Video) -> list[str]:
+def rate_warnings(traces: list[Trace], video: Video) -> Iterator[str]:
     """A warning if the traces are so fast or so slow that no controller has a choice to make."""
     lowest, highest = video.bitrates[0], video.bitrates[-1]
     median = float(np.median([trace.mean for trace in traces]))
     if not lowest / 2 < median < 10 * highest:
-        return [
+        yield (
             f"The traces average {format_number(median)} Mbit/s, far from the ladder's {lowest:g} "
             f"to {highest:g}. If their unit is another, give --rate-unit; or try --scale."
-        ]
-    if slow := [trace.name for trace in traces if trace.mean < lowest / 10]:
-        return [
+        )
+    elif slow := [trace.name for trace in traces if trace.mean < lowest / 10]:
+        yield (
             f"{len(slow):,} of the traces are far too slow for the video, and will dominate: "
             f"{', '.join(slow[:3])}"
-        ]
-    return []
+        )
 
 
-def _policy_warnings(policy: StreamPolicy, traces: list[Trace], player: PlayerConfig) -> list[str]:
-    messages = []
+def _policy_warnings(
+    policy: StreamPolicy, traces: list[Trace], player: PlayerConfig
+) -> Iterator[str]:
     trained_on = set(policy.trained_on)
     if leaked := [trace.name for trace in traces if trace.fingerprint in trained_on]:
-        messages.append(
+        yield (
             f"{len(leaked):,} of the {len(traces):,} traces were trained on, such as {leaked[0]}. "
             "That flatters the policy."
         )
     if policy.outlook.player != player:
-        messages.append(
-            "The policy was trained for another player or QoE than the one that scores it."
-        )
-    return messages
+        yield "The policy was trained for another player or QoE than the one that scores it."

@@ -13,7 +13,7 @@ from surefoot.core.advantages import subtract_group_mean
 from surefoot.meta.config import MetaConfig
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
-from surefoot.streaming.collector import RolloutCollector
+from surefoot.streaming.episodes import RolloutCollector
 from surefoot.streaming.traces import Trace
 
 MAX_CLUSTERS = 12
@@ -63,7 +63,7 @@ class TraceTasks:
     ) -> Batch:
         """Rewards are relative to those of the episodes that shared a trace."""
         groups = math.ceil(episodes / GROUP_SIZE)
-        specs = self._collector.sampler.sample(rng, groups, jitter=JITTER, traces=task.traces)
+        specs = self._collector.sample(rng, groups, jitter=JITTER, traces=task.traces)
         specs = specs._replace(rate_scale=task.rate_scale * specs.rate_scale)
         batch, _ = self._collector.collect(agent, specs, GROUP_SIZE, rng)
         return batch._replace(
@@ -81,10 +81,7 @@ def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict
     elif rule == ["clusters"]:
         labels = [f"cluster {index + 1}" for index in _cluster(traces, seed)]
     else:
-        labels = [
-            next((p for p in rule if fnmatchcase(path, f"*{p.lower()}*")), "(the rest)")
-            for path in (f"{trace.folder}/{trace.name}".lower() for trace in traces)
-        ]
+        labels = [_first_match(trace, rule) for trace in traces]
         if unused := [pattern for pattern in rule if pattern not in labels]:
             raise InputError(
                 f"No training trace is left for the pattern {unused[0]!r}. They have names such as "
@@ -93,6 +90,11 @@ def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict
     if len(set(labels)) < 2:
         raise InputError(f"tasks={rule} makes one task, and meta-training needs two or more.")
     return {label: np.flatnonzero(np.equal(labels, label)) for label in sorted(set(labels))}
+
+
+def _first_match(trace: Trace, patterns: Sequence[str]) -> str:
+    name = f"{trace.folder}/{trace.name}".lower()
+    return next((p for p in patterns if fnmatchcase(name, f"*{p.lower()}*")), "(the rest)")
 
 
 def _cluster(traces: Sequence[Trace], seed: int) -> np.ndarray:

@@ -121,23 +121,6 @@ def pensieve_features(player: Player, qoe: QoE, chunks: int, xp: ModuleType) -> 
     return xp.concatenate(features, axis=-1)
 
 
-def pensieve_table(previous: Array, features: Array, levels: int, xp: ModuleType) -> Array:
-    """Pensieve's observation itself: each row rotates left, and then `features` are written."""
-    rows = xp.roll(previous, -1, axis=-1)
-    quality, buffer, chunks_left = features[:3]
-    throughput, delay = features[2 + RECENT], features[2 + 2 * RECENT]
-    newest = xp.stack([quality, buffer, throughput, delay])
-    sizes_and_vmaf = features[3 + 2 * RECENT :].reshape(-1, levels)
-    return xp.concatenate(
-        [
-            xp.concatenate([rows[:4, :-1], newest[:, None]], axis=1),
-            xp.concatenate([sizes_and_vmaf[:1], rows[4:5, levels:]], axis=1),
-            xp.concatenate([rows[5, :-1], chunks_left[None]])[None],
-            xp.concatenate([sizes_and_vmaf[1:], rows[6:, levels:]], axis=1),
-        ]
-    )
-
-
 def _one_hot_last_level(player: Player, xp: ModuleType) -> Array:
     levels = np.arange(player.bitrates.shape[-1], dtype=np.float32)
     return 1 - xp.sign(xp.abs(player.last_level[..., None] - levels))

@@ -1,27 +1,21 @@
-"""The offline optimum: the best plan for a trace that is known in advance.
-
-It is found by dynamic programming over chunks, keeping a Pareto front of partial plans. The plan
-is replayed in the simulator, so the true optimum is no lower than its score.
-"""
+"""The offline optimum, which bounds the QoE of every controller."""
 
 import numpy as np
 
-from surefoot.streaming.rollout import rollout
-from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, SimParams, SimState, Simulator
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator
 
 TOLERANCE = 0.005
 """Plans count as equal if their QoE differs by less than this many seconds of rebuffering cost."""
-MAX_PLANS = 400
-"""The size of the front for each last level. Beyond this the tolerance widens."""
+MAX_FRONT = 400
+"""The size of the optimum's Pareto front for each last level. Beyond it the tolerance widens."""
 
 
-def rollout_optimum(simulator: Simulator, params: SimParams, episodes: EpisodeSpec) -> ChunkInfo:
-    plans = np.array([_best_plan(simulator, params, trace) for trace in episodes.trace])
-    return rollout(simulator, params, episodes, lambda player: plans[:, -player.chunks_left[0]])
+def optimal_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndarray:
+    """The best level for each chunk after the first, knowing the trace.
 
-
-def _best_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndarray:
-    """The level of each chunk after the first."""
+    It is found by dynamic programming over chunks, keeping a Pareto front of partial plans. The
+    plan is replayed in the simulator, so the true optimum is no lower than its score.
+    """
     episode = EpisodeSpec.from_start(np.array([trace]))
     levels = params.bitrates.shape[1]
     state, first = simulator.reset(params, episode)
@@ -65,6 +59,6 @@ def _pareto_front(objectives: np.ndarray) -> np.ndarray:
         first, second = (np.unique(row, return_inverse=True)[1].astype(np.int16) for row in rounded)
         dominated_by = (first[:, None] <= first) & (second[:, None] <= second)
         front = front[dominated_by.argmax(axis=1) == np.arange(len(front))]  # By none before it.
-        if len(front) <= MAX_PLANS:
+        if len(front) <= MAX_FRONT:
             return front
         tolerance *= 2

@@ -1,19 +1,24 @@
 """A trained controller. It runs in NumPy, so loading, scoring and exporting one need no JAX."""
 
+import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from importlib.resources import files
 from types import ModuleType
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.core.arrays import Array
+from surefoot.core.onnx import Graph, RunGraph, Tensor, write_onnx
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
+from surefoot.runs.files import replace_file
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.export import export_javascript, export_onnx
 from surefoot.streaming.observation import PER_LEVEL_FIELDS, ObservationSpec
-from surefoot.streaming.simulator import Player
+from surefoot.streaming.simulator import EpisodeSpec, Player, QoE, SimParams, Simulator
+from surefoot.streaming.traces import generate
 from surefoot.streaming.video import Video
 
 
@@ -72,10 +77,12 @@ class StreamPolicy:
         """
         path = user_path(path)
         if path.suffix.lower() == ".onnx":
-            return export_onnx(path, self.outlook, self.logits, self.videos[0])
+            return write_onnx(path, self._to_onnx, self._onnx_errors, tolerance=1e-4)
         if path.suffix.lower() not in (".js", ".mjs"):
             raise InputError(f"The file's name, {path}, must end in .onnx, .mjs or .js.")
-        export_javascript(path, self.outlook, self.layers)
+        if self.outlook.network != "dense":
+            raise InputError("Only a dense network is written as JavaScript. Try a name in .onnx.")
+        replace_file(path, self._to_javascript().encode())
         return 0.0
 
     def to_checkpoint(self) -> Checkpoint:
@@ -111,6 +118,52 @@ class StreamPolicy:
 
     def __repr__(self) -> str:
         return f"StreamPolicy({self.outlook.network}, up to {self.outlook.levels} levels)"
+
+    def _to_onnx(self) -> bytes:
+        """A graph whose inputs are the fields of `Player` that the policy reads."""
+        graph, shapes = Graph(), self.outlook.player_shapes
+        player = Player._make(graph.input(name, np.float32, shapes[name]) for name in shapes)
+        scores = cast(Tensor, self.logits(player, cast(ModuleType, graph)))
+        graph.output("level", graph.argmax(scores, axis=-1), np.int64, [])
+        graph.output("scores", scores, np.float32, [self.outlook.levels])
+        return graph.serialize("surefoot_bitrate")
+
+    def _onnx_errors(self, run_graph: RunGraph) -> Iterator[float]:
+        players = sample_players(self)
+        inputs = {name: x.astype(np.float32) for name, x in players._asdict().items()}
+        has_level = players.bitrates > 0
+        actual = run_graph(inputs)["scores"][has_level]
+        expected = self.logits(players, np)[has_level]
+        yield np.abs(actual - expected).max() / np.abs(expected).max()
+
+    def _to_javascript(self) -> str:
+        shorten = np.vectorize(lambda x: float(f"{x:.8g}"))
+        policy = {
+            "levels": self.outlook.levels,
+            "qoe": self.outlook.player.qoe,
+            "stallWeight": QoE(self.outlook.player).stall_weight,
+            "layers": [
+                {"weights": shorten(weight.T).tolist(), "biases": shorten(bias).tolist()}
+                for weight, bias in self.layers
+            ],
+        }
+        template = files(__package__).joinpath("controller.mjs").read_text(encoding="utf-8")
+        return template.replace("/* policy */ null", json.dumps(policy, separators=(",", ":")))
+
+
+def sample_players(policy: StreamPolicy) -> Player:
+    """Every observation that `policy` meets in a few episodes on synthetic traces."""
+    video, players = policy.videos[0], []
+    traces = [trace.scaled(video.bitrates[-1] / 4) for trace in generate(6, 0)]
+    params = SimParams.of(traces, [video.first(min(video.chunks, 48))], policy.outlook.levels)
+
+    def controller(player: Player) -> np.ndarray:
+        players.append(player)
+        return policy(player)
+
+    episodes = EpisodeSpec.from_start(np.arange(len(traces)))
+    Simulator(policy.outlook.player).rollout(params, episodes, controller)
+    return Player._make(np.concatenate(field) for field in zip(*players, strict=True))
 
 
 def require_policy(policy: object) -> StreamPolicy:

@@ -3,7 +3,7 @@
 It is written once: NumPy runs it in float64 for scores, and JAX in float32 for training.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import NamedTuple, Self
 
@@ -13,7 +13,6 @@ from jaxtyping import Float, Integer
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, namespace
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.packed_traces import PackedTraces
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
@@ -41,6 +40,68 @@ class Player(NamedTuple):
     next_vmaf: Float[Array, "*batch levels"]
     last_vmaf: Float[Array, "*batch"]
     """Both are 0 for a video without VMAF."""
+
+
+Controller = Callable[[Player], np.ndarray]
+"""Chooses the next level for each of a batch of players."""
+
+
+class PackedTraces(NamedTuple):
+    """Traces laid end to end in flat arrays, without padding."""
+
+    times: Float[Array, " rows"]
+    cumulative_bytes: Float[Array, " rows"]
+    """Bytes delivered since the start of the row's trace."""
+    rates: Float[Array, " rows"]
+    """Bytes a second from this row to the next."""
+    first_row: Integer[Array, " traces"]
+    last_row: Integer[Array, " traces"]
+    strides: Integer[Array, " bits"]
+    """Falling powers of two, for bisection. As an array, their number is known when compiling."""
+
+    @classmethod
+    def of(cls, traces: Sequence[Trace]) -> Self:
+        rates = [np.append(trace.rates[1:], 0) * 1e6 / 8 for trace in traces]
+        cumulative_bytes = [
+            np.append(0, np.cumsum(rate[:-1] * np.diff(trace.times)))
+            for trace, rate in zip(traces, rates, strict=True)
+        ]
+        counts = np.array([len(rate) for rate in rates])
+        return cls(
+            times=np.concatenate([trace.times for trace in traces]),
+            cumulative_bytes=np.concatenate(cumulative_bytes),
+            rates=np.concatenate(rates),
+            first_row=counts.cumsum() - counts,
+            last_row=counts.cumsum() - 1,
+            strides=2 ** np.arange(int(counts.max()).bit_length())[::-1],
+        )
+
+    @property
+    def num_traces(self) -> int:
+        return len(self.first_row)
+
+    def duration(self, trace: Array) -> Array:
+        return self.times[self.last_row[trace]]
+
+    def download_seconds(self, trace: Array, start: Array, size: Array) -> Array:
+        """The time to deliver `size` bytes. One that ends as an outage begins waits that out."""
+        xp, last = namespace(self.times, start), self.last_row[trace]
+        delivered = self.cumulative_bytes
+        row = self._search(self.times, trace, start)
+        goal = delivered[row] + (start - self.times[row]) * self.rates[row] + size
+        loops, goal = xp.divmod(goal, delivered[last])
+        row = self._search(delivered, trace, goal)
+        end = self.times[row] + (goal - delivered[row]) / xp.maximum(self.rates[row], 1e-9)
+        return xp.maximum(loops * self.times[last] + end - start, 0)
+
+    def _search(self, column: Array, trace: Array, value: Array) -> Array:
+        """The row of the last of the trace's intervals that starts at or below `value`."""
+        xp = namespace(column, value)
+        row, final = self.first_row[trace], self.last_row[trace] - 1
+        for power in reversed(range(len(self.strides))):
+            further = xp.minimum(row + 2**power, final)
+            row = xp.where(column[further] <= value, further, row)
+        return row
 
 
 class SimParams(NamedTuple):
@@ -111,6 +172,15 @@ class ChunkInfo(NamedTuple):
     stall: Float[Array, "*batch"]
     """The time spent rebuffering."""
     qoe: Float[Array, "*batch"]
+
+    def scores(self) -> dict[str, np.ndarray]:
+        """For each episode of a rollout, means over its chunks after the first."""
+        return {
+            "qoe": np.mean(self.qoe[:, 1:], axis=1),
+            "bitrate": np.mean(self.bitrate[:, 1:], axis=1),
+            "stall": np.mean(self.stall[:, 1:], axis=1),
+            "switching": np.mean(np.abs(np.diff(self.bitrate)), axis=1),
+        }
 
 
 class QoE:
@@ -224,6 +294,18 @@ class Simulator:
             next_vmaf=params.vmaf[video, chunk] * has_next,
             last_vmaf=params.vmaf[video, chunks - chunks_left - 1, state.last_level],
         )
+
+    def rollout(
+        self, params: SimParams, episodes: EpisodeSpec, controller: Controller
+    ) -> ChunkInfo:
+        """Every download of episodes of one length, in float64 and without noise, for scores."""
+        state, first = self.reset(params, episodes)
+        chunks = [first]
+        while state.next_chunk[0] < params.chunks[episodes.video[0]]:
+            level = controller(self.observe(params, episodes, state))
+            state, chunk = self.step(params, episodes, state, level)
+            chunks.append(chunk)
+        return ChunkInfo._make(np.stack(field, axis=1) for field in zip(*chunks, strict=True))
 
     def _quality(self, params: SimParams, video: Array, chunk: Array, level: Array) -> Array:
         if self.qoe.kind == "vmaf":

@@ -25,9 +25,8 @@ from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContex
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.launch import CallbackLike, Method
 from surefoot.runs.metrics import Metrics
-from surefoot.streaming.collector import RolloutCollector
 from surefoot.streaming.config import PlayerConfig, StreamConfig
-from surefoot.streaming.episode_sampler import EpisodeSampler
+from surefoot.streaming.episodes import RolloutCollector, Validator
 from surefoot.streaming.meta_tasks import META_CONFIG, TraceTasks, split_tasks
 from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
 from surefoot.streaming.observation import ObservationSpec
@@ -35,8 +34,6 @@ from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.report import REPORT
-from surefoot.streaming.rollout import Validator
-from surefoot.streaming.simulator import Simulator
 from surefoot.streaming.spec import StreamSpec, TracesRecord, load_traces, save_traces
 from surefoot.streaming.traces import Trace, hold_out
 from surefoot.streaming.video import Video
@@ -128,9 +125,7 @@ class StreamTraining(Algorithm[State]):
             traces = load_traces(context.path)
             videos = StreamPolicy.from_checkpoint(context.saved).videos
         self.spec, self._traces, self._videos = spec, traces, list(videos)
-        config, simulator = spec.config, Simulator(spec.player)
-        for video in videos:
-            simulator.check(video)
+        config = spec.config
         levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
         if config.network == "classic" and levels < 4:
             raise InputError(f"The classic network needs 4 levels or more, and there are {levels}.")
@@ -140,19 +135,15 @@ class StreamTraining(Algorithm[State]):
         training, held_out = hold_out(traces, config.validation, spec.seed)
         if held_out == training:
             context.notify("No trace is held out, so validation uses the training traces.")
-        self._validate = Validator(held_out, videos, simulator)
+        self._validate = Validator(held_out, videos, spec.player)
         self._tasks = split_tasks(training, config.tasks, spec.seed) if config.meta else {}
         if self._tasks:
             listed = ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
             context.notify(f"Tasks: {listed}")
-        sampler = EpisodeSampler(
-            training,
-            videos,
-            levels,
-            ladder_rng=rng_for(spec.seed, "ladders") if len(videos) > 1 else None,
-            first_level=spec.player.first_level,
+        ladder_rng = rng_for(spec.seed, "ladders") if len(videos) > 1 else None
+        self._collector = RolloutCollector(
+            training, videos, self._observations, config.longest_stall, ladder_rng
         )
-        self._collector = RolloutCollector(sampler, self._observations, config.longest_stall)
         self._optimizer = OptimizerSpec(config.learning_rate, max_gradient_norm=1.0)
         self._first_agent = new_agent(
             self._observations, config.hidden_sizes, rng_for(spec.seed, "weights")
@@ -187,14 +178,10 @@ class StreamTraining(Algorithm[State]):
         return {"eval_qoe": self._validate(self.model(state))}
 
     def save(self, state: State) -> Checkpoint:
-        learner = state.learner
-        metadata = {"entropy_weight": state.entropy_weight, "updates": state.updates, "meta": False}
-        if not isinstance(learner, TrainState):
-            metadata |= {
-                "meta": True,
-                "kl_weight": learner.kl_weight,
-                "iteration": learner.iteration,
-            }
+        learner, meta = state.learner, isinstance(state.learner, maml.State)
+        metadata = {"entropy_weight": state.entropy_weight, "updates": state.updates, "meta": meta}
+        if isinstance(learner, maml.State):
+            metadata |= {"kl_weight": learner.kl_weight, "iteration": learner.iteration}
         training = Checkpoint(to_arrays(learner.optimizer, "optimizer"), metadata)
         return self.model(state).to_checkpoint() | training
 
@@ -239,17 +226,16 @@ class StreamTraining(Algorithm[State]):
         return maml.MetaTrainer(sampler, self._first_agent, META_CONFIG, self.spec.seed)
 
     def _policy(self, state: State) -> Policy:
-        learner = state.learner
-        return (
-            Policy(learner.agent) if isinstance(learner, TrainState) else self._maml.model(learner)
-        )
+        if isinstance(state.learner, TrainState):
+            return Policy(state.learner.agent)
+        return self._maml.model(state.learner)
 
     def _ppo_step(
         self, state: State, learner: TrainState, progress: float
     ) -> tuple[State, Metrics]:
-        config, sampler = self.spec.config, self._collector.sampler
+        config = self.spec.config
         rng = rng_for(self.spec.seed, "playbacks", state.updates)
-        episodes = sampler.sample(
+        episodes = self._collector.sample(
             rng,
             config.playbacks // config.group,
             jitter=config.jitter,
@@ -257,7 +243,7 @@ class StreamTraining(Algorithm[State]):
         )
         batch, behavior = self._collector.collect(learner.agent, episodes, config.group, rng)
         # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
-        default_lambda = 1.0 if sampler.num_real_videos == 1 else 0.9
+        default_lambda = 1.0 if len(self._videos) == 1 else 0.9
         hyperparameters = Hyperparameters(
             optimizer=self._optimizer,
             lr_scale=1 - progress,

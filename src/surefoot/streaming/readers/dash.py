@@ -1,4 +1,4 @@
-"""MPEG-DASH manifests (ISO/IEC 23009-1), with their local segments."""
+"""MPEG-DASH manifests (ISO/IEC 23009-1), with local segments."""
 
 import math
 import re
@@ -9,8 +9,8 @@ from xml.etree.ElementTree import Element
 from defusedxml import DefusedXmlException, ElementTree
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
-from surefoot.streaming.video import MAX_LEVELS
+from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, build_video, resolve_uri
+from surefoot.streaming.video import MAX_LEVELS, Video
 
 _ISO_DURATION = re.compile(
     r"P(?:0+Y)?(?:0+M)?(?:([\d.]+)D)?(?:T(?:([\d.]+)H)?(?:([\d.]+)M)?(?:([\d.]+)S)?)?"
@@ -27,7 +27,7 @@ class Hierarchy(NamedTuple):
     representation: Element
 
 
-def parse_dash(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
+def parse_dash(files: ManifestFiles, name: str, text: str) -> Video:
     label = files.label(name)
     try:
         mpd = ElementTree.fromstring(text.lstrip(), forbid_dtd=True)
@@ -52,7 +52,8 @@ def parse_dash(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
     levels = [s[0] for s in sets if s] if all(len(s) <= 1 for s in sets) else max(sets, key=len)
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise InputError(f"{label} has {len(levels)} video levels. It needs 2 to {MAX_LEVELS}.")
-    return [_read_rendition(files, name, level) for level in levels]
+    renditions = [_rendition(files, name, level) for level in levels]
+    return build_video(files.video_name, renditions, "DASH")
 
 
 def _is_video(adaptation_set: Element, representation: Element) -> bool:
@@ -63,7 +64,7 @@ def _is_video(adaptation_set: Element, representation: Element) -> bool:
     return attributes.get("contentType", attributes.get("mimeType", "video")).startswith("video")
 
 
-def _read_rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendition:
+def _rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendition:
     attributes = level.representation.attrib
     identifier = attributes.get("id") or attributes.get("bandwidth", "")
     location = f"{files.label(base)}, Representation {identifier!r}"
@@ -72,7 +73,7 @@ def _read_rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendit
             base = resolve_uri(base, url, location)
     segments = []
     try:
-        for index, (uri, byte_range, seconds) in enumerate(_list_segments(level, location)):
+        for index, (uri, byte_range, seconds) in enumerate(_segments(level, location)):
             name = resolve_uri(base, uri, location) if uri else base
             size = files.segment_size(name, index, location)
             first, last = map(int, byte_range.split("-")) if byte_range else (0, size - 1)
@@ -87,9 +88,7 @@ def _read_rendition(files: ManifestFiles, base: str, level: Hierarchy) -> Rendit
         raise InputError(message) from None
 
 
-def _list_segments(
-    level: Hierarchy, location: str
-) -> Iterator[tuple[str | None, str | None, float]]:
+def _segments(level: Hierarchy, location: str) -> Iterator[tuple[str | None, str | None, float]]:
     """Each segment's URI, byte range and seconds. Inner elements override outer ones."""
     elements = [
         c for parent in level for c in parent if c.tag in ("SegmentTemplate", "SegmentList")

@@ -1,11 +1,11 @@
-"""HLS playlists (RFC 8216), with their local segments."""
+"""HLS playlists (RFC 8216), with local segments."""
 
 import re
 from collections.abc import Iterator
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, resolve_uri
-from surefoot.streaming.video import MAX_LEVELS
+from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, build_video, resolve_uri
+from surefoot.streaming.video import MAX_LEVELS, Video
 
 STREAM_INF = "#EXT-X-STREAM-INF"
 _BANDWIDTH = re.compile(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)")
@@ -13,10 +13,10 @@ _AUDIO_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus|flac|alac)[^,"]*
 _VIDEO_CODEC = re.compile(r"\b(avc|hvc|av0|vp0|dvh)")
 
 
-def parse_hls(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
+def parse_hls(files: ManifestFiles, name: str, text: str) -> Video:
     renditions: dict[str, Rendition] = {}
     codecs: set[str] = set()
-    for location, tags, uri in _parse_entries(files.label(name), text):
+    for location, tags, uri in _entries(files.label(name), text):
         attributes = tags.get(STREAM_INF, "")
         rates = dict(_BANDWIDTH.findall(attributes.upper()))
         if not rates:
@@ -34,16 +34,16 @@ def parse_hls(files: ManifestFiles, name: str, text: str) -> list[Rendition]:
         if len(codecs) > 1:
             raise InputError(f"{location}: the levels mix video codecs. Give a playlist with one.")
         bits_per_second = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
-        segments = list(_list_segments(files, playlist, playlist_text))
+        segments = list(_segments(files, playlist, playlist_text))
         renditions[playlist] = Rendition(location, bits_per_second, segments)
     if not renditions:
         raise InputError(f"{files.label(name)} lists no level with video.")
-    return list(renditions.values())
+    return build_video(files.video_name, list(renditions.values()), "HLS")
 
 
-def _list_segments(files: ManifestFiles, name: str, text: str) -> Iterator[tuple[int, float]]:
+def _segments(files: ManifestFiles, name: str, text: str) -> Iterator[tuple[int, float]]:
     range_end = 0
-    for index, (location, tags, uri) in enumerate(_parse_entries(files.label(name), text)):
+    for index, (location, tags, uri) in enumerate(_entries(files.label(name), text)):
         file_size = files.segment_size(resolve_uri(name, uri, location), index, location)
         length, _, offset = tags.get("#EXT-X-BYTERANGE", f"{file_size}@0").partition("@")
         try:
@@ -57,7 +57,7 @@ def _list_segments(files: ManifestFiles, name: str, text: str) -> Iterator[tuple
         yield int(length), seconds
 
 
-def _parse_entries(label: str, text: str) -> Iterator[tuple[str, dict[str, str], str]]:
+def _entries(label: str, text: str) -> Iterator[tuple[str, dict[str, str], str]]:
     """For each URI: its file and line, the tags since the previous URI, and the URI itself."""
     tags = {}
     for number, line in enumerate(map(str.strip, text.split("\n")), 1):

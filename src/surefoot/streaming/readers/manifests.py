@@ -1,4 +1,4 @@
-"""What the DASH and HLS readers share: the files that a manifest refers to, and its renditions."""
+"""What the DASH and HLS readers share: a manifest's local files, and the ladder of its levels."""
 
 import posixpath
 import re
@@ -23,6 +23,7 @@ class ManifestFiles:
     """
 
     def __init__(self, path: Path) -> None:
+        self.path, self.video_name = path, path.absolute().name
         self._archive_sizes: dict[str, int] = {}
         self._archive_texts: dict[str, str | None] = {}
         if archive := split_archive(path):

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from os import PathLike
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 
 import numpy as np
 from jaxtyping import Float
@@ -15,7 +15,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.streaming.readers.dash import parse_dash
 from surefoot.streaming.readers.hls import STREAM_INF, parse_hls
-from surefoot.streaming.readers.manifests import ManifestFiles, build_video
+from surefoot.streaming.readers.manifests import ManifestFiles
 from surefoot.streaming.readers.tables import parse_table
 from surefoot.streaming.video import LADDER, MAX_CHUNKS, Video
 
@@ -24,7 +24,6 @@ VideoLike = StrPath | Sequence[float] | Video | None
 _LADDER_TEXT = re.compile(r"\s*[\d.]+(\s*,\s*[\d.]+)+\s*")
 _SIZE_FILE = re.compile(r"video_?size_?(?P<level>\d+)(\.txt|\.csv)?", re.I)
 _VMAF_FILE = re.compile(r"chunk_?vmaf_?(?P<level>\d+)(\.txt|\.csv)?", re.I)
-_FORMAT_MARKERS = {"<MPD": "DASH", ":MPD": "DASH", STREAM_INF: "HLS", "SEGMENT_SIZES_BITS": "Sabre"}
 
 
 def read_video(
@@ -54,16 +53,10 @@ def read_video(
         ladder = _parse_ladder(LADDER if source is None else source)
         video = Video.from_ladder(ladder, seconds, min(chunks or 48, MAX_CHUNKS))
     else:
-        path = user_path(source)
-        files, name = ManifestFiles(path), path.absolute().name
-        if (sizes := _read_level_files(files, _SIZE_FILE)) is not None:
-            ladder = _pensieve_ladder(name, sizes, bitrates, seconds, notify)
-            vmaf = _read_level_files(files, _VMAF_FILE, len(sizes))
-            video = Video(name, np.array(ladder), sizes, seconds, vmaf, "Pensieve")
-            if video.chunks == 49 and chunks is None:  # Pensieve's own files have a spare row.
-                chunks = 48
-        else:
-            video = _read_manifest(name, path, files)
+        files = ManifestFiles(user_path(source))
+        video = _read_pensieve(files, bitrates, seconds, notify) or _read_manifest(files)
+        if video.format == "Pensieve" and video.chunks == 49:  # Its own files have a spare row.
+            chunks = chunks or 48
     has_other_bitrates = bitrates is not None and video.format != "Pensieve"
     if has_other_bitrates or chunk_seconds not in (None, video.chunk_seconds):
         raise InputError(f"{video.name} has its own bitrates and chunk length. Leave those out.")
@@ -85,13 +78,17 @@ def _parse_ladder(given: Sequence[float] | StrPath) -> list[float]:
     return [bitrate / units_per_mbps for bitrate in ladder]
 
 
-def _read_manifest(name: str, path: Path, files: ManifestFiles) -> Video:
-    manifests = {}
+def _read_manifest(files: ManifestFiles) -> Video:
+    path, manifests = files.path, {}
     for file in files.names[:1000]:
         text = files.read_text(file) or ""
         uppercase = text.upper()
-        if formats := [format for marker, format in _FORMAT_MARKERS.items() if marker in uppercase]:
-            manifests[file] = (text, formats[0])
+        if "<MPD" in uppercase or ":MPD" in uppercase:
+            manifests[file] = (text, parse_dash)
+        elif STREAM_INF in uppercase:
+            manifests[file] = (text, parse_hls)
+        elif "SEGMENT_SIZES_BITS" in uppercase:
+            manifests[file] = (text, _parse_sabre)
     if len(manifests) > 1:
         raise InputError(f"{path} holds several videos. Name one: {', '.join([*manifests][:5])}.")
     if not manifests:
@@ -100,14 +97,12 @@ def _read_manifest(name: str, path: Path, files: ManifestFiles) -> Video:
             "movie, a DASH manifest, an HLS master playlist (each up to 16 MiB), and a ladder such "
             "as 0.3,0.75,1.2."
         )
-    file, (text, format) = manifests.popitem()
-    if format == "Sabre":
-        return _parse_sabre(name, files.label(file), text)
-    parse = parse_dash if format == "DASH" else parse_hls
-    return build_video(name, parse(files, file, text), format)
+    file, (text, parse) = manifests.popitem()
+    return parse(files, file, text)
 
 
-def _parse_sabre(name: str, label: str, text: str) -> Video:
+def _parse_sabre(files: ManifestFiles, name: str, text: str) -> Video:
+    label = files.label(name)
     malformed = (ValueError, TypeError, KeyError, AttributeError, RecursionError, OverflowError)
     try:
         movie = {key.lower(): value for key, value in json.loads(text).items()}
@@ -125,13 +120,15 @@ def _parse_sabre(name: str, label: str, text: str) -> Video:
             f"for {len(bitrates)} levels."
         )
     order = bitrates.argsort()
-    return Video(name, bitrates[order], sizes[:, order], seconds, format="Sabre")
+    return Video(files.video_name, bitrates[order], sizes[:, order], seconds, format="Sabre")
 
 
-def _pensieve_ladder(
-    name: str, sizes: np.ndarray, bitrates: Ladder | None, seconds: float, notify: Notify
-) -> list[float]:
-    measured = sizes.mean(axis=0) * 8e-6 / seconds
+def _read_pensieve(
+    files: ManifestFiles, bitrates: Ladder | None, seconds: float, notify: Notify
+) -> Video | None:
+    if (sizes := _read_level_files(files, _SIZE_FILE)) is None:
+        return None
+    name, measured = files.video_name, sizes.mean(axis=0) * 8e-6 / seconds
     if bitrates is not None:
         ladder = _parse_ladder(bitrates)
     elif len(measured) == len(LADDER) and np.allclose(measured, LADDER, rtol=0.25):
@@ -144,7 +141,8 @@ def _pensieve_ladder(
         )
     if len(ladder) != len(measured):
         raise InputError(f"bitrates has {len(ladder)} levels, and {name} has {len(measured)}.")
-    return ladder
+    vmaf = _read_level_files(files, _VMAF_FILE, len(sizes))
+    return Video(name, np.array(ladder), sizes, seconds, vmaf, "Pensieve")
 
 
 def _read_level_files(
