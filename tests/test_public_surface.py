@@ -30,7 +30,9 @@ def test_the_public_names():
 
 
 @pytest.mark.parametrize(
-    "saved", sorted(FIXTURES.glob("format-*/*/expected.json")), ids=lambda path: path.parent.name
+    "saved",
+    sorted(FIXTURES.glob("format-*/*/expected.json")),
+    ids=lambda path: str(path.parent.relative_to(FIXTURES)),
 )
 def test_a_saved_run_still_loads_resumes_and_reports(saved):
     """`expected.json` has what the release that wrote the run predicted, and logged next."""
@@ -76,7 +78,7 @@ def test_every_argument_and_flag_is_pinned():
 
 
 @pytest.mark.usefixtures("format_1")
-def test_a_saved_pruning_run_still_loads_and_an_unfinished_one_goes_on():
+def test_a_saved_pruning_run_still_loads_and_an_unfinished_one_resumes():
     small = surefoot.pruning.load("prune", networks.plain())
     expected = [0.76064, 4.54176, -7.27287, -3.74782]
     assert small(networks.images(1))[0].tolist() == pytest.approx(expected, abs=1e-4)
@@ -107,7 +109,7 @@ def test_saved_meta_runs_still_load_adapt_and_resume():
 
 
 @pytest.mark.usefixtures("format_1")
-def test_saved_searches_still_go_on():
+def test_saved_searches_still_resume():
     optimizer = surefoot.Optimizer.load("optimizer.safetensors")
     assert (optimizer.result().nfev, optimizer.result().fun, len(optimizer.pending)) == (9, 1, 3)
     assert optimizer.pending[0] == pytest.approx([0.85260142, 0.07545985])
@@ -115,14 +117,54 @@ def test_saved_searches_still_go_on():
     assert surefoot.resume("minimize", budget=300).fun < 1e-8
 
 
-@pytest.mark.usefixtures("format_1")
-def test_saved_bitrate_controllers_still_play_and_resume():
+def logits(run):
     downloads = [0] * 9 + [5e5], [0] * 9 + [2]
     fields = 4, 1, 3, 4, *downloads, [0.5, 1, 3], [2e5, 5e5, 1e6], [0, 0, 0], 0
     player = surefoot.streaming.Player._make(np.array(field, float) for field in fields)
-    for run in ("stream", "stream-adapt"):
-        scores = surefoot.load(run).logits(player, np)
-        assert scores == pytest.approx([0.00534999929, 0.00746076321, -0.00637468835])
+    return surefoot.load(run).logits(player, np)
+
+
+@pytest.mark.usefixtures("format_1")
+def test_saved_bitrate_controllers_still_play_and_resume():
+    for run in ("stream", "stream-adapt"):  # No update was kept, so their weights are equal.
+        assert logits(run) == pytest.approx([0.00534999929, 0.00746076321, -0.00637468835])
     surefoot.resume("stream", 96)
     assert rows("stream")[-1]["step"] == 96
     assert surefoot.report("stream", "stream-adapt").is_file()
+
+
+@pytest.mark.parametrize("folder", ["format-1-more", "format-2"])
+def test_a_saved_adapted_controller_differs_from_its_meta_trained_start(folder):
+    shutil.copytree(FIXTURES / folder, ".", dirs_exist_ok=True)
+    assert logits("stream-meta") == pytest.approx([-0.01406674, 0.00828266, 0.01469405], rel=1e-5)
+    assert logits("stream-adapted") == pytest.approx([0.0992401, 0.0519052, -0.1422356], rel=1e-5)
+    assert "iteration" in rows("stream-meta")[-1]  # It ended in its MAML phase.
+    kept = len(rows("stream-meta"))
+    surefoot.resume("stream-meta", 8000, callback=lambda metrics, _: "iteration" in metrics)
+    first, *_, last = rows("stream-meta")[kept:]
+    assert "iteration" not in first
+    assert "iteration" in last
+
+
+@pytest.mark.filterwarnings("ignore:Adapting brought")
+def test_the_other_runs_of_format_2_still_load_and_resume():
+    shutil.copytree(FIXTURES / "format-2", ".", dirs_exist_ok=True)
+    start, adapted = surefoot.load("meta"), surefoot.load("adapt")
+    assert start.predict([0.1, 0.2])[0] == pytest.approx([-0.00457002, 0.01755758], rel=1e-4)
+    assert adapted.predict([0.1, 0.2])[0] == pytest.approx([0.0423402, -0.09905618], rel=1e-4)
+    surefoot.resume("meta", iterations=3)
+    assert rows("meta")[-1]["iteration"] == 3
+    assert len(surefoot.resume("adapt").mean_returns) == 3
+    assert len(surefoot.resume("stream-adapted").qoe) == 11
+
+    optimizer = surefoot.Optimizer.load("optimizer.safetensors")
+    assert (optimizer.result().fun, len(optimizer.pending)) == (0.29764893651643015, 3)
+    assert surefoot.resume("minimize").fun == 0.2961646995116513
+
+    small = surefoot.pruning.load("prune", networks.plain())
+    expected = [0.76064, 4.54176, -7.27287, -3.74782]
+    assert small(networks.images(1))[0].tolist() == pytest.approx(expected, abs=1e-4)
+    dense = networks.plain()
+    dense.load_state_dict(safetensors.torch.load_file(FIXTURES / "format-1" / "dense.safetensors"))
+    surefoot.resume("prune", model=dense, batches=networks.batches())
+    assert [row["step"] for row in rows("prune")] == list(range(1, 7))
