@@ -21,7 +21,7 @@ from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.meta.config import MAX_HORIZON, MetaConfig
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.agent_spec import AgentSpec, space_signature
-from surefoot.ppo.batch import Batch
+from surefoot.ppo.batch import Batch, Row, batch_row
 from surefoot.ppo.numpy_inference import make_actor
 from surefoot.ppo.rollout import CompiledCollector, RunnerState
 
@@ -155,13 +155,13 @@ class EnvSampler:
         actor, translate = make_actor(agent), self.actions.translator(actions)
         obs, carry = vec_env.reset(int(rng.integers(2**31))), agent.initial_carry(vec_env.size)
         checker.check_observation(obs, 0)
-        rows: list[Batch] = []
+        rows: list[Row] = []
         running = np.ones(vec_env.size, bool)
         while np.count_nonzero(running) and len(rows) < self._limit:
             action, carry = actor(*obs, carry, actions.draw_noise(rng, (vec_env.size,)))
             step = vec_env.step(translate(action), running)
             checker.check_step(step, len(rows) * vec_env.size)
-            rows.append(Batch.of_step(obs.observation, obs.action_mask, None, action, step))
+            rows.append(batch_row(obs.observation, obs.action_mask, None, action, step))
             obs, running = step.obs, running & ~(step.terminated | step.truncated)
         return Batch.stack(rows)
 

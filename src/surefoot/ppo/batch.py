@@ -9,6 +9,9 @@ from jaxtyping import Bool, Float, Shaped
 from surefoot.core.arrays import Array
 from surefoot.envs.vec_env import VecStep
 
+Row = tuple[Array | None, ...]
+"""A `Batch`'s fields for one step. Unlike a named tuple, it costs the garbage collector nothing."""
+
 
 class Batch(NamedTuple):
     """One rollout. Observations are packed but not normalised, and rewards are raw."""
@@ -28,23 +31,17 @@ class Batch(NamedTuple):
     """False for padding: an autoreset's filler step, or one lost in a crash. It is `truncated`."""
 
     @classmethod
-    def of_step(
-        cls,
-        observation: Array,
-        mask: Array | None,
-        carry: Array | None,
-        action: Array,
-        step: VecStep,
-    ) -> Self:
-        """One row of a rollout, for `stack`."""
-        ends = step.terminated, step.truncated
-        return cls(observation, mask, carry, action, step.successor, step.reward, *ends, step.valid)
-
-    @classmethod
-    def stack(cls, rows: Sequence[Self]) -> Self:
+    def stack(cls, rows: Sequence[Row]) -> Self:
         columns = zip(*rows, strict=True)
         return cls._make(None if column[0] is None else np.array(column) for column in columns)
 
     @property
     def ended(self) -> Bool[Array, "time envs"]:
         return self.terminated | self.truncated
+
+
+def batch_row(
+    observation: Array, mask: Array | None, carry: Array | None, action: Array, step: VecStep
+) -> Row:
+    ends = step.terminated, step.truncated
+    return observation, mask, carry, action, step.successor, step.reward, *ends, step.valid

@@ -96,16 +96,14 @@ class NumPyAgent:
 
     def value(self, x: Array, carry: Array | None) -> np.ndarray:
         actor, critic = self._network
-        return self._mlp(self._encode(x, carry)[1], critic.trunk or actor.trunk, critic.output)[
-            :, 0
-        ]
+        _, features, _ = self._encode(x, carry)
+        return self._mlp(features, critic.trunk or actor.trunk, critic.output)[:, 0]
 
     def _encode(self, x: Array, carry: Array | None) -> tuple[Array, Array, np.ndarray | None]:
         """The inputs of the actor's and the critic's dense layers, and the next carry."""
         if self._scaling is not None:
-            x = np.minimum(
-                np.maximum((x - self._scaling[0]) / self._scaling[1], -NORM_CLIP), NORM_CLIP
-            )
+            mean, std = self._scaling
+            x = np.minimum(np.maximum((x - mean) / std, -NORM_CLIP), NORM_CLIP)
         if carry is None:
             return x, x, None
         trunks = [head.trunk for head in self._network if head.trunk is not None]

@@ -21,7 +21,7 @@ from surefoot.envs.masks import pack_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.vec_env import VecEnv, VecEnvOptions
 from surefoot.ppo.agent import Agent, act
-from surefoot.ppo.batch import Batch
+from surefoot.ppo.batch import Batch, batch_row
 from surefoot.ppo.numpy_inference import make_actor
 
 
@@ -61,7 +61,7 @@ class GymnasiumCollector:
             action, next_carry = actor(observation, mask, carry, noise)
             step = self.envs.step(action)
             self._checker.check_step(step, steps + time * self.size)
-            rows.append(Batch.of_step(observation, mask, carry, action, step))
+            rows.append(batch_row(observation, mask, carry, action, step))
             observation, mask = step.obs
             if next_carry is not None:
                 carry = np.where((step.terminated | step.truncated)[:, None], 0, next_carry)
