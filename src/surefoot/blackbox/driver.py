@@ -220,9 +220,8 @@ class Minimization(Driver):
     def _count_initial_failure(self, note: str) -> None:
         self._initial_failures += 1
         if self._initial_failures == MAX_INITIAL_FAILURES or self._state.nfev == self.spec.budget:
-            where = (
-                "" if self._context.path is None else f" They are logged in {self._context.path}."
-            )
+            path = self._context.path
+            where = "" if path is None else f" They are logged in {path}."
             raise RunError(
                 f"The first {self._initial_failures} evaluations all failed.{where} If only some "
                 "points can work, start from one, or give NaN for the others. The last "

@@ -268,9 +268,8 @@ class Adapting(Algorithm[State]):
             returns.append(batch.reward.sum(axis=0, dtype=float))
             steps += int(np.count_nonzero(batch.valid))
             if self._planar and index < PLOTTED_TASKS:
-                trajectories[f"paths.{index}.{'after' if update else 'before'}"] = self._points(
-                    batch
-                )
+                when = "after" if update else "before"
+                trajectories[f"paths.{index}.{when}"] = self._points(batch)
             if update < spec.updates:
                 adapter._learn(batch)
         state = State(adapters, np.concatenate([state.returns, [returns]]), steps, trajectories)

@@ -77,14 +77,11 @@ class MAMLLoss:
     def outputs(
         self, weights: Vector, normalizers: Normalizers, trajectories: Trajectories
     ) -> PolicyOutputs:
-        outputs = PolicyOutputs.of(
-            self.output(weights, normalizers, trajectories), trajectories.action
-        )
-        return (
-            outputs
-            if self._has_critic
-            else outputs._replace(value=jnp.zeros_like(outputs.log_prob))
-        )
+        output = self.output(weights, normalizers, trajectories)
+        outputs = PolicyOutputs.of(output, trajectories.action)
+        if self._has_critic:
+            return outputs
+        return outputs._replace(value=jnp.zeros_like(outputs.log_prob))
 
     def step(self, params: MetaParams, task_batch: TaskBatch) -> tuple[Vector, PolicyOutputs]:
         """The weights after one inner step, and the batch's outputs before it."""

@@ -125,9 +125,8 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         if self._initial.agent.spec.custom_network and network is None:
             spec = spec.replace(network=UNNAMED)
         self.spec = spec.replace(backend=sampler.backend)
-        unit, total = (
-            ("iterations", spec.iterations) if spec.iterations else ("steps", spec.steps or 1)
-        )
+        unit = "iterations" if spec.iterations else "steps"
+        total = spec.iterations or spec.steps or 1
         interval = Interval(Fraction(total, 10), unit)
         if config.eval_every:
             interval = Interval(config.eval_every, "iterations")

@@ -47,9 +47,11 @@ class Progress:
             self._print()
 
     def _tail(self) -> str:
-        if self._unit == "seconds":
-            return f"{self._done:,.0f} of {self._total:,.0f} s  {self._status}"
-        rate = (self._done - self._first) / (time.monotonic() - self._started)
+        elapsed = time.monotonic() - self._started
+        if self._unit == "seconds":  # Work that finishes early counts as all of its time.
+            spent = min(self._done, self._first + elapsed)
+            return f"{spent:,.0f} s of at most {self._total:,.0f}  {self._status}"
+        rate = (self._done - self._first) / elapsed
         pace = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
         of = "" if self._unit == "steps" else f" of {self._total:,}"
         return f"{self._done:,}{of} {self._unit}  {pace}/s  {self._status}".rstrip()
