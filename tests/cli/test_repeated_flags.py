@@ -42,6 +42,15 @@ def test_both_constraints_bind(capsys):
     assert json.loads(capsys.readouterr().out)["x"] == pytest.approx([0.5, 0.25], abs=0.01)
 
 
+def test_files_of_bounds_add_up_with_ranges(capsys):
+    Path("a.toml").write_text("[bounds]\na = [1, 2]")
+    Path("b.toml").write_text("budget = 5\n[bounds]\nb = [1, 2]")
+    line = "minimize builtins:sum --bounds a.toml --bounds c=0:1 --bounds b.toml --json"
+    assert run(line.split()) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["names"], found["nfev"]) == (["a", "b", "c"], 5)
+
+
 def test_a_single_value_that_is_given_twice_brings_a_warning(capsys):
     assert parse_command(["evaluate", "X", "--seed", "1", "--seed=2"]).seed == 2
     assert "--seed is given more than once" in capsys.readouterr().err

@@ -101,6 +101,9 @@ def test_a_video_shows_the_episode(tmp_path):
         assert gif.size == (480, 320)
     with pytest.raises(ValueError, match="cannot be rendered"):
         save_video(train(Counter), EnvFactory.of(Counter), tmp_path / "b.gif", seed=0)
+    built_in = "surefoot/Navigation-v0"
+    with pytest.raises(ValueError, match="cannot be rendered"):
+        save_video(train(built_in), EnvFactory.of(built_in), tmp_path / "b.gif", seed=0)
 
 
 def test_other_bounds_do_not_change_the_action_that_is_played():

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
+import numpy as np
 import pytest
 
 import surefoot
@@ -92,6 +93,28 @@ def test_searches_of_different_problems_are_not_averaged_but_seeds_are():
     assert "<td>b</td><td>2</td>" in html
 
 
+def test_searches_from_other_warm_starts_or_templates_are_not_averaged():
+    minimize("first")
+    minimize("all/cold")
+    minimize("all/warm", warm_start="first", seed=1)
+    for seed, name in enumerate("ab"):
+        Path("in.txt").write_text(f"{name} {{x0}}")
+        flags = f"--bounds 0:1 --budget 2 --template in.txt --seed {seed} --out all/{name}"
+        assert run(["minimize", "cat in.txt", *flags.split()]) == 0
+    assert "are averaged" not in surefoot.report("all").read_text()
+
+
+def test_only_true_stops_a_search_however_many_callbacks_it_has():
+    assert minimize(None, callback=[lambda result: 7, lambda metrics, result: "text"]).nfev == 10
+    assert minimize(None, callback=[lambda result: 7, lambda result: np.True_]).nfev == 1
+
+
+def test_seeds_that_stop_early_say_so(capsys):
+    line = f"train {TASKS}:Counter --steps 128 --seeds 2 --max-seconds 1e-6 --out run"
+    assert run([*line.split(), *SMALL_FLAGS]) == 0
+    assert "Time ran out. To resume: surefoot resume run" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     "error",
     [
@@ -135,8 +158,9 @@ def test_environments_are_closed_however_a_run_ends(ending):
     assert not still_open
 
 
-def test_a_hangup_is_ignored_under_nohup():
-    handler = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+@pytest.mark.parametrize("own", [signal.SIG_IGN, lambda *_: None], ids=["nohup", "handler"])
+def test_a_hangup_is_left_to_a_program_that_deals_with_it(own):
+    handler = signal.signal(signal.SIGHUP, own)
     try:
         train(Counter, out="run", callback=lambda *_: os.kill(os.getpid(), signal.SIGHUP))
     finally:

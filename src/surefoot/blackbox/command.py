@@ -86,10 +86,10 @@ class CommandObjective:
                 "'loss: (\\S+)'."
             ) from None
         paths = [Path(template) for template in command.templates]
-        self._templates = {_output_name(path): _read_template(path) for path in paths}
-        if len(self._templates) < len(paths):
+        self.templates = {_output_name(path): _read_template(path) for path in paths}
+        if len(self.templates) < len(paths):
             raise InputError("Two templates would be written under one name. Rename one.")
-        texts = [*command.arguments, *(text for text, _ in self._templates.values())]
+        texts = [*command.arguments, *(text for text, _ in self.templates.values())]
         used = {name for text in texts for name in _PLACEHOLDER.findall(text)}
         if unused := [name for name in names if name not in used]:
             raise InputError(
@@ -115,7 +115,7 @@ class CommandObjective:
         note = f"{EVALUATION_FOLDERS}/{folder.name}"
         with wrap_os_error(folder):
             folder.mkdir(parents=True)
-            for name, (text, encoding) in self._templates.items():
+            for name, (text, encoding) in self.templates.items():
                 (folder / name).write_bytes(fill(text).encode(encoding))
         try:
             self._run([fill(argument) for argument in self._command.arguments], folder)

@@ -14,6 +14,7 @@ import numpy as np
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_total
 from surefoot.base.errors import InputError, RunError
+from surefoot.base.fingerprint import fingerprint
 from surefoot.base.text import format_number
 from surefoot.base.user_code import resolve
 from surefoot.blackbox import evaluators
@@ -90,6 +91,8 @@ class Minimization(Driver):
                 context.notify(f"The search cannot be replayed, so it starts from its {points}.")
         self._objective = self._load_objective(fun, args, constraints)
         self._warm_start = [] if warm_start is None else self._load_warm_start(warm_start)
+        if path is not None and not context.resumed:
+            self.spec = self._with_file_contents(spec)
         if spec.tensorboard:
             import_tensorboard()
         self._log: EvaluationLog | None = None
@@ -206,7 +209,7 @@ class Minimization(Driver):
                 stop = self._callback(metrics, result)
             except StopIteration:
                 stop = True
-            if isinstance(stop, bool | np.bool_) and stop:
+            if stop:
                 self._stopped_by = self._stopped_by or "callback"
         if self._context.progress and time.monotonic() > self._next_progress_at:
             self._show_progress()
@@ -250,6 +253,15 @@ class Minimization(Driver):
         threads = ThreadPoolExecutor(count)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
         return partial(evaluators.evaluate_async, evaluate, threads, count)
+
+    def _with_file_contents(self, spec: MinimizeSpec) -> MinimizeSpec:
+        """Searches from other warm starts, or with other templates, are not seeds of one."""
+        fun = self._objective.fun
+        templates = fun.templates if isinstance(fun, CommandObjective) else {}
+        points = np.array([[*trial.x, known.value] for trial, known in self._warm_start])
+        if not (templates or self._warm_start):
+            return spec
+        return spec.replace(fingerprint=fingerprint(spec.fingerprint, templates, points))
 
     def _load_warm_start(self, given: WarmStart) -> list[tuple[Trial, Evaluation]]:
         """The points within the bounds. The constraints may be new, so they are evaluated again."""

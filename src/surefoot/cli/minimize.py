@@ -100,15 +100,17 @@ class Minimize(RunCommand):
         from surefoot.blackbox import api, variables
         from surefoot.blackbox.spec import MinimizeSpec, ObjectiveRecord, default_budget
 
-        in_file = len(self.bounds) == 1 and self.bounds[0].strip().lower().endswith(".toml")
-        if in_file and self.dim is not None:
+        ranges = [word for word in self.bounds if not word.strip().lower().endswith(".toml")]
+        paths = [user_path(word.strip()) for word in self.bounds if word not in ranges]
+        if paths and self.dim is not None:
             raise InputError("--dim repeats one range, so it cannot go with a file of bounds.")
-        file = _read_file(self.config)
-        if in_file:
-            file |= _read_file(user_path(self.bounds[0].strip()))
-        named = variables.parse_bounds_table(file.pop("bounds", {}))
-        if not in_file:
-            named |= variables.parse_bounds(self.bounds, self.dim)
+        file, table = _read_file(self.config), {}
+        for more in map(_read_file, paths):
+            table |= more.pop("bounds", {})
+            file |= more
+        in_config = file.pop("bounds", {})
+        named = variables.parse_bounds_table(table or in_config)
+        named |= variables.parse_bounds(ranges, self.dim)
         if not named and self.x0:
             named = variables.parse_bounds([":"], len(self.x0))
         if not named:

@@ -23,9 +23,7 @@ def describe_run(summary: Summary) -> Output:
     if summary.get("warning"):
         log_message(f"warning: {summary['warning']}")
     lines = list(_LINES.get(summary["kind"], _training)(summary))
-    if summary["stopped_by"] in _STOPPED_EARLY:
-        why = _STOPPED_EARLY[summary["stopped_by"]]
-        lines.append(f"{why} To resume: surefoot resume {shlex.quote(path)}")
+    lines += _stopped_early(summary["stopped_by"], path)
     return Output(summary, "\n".join([*lines, f"Run: {path}", f"Report: {Path(path, REPORT)}"]))
 
 
@@ -47,10 +45,17 @@ def describe_runs(folder: Path, summaries: list[Summary]) -> Output:
         mean, margin = map(format_number, mean_and_margin(scores))
         each = ", ".join(map(format_number, scores))
         lines.append(f"Evaluation return: {mean} ± {margin} (95% interval; {each})")
+    for reason in dict.fromkeys(run["stopped_by"] for run in summaries):
+        lines += _stopped_early(reason, str(folder))
     lines.append(f"Runs: {folder}")
     with warn_if_report_fails(folder):
         lines.append(f"Report: {api.report(folder)}")
     return Output(data, "\n".join(lines))
+
+
+def _stopped_early(reason: str, path: str) -> Iterator[str]:
+    if reason in _STOPPED_EARLY:
+        yield f"{_STOPPED_EARLY[reason]} To resume: surefoot resume {shlex.quote(path)}"
 
 
 def _training(run: Summary) -> Iterator[str]:

@@ -158,7 +158,7 @@ class EnvFactory:
                 f"{spec.id} cannot be made: {error} Try {spec.name}-v{latest}."
             ) from None
         except TypeError as error:  # A class that takes **kwargs gets past the check on signatures.
-            for name in self.kwargs:
+            for name in kwargs:
                 if f"keyword argument {name!r}" in str(error):
                     hint = did_you_mean(name, inspect.signature(constructor).parameters)
                     raise InputError(f"{self.label} takes no argument {name!r}.{hint}") from None

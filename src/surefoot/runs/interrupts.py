@@ -21,7 +21,10 @@ class Interrupts:
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
             numbers = [signal.SIGINT, signal.SIGTERM]
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            # Under nohup SIGHUP is ignored, and a service may have its own use for it.
+            current = signal.getsignal(signal.SIGHUP)
+            is_ours = isinstance(getattr(current, "__self__", None), Interrupts)
+            if is_ours or current == signal.SIG_DFL:
                 numbers.append(signal.SIGHUP)
             self._previous = {number: signal.signal(number, self._receive) for number in numbers}
         return self

@@ -9,6 +9,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, explain_out_of_memory
 from surefoot.base.fingerprint import fingerprint
@@ -40,7 +42,7 @@ class Method:
     """Called as `build(spec, context, **inputs)`."""
     report: Report[Any]
     result_callbacks: bool = False
-    """Whether a callback may take the result alone, as SciPy's do."""
+    """Whether a callback may take the result alone, as SciPy's do. Then only True stops."""
 
     def start(
         self,
@@ -107,9 +109,11 @@ class Method:
         if (callback := resolve(given)) is None:
             return None
         if self.result_callbacks and _accepts(callback, arguments=1):
-            return lambda _, result: callback(result)
+            return lambda _, result: _is_true(callback(result))
         if not _accepts(callback, arguments=2):
             raise InputError(f"callback={given!r:.200} must be a function of (metrics, model).")
+        if self.result_callbacks:
+            return lambda metrics, result: _is_true(callback(metrics, result))
         return callback
 
     def _create(self, spec: RunSpec, context: RunContext, inputs: dict[str, object]) -> Driver:
@@ -174,6 +178,10 @@ def _accepts(function: object, *, arguments: int) -> bool:
     except ValueError:  # Some built-in functions do not say.
         pass
     return True
+
+
+def _is_true(returned: object) -> bool:
+    return returned is True or returned is np.True_
 
 
 def _is_recorded(value: object) -> bool:
