@@ -104,7 +104,8 @@ class Minimize(RunCommand):
         paths = [user_path(word.strip()) for word in self.bounds if word not in ranges]
         if paths and self.dim is not None:
             raise InputError("--dim repeats one range, so it cannot go with a file of bounds.")
-        file, table = _read_file(self.config), {}
+        file = _read_file(self.config)
+        table: dict[str, object] = {}
         for more in map(_read_file, paths):
             table |= more.pop("bounds", {})
             file |= more
