@@ -133,7 +133,9 @@ def test_saved_bitrate_controllers_still_play_and_resume():
     assert surefoot.report("stream", "stream-adapt").is_file()
 
 
-@pytest.mark.parametrize("folder", ["format-1-more", "format-2"])
+@pytest.mark.parametrize(
+    "folder", ["format-1-more", pytest.param("format-2", marks=pytest.mark.slow)]
+)
 def test_a_saved_adapted_controller_differs_from_its_meta_trained_start(folder):
     shutil.copytree(FIXTURES / folder, ".", dirs_exist_ok=True)
     assert logits("stream-meta") == pytest.approx([-0.01406674, 0.00828266, 0.01469405], rel=1e-5)

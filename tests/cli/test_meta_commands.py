@@ -41,6 +41,7 @@ def test_from_meta_training_to_an_exported_adapted_policy(command):
     assert scores == pytest.approx([-8 * 50] * 3, rel=0.02)
 
 
+@pytest.mark.slow
 def test_ranges_and_lengths_come_from_flags_over_the_file(command):
     Path("meta.toml").write_text(
         "steps = 1e6\ngamma = 0.5\n[vary]\ngoal = [1, 2]\nstride = [0, 0]\n"

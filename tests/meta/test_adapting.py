@@ -86,6 +86,7 @@ def test_an_update_stays_within_its_cap(gambler):
     assert 0.005 < stats.entropy(chances(gambler), chances(moved)).mean() <= 0.02
 
 
+@pytest.mark.slow
 def test_a_policy_from_plain_ppo_adapts_too():
     policy = train(Bandit, env_kwargs={"arm": 0}, recurrent=True, lstm_size=4)
     result = adapt(policy, Bandit(1), 8, 20, learning_rate=2)

@@ -22,7 +22,11 @@ def logged(family, iterations=2, **arguments):
 
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"first_order": True, "meta_sgd": True}, {"baseline": "critic", "inner_loss": "a2c"}],
+    [
+        {},
+        pytest.param({"first_order": True, "meta_sgd": True}, marks=pytest.mark.slow),
+        pytest.param({"baseline": "critic", "inner_loss": "a2c"}, marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 @pytest.mark.filterwarnings("ignore:Adapting brought")
@@ -106,7 +110,9 @@ def test_the_kl_weight_follows_its_target_and_the_entropy_weight_decays(target, 
     assert [row["entropy_weight"] for row in found] == [0.4, 0.2, 0.1]
 
 
-@pytest.mark.parametrize("family", [f"{HERE}:Line", "navigation"])
+@pytest.mark.parametrize(
+    "family", [pytest.param(f"{HERE}:Line", marks=pytest.mark.slow), "navigation"]
+)
 def test_a_resumed_run_equals_an_unbroken_one(family):
     moving = {"entropy_weight": 0.1, "entropy_decay": 0.5, "target_kl": 1.0, "meta_sgd": True}
     settings = moving | {"eval_tasks": 2, "learning_rate_schedule": "linear", "horizon": 8}

@@ -125,6 +125,7 @@ def test_rnd_pays_for_what_is_new_and_leaves_its_target_alone():
     assert same(first[0].curiosity.rnd_target, last[2].curiosity.rnd_target)
 
 
+@pytest.mark.slow
 def test_the_ensemble_loses_interest_in_noise_and_the_forward_model_does_not():
     def watch(kind):
         config = small(

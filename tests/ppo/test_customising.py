@@ -52,6 +52,7 @@ def test_a_users_network_and_optimiser_learn_save_and_load():
         surefoot.load("run", Network(3, 3, jax.random.key(0), width=4))
 
 
+@pytest.mark.slow
 def test_resume_imports_what_has_a_name_and_asks_for_the_rest():
     unnamed = {
         "env": lambda: Match(),

@@ -42,6 +42,7 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [(2, 50, 60), (2, 16, 20, 3)])
+@pytest.mark.slow
 def test_large_images_and_stacked_frames_export(shape):
     assert_exports(train(partial(Anything, Box(0, 255, shape, np.uint8), Box(-1, 1, (2,))), 64))
 

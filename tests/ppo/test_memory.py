@@ -90,6 +90,7 @@ def test_minibatches_are_whole_sequences_of_one_environment():
     assert sorted(order.ravel()) == list(range(64))
 
 
+@pytest.mark.slow
 def test_the_standard_deviation_can_depend_on_the_state():
     class Careful(Aim):
         """Errors cost only for high targets, so only there should the policy narrow."""

@@ -46,7 +46,14 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(ours, theirs, rtol=2e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "plain",
+        pytest.param("recurrent and curious", marks=pytest.mark.slow),
+        pytest.param("every term", marks=pytest.mark.slow),
+    ],
+)
 def test_under_jit_it_gives_what_a_plain_call_does(case):
     arguments = *collect(CASES[case]), KEY
     assert_close(jax.jit(update)(*arguments), update(*arguments))

@@ -141,15 +141,8 @@ def test_the_command_trains_with_jaxs_64_bit_mode_set_in_the_environment():
     assert {x.dtype.name for x in jax.tree.leaves(surefoot.load("run").layers)} == {"float32"}
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        pytest.param({"network": "classic"}, marks=pytest.mark.slow),
-        pytest.param({"meta": True}, marks=pytest.mark.slow),
-    ],
-    ids=["dense", "classic", "meta"],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", [{}, {"network": "classic"}, {"meta": True}], ids=str)
 def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
     def weights():
         policy = train(steps=7000 if "meta" in settings else 1, **settings)
@@ -218,7 +211,12 @@ def with_vmaf():
 
 
 @pytest.mark.parametrize(
-    ("network", "qoe"), [("dense", "vmaf"), ("dense", "log"), ("classic", "linear")]
+    ("network", "qoe"),
+    [
+        ("dense", "vmaf"),
+        ("dense", "log"),
+        pytest.param("classic", "linear", marks=pytest.mark.slow),
+    ],
 )
 def test_the_policy_and_its_exports_act_as_the_agent_that_was_trained(network, qoe):
     policy = train(video=with_vmaf(), steps=1, network=network, player=PlayerConfig(qoe=qoe))
