@@ -281,7 +281,7 @@ class Minimization(Driver):
         spec, saved, space = self.spec, self.spec.objective, self._state.space
         fun = (saved.command or saved.name) if fun is None else fun
         if args is None and saved.args is not None:
-            args = arguments_from_json(saved.args)["args"]
+            args = arguments_from_json(saved.args).get("args")
         constraints = saved.constraints if constraints is None else constraints
         for name, value in {"fun": fun, "args": args, "constraints": constraints}.items():
             if value is None and self._context.resumed:

@@ -133,7 +133,7 @@ def read_warm_start(
         raise InputError("warm_start must be (points, values), an earlier result or a run folder.")
     path = user_path(given)
     spec = read_spec(path, MinimizeSpec) if read_record(path)["kind"] == MinimizeSpec.kind else None
-    if spec is None or len(spec.space["x0"] or ()) != dim:
+    if spec is None or len(spec.space["x0"]) != dim:
         raise InputError(f"{path} must be a minimisation over {dim} variables, and is not.")
     entries = list(read_evaluation_log(path, dim))
     points = np.array([entry.x for entry in entries]).reshape(-1, dim)

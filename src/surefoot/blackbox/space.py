@@ -6,7 +6,7 @@ depend on where the user's box lies or on how large it is.
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -24,6 +24,16 @@ class ScipyBounds(Protocol):
 
 
 BoundsLike = Iterable[Sequence[float | None] | None] | ScipyBounds
+
+
+class SpaceRecord(TypedDict):
+    """The arguments that build a `Space` again, as they are saved."""
+
+    x0: list[float]
+    bounds: list[list[float | None]]
+    integer: list[int]
+    log: list[int]
+    scale: list[float] | None
 
 
 class Space:
@@ -136,8 +146,7 @@ class Space:
         _refuse(outside, message, x, self.lower, self.upper)
         _refuse(self.integer & (x % 1 != 0), "A point's variable {} is {}, not an integer.", x)
 
-    def to_json(self) -> dict[str, Any]:
-        """Arguments that build this space again."""
+    def to_json(self) -> SpaceRecord:
         ends = np.stack([self.lower, self.upper], axis=1).tolist()
         return {
             "x0": self.x0.tolist(),

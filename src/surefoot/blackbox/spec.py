@@ -12,7 +12,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.user_code import importable_name
 from surefoot.blackbox.command import Command
 from surefoot.blackbox.config import EGLConfig
-from surefoot.blackbox.space import Space
+from surefoot.blackbox.space import Space, SpaceRecord
 from surefoot.runs.config import RunConfig
 from surefoot.runs.spec import RunSpec
 
@@ -48,7 +48,7 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
     lengths: ClassVar[tuple[str, ...]] = ("budget", "steps")
 
     objective: ObjectiveRecord
-    space: dict[str, Any]
+    space: SpaceRecord
     names: list[str] | None
     method: str
     noisy: bool
@@ -102,7 +102,7 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
     def settings(self) -> dict[str, object]:
         settings = super().settings()
         del settings["space"]
-        return settings | self.space
+        return settings | dict(self.space)
 
 
 def default_budget(space: Space) -> int:
