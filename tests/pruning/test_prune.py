@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import surefoot
 from surefoot.pruning import data
 from surefoot.pruning.context import PruningContext
+from surefoot.pruning.search import WidthSearch
 
 import networks
 from data import shared
@@ -199,6 +200,25 @@ def test_an_interrupted_search_resumes_with_the_same_candidates(search, monkeypa
     assert rows("run") == rows("whole")
     assert same_weights(result.model, surefoot.pruning.load("whole", trained()))
     assert surefoot.resume("run", model=trained(), batches=batches()).report == result.report
+
+
+@pytest.mark.parametrize("dropped", [2, 4], ids=["an update", "a trial"])
+def test_a_step_that_is_interrupted_at_its_very_end_is_made_again(dropped, monkeypatch):
+    options = {"params": 0.3, "search": "agent", "candidates": 4, "agent_updates": 3}
+    prune(trained(), out="whole", **options)
+    calls, step = itertools.count(), WidthSearch.step
+
+    def interrupted(*arguments):
+        metrics = step(*arguments)
+        if next(calls) == dropped:
+            raise KeyboardInterrupt
+        return metrics
+
+    monkeypatch.setattr(WidthSearch, "step", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        prune(trained(), out="run", **options)
+    surefoot.resume("run", model=trained(), batches=batches(), progress=False)
+    assert rows("run") == rows("whole")
 
 
 class Once:

@@ -39,6 +39,8 @@ class State(NamedTuple):
     steps: int
     search_seconds: float
     finetune_seconds: float
+    search: Checkpoint
+    """The search as it was after this step, so that a dropped step is not saved with it."""
 
 
 class Candidate(NamedTuple):
@@ -76,20 +78,22 @@ class Pipeline(Algorithm[State]):
         )
 
     def init(self, seed: int) -> State:
-        return State(steps=0, search_seconds=0.0, finetune_seconds=0.0)
+        search = self._search.to_checkpoint()
+        return State(steps=0, search_seconds=0.0, finetune_seconds=0.0, search=search)
 
     def step(self, state: State, progress: float) -> tuple[State, Metrics]:
-        steps, searched, tuned = state
+        steps, searched, tuned, search = state
         if searched < self._search_limit:
             started, limit = time.monotonic(), self._search_limit
             metrics = self._search.step(searched / limit)
+            search = self._search.to_checkpoint()
             searched = limit if self._search.finished else _advance(searched, started, limit)
         else:
             distiller, limit = self._distiller or self._distil({}), self._config.finetune_seconds
             started, batch = time.monotonic(), next(self._context.finetune_batches)
             metrics = {"finetune_loss": distiller.step(batch, tuned / limit)}
             tuned = _advance(tuned, started, limit)
-        return State(steps + 1, searched, tuned), {"step": steps + 1} | metrics
+        return State(steps + 1, searched, tuned, search), {"step": steps + 1} | metrics
 
     def save(self, state: State) -> Checkpoint:
         weights = {} if self._distiller is None else weight_arrays(self._distiller.student)
@@ -99,7 +103,7 @@ class Pipeline(Algorithm[State]):
             "fine-tuning": state.finetune_seconds,
             "held_out": self._held_out_digest,
         }
-        return self._search.to_checkpoint() | Checkpoint(weights, metadata)
+        return state.search | Checkpoint(weights, metadata)
 
     def restore(self, saved: Checkpoint) -> State:
         metadata, weights = saved.metadata, saved_weights(saved)
@@ -115,7 +119,7 @@ class Pipeline(Algorithm[State]):
             if all(shapes.get(name) == x.shape for name, x in weights.items()):
                 self._distil(weights)
         tuned = 0.0 if self._distiller is None else metadata["fine-tuning"]
-        return State(metadata["steps"], searched, tuned)
+        return State(metadata["steps"], searched, tuned, self._search.to_checkpoint())
 
     def counters(self, state: State) -> dict[str, float]:
         return {"steps": state.steps, "seconds": state.search_seconds + state.finetune_seconds}

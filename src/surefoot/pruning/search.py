@@ -77,7 +77,7 @@ class WidthSearch:
 
     def to_checkpoint(self) -> Checkpoint:
         agent = Checkpoint({}, {}) if self._agent is None else self._agent.to_checkpoint()
-        return agent | Checkpoint({}, {"trials": self.trials})
+        return agent | Checkpoint({}, {"trials": list(self.trials)})
 
     def restore(self, saved: Checkpoint) -> None:
         if self._agent is not None:
