@@ -15,6 +15,7 @@ from .meta.adapter import Adapter as Adapter
 from .meta.config import MetaConfig as MetaConfig
 from .meta.training import meta_train as meta_train
 from .ppo.algorithm import PPO as PPO
+from .ppo.api import sweep as sweep
 from .ppo.api import train as train
 from .ppo.config import PPOConfig as PPOConfig
 from .ppo.evaluation import evaluate as evaluate

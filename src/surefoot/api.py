@@ -1,5 +1,6 @@
 """What spans the methods: loading, resuming and reporting on runs, by their kind."""
 
+import dataclasses
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -10,10 +11,14 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.base.user_code import load_object
+from surefoot.runs.algorithm import RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.folder import BEST, REPORT, find_runs, is_file, read_model, read_record
+from surefoot.runs.grid import SweepRecord
 from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.ranking import build_page, rank
 from surefoot.runs.report import Report
+from surefoot.runs.sweep import SweepOptions, resume_sweep
 
 if TYPE_CHECKING:
     import torch
@@ -82,6 +87,8 @@ def resume(
     *,
     iterations: int | None = None,
     ray: str | None = None,
+    parallel: int | None = None,
+    vectorize: bool | None = None,
     budget: int | None = None,
     fun: Callable[..., object] | str | None = None,
     args: tuple[object, ...] | None = None,
@@ -106,9 +113,11 @@ def resume(
     """Resume from a run's last checkpoint, to its end or to a new total of `steps`.
 
     This imports the environment, network and optimiser that the run names. Pass again whatever
-    had no importable name, such as a lambda or an environment instance. A meta-training run also
-    takes a total of `iterations`, and the address of a `ray` cluster. Both return a policy.
+    had no importable name, such as a lambda or an environment instance, and the address of any
+    `ray` cluster. A meta-training run also takes a total of `iterations`. Both return a policy.
     `workers`, `max_seconds` and `eval_episodes` replace the run's own for this call.
+
+    A sweep resumes as a whole, takes `parallel` and `vectorize`, and returns what `sweep` does.
 
     A minimisation takes a new `budget`, and `fun`, `args` and `constraints` if it could
     not name them. It returns what `minimize` does.
@@ -118,7 +127,16 @@ def resume(
     """
     arguments = dict(locals())
     folder = user_path(arguments.pop("path"))
-    return kind_of(folder).method.resume(folder, **arguments).value
+    return resume_folder(folder, **arguments).value
+
+
+def resume_folder(folder: Path, **arguments: Any) -> RunResult[Any]:
+    """Resume a run or a sweep."""
+    if (record := SweepRecord.find(folder)) is None:
+        return kind_of(folder).method.resume(folder, **arguments)
+    names = arguments.keys() & {field.name for field in dataclasses.fields(SweepOptions)}
+    options = SweepOptions(**{name: arguments.pop(name) for name in names})
+    return resume_sweep(_find_kind(record.kind, folder).method, folder, record, arguments, options)
 
 
 def report(*paths: StrPath, out: StrPath | None = None) -> Path:
@@ -138,6 +156,12 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
         raise InputError(
             f"out={str(target)!r} must end in .html. Try {target.with_suffix('.html')}."
         )
+    if len(folders) == 1 and (record := SweepRecord.find(folders[0])):
+        sweep_report = _find_kind(record.kind, folders[0]).report
+        result = rank(folders[0], record, sweep_report)
+        if {member.path.resolve() for member in result.members} == runs.keys():
+            build_page(result, sweep_report).write(target)
+            return target
     by_kind = defaultdict(list)
     for run in runs.values():
         by_kind[kind_of(run)].append(run)

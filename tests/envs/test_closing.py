@@ -8,8 +8,8 @@ from gymnasium.vector import SyncVectorEnv
 
 from surefoot.base.errors import InputError
 from surefoot.envs.factory import EnvFactory
-from surefoot.envs.ipc import WorkerVecEnv
-from surefoot.envs.make import make_training_env, make_vec_env
+from surefoot.envs.ipc import Shard
+from surefoot.envs.make import make_env, make_vec_env
 from surefoot.envs.previous_step import add_previous_step
 from surefoot.envs.subproc_vec_env import WorkerConfig
 from surefoot.envs.task_distribution import TaskDistribution
@@ -55,12 +55,12 @@ def vector():
 FAILURES = {
     "a later copy": lambda: make_vec_env(factory(bad_index=2), range(3), OPTIONS),
     "a space": lambda: make_vec_env(factory(bad_space=True), range(3), OPTIONS),
-    "a space in a worker": lambda: WorkerVecEnv(
-        lambda: factory(bad_space=True).make_gymnasium(range(3)), OPTIONS, first=0
+    "a space in a worker": lambda: Shard.open(
+        lambda: factory(bad_space=True).make_gymnasium(range(3)), OPTIONS, 0, None
     ),
     "a vector in a worker": lambda: EnvFactory.of(vector).make_gymnasium(range(2)),
     "a wrapper": lambda: replace(EnvFactory.of(vector), wrapper=add_previous_step).make(0),
-    "the backend": lambda: make_training_env(factory(), 2, OPTIONS, WorkerConfig(), "compiled"),
+    "the backend": lambda: make_env(factory(), range(2), OPTIONS, WorkerConfig(), "compiled"),
     "the backend of tasks": lambda: TaskDistribution.of(Tracked).open("compiled"),
     "a vector of tasks": lambda: TaskDistribution.of(vector).open("auto"),
     "an unknown range": lambda: TaskDistribution.of(Tracked, vary={"x": (0, 1)}).open("auto"),

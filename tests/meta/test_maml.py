@@ -1,5 +1,7 @@
 """The inner step and the meta-gradient, on fixed batches in float64."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,8 +37,8 @@ class Case:
         spec = AgentSpec.of(Box(-9, 9, (3,)), self.actions, shape, custom_network=bool(network))
         with jax.enable_x64(False):
             agent = create_agent(spec, rng, network=network)
-        self.objective = MAMLLoss(agent, config)
-        self.step, self.scores = jax.jit(self.objective.step), jax.jit(self.objective.outputs)
+        self.objective = MAMLLoss.of(agent, config)
+        self.step, self.scores = self.compile(MAMLLoss.step), self.compile(MAMLLoss.outputs)
         weights = self.objective.flattener.flatten(agent).astype(float)
         weights += 0.2 * rng.standard_normal(weights.shape)
         rates = np.full_like(weights, config.inner_learning_rate)
@@ -46,6 +48,9 @@ class Case:
         for _ in range(config.inner_steps + 1):
             self.batches.append(self._batch(start))
             start = start._replace(weights=self.step(start, self.batches[-1])[0])
+
+    def compile(self, method):
+        return partial(jax.jit(method), self.objective)
 
     def _batch(self, start):
         rng, shape = self.rng, (6, 3)
@@ -57,7 +62,7 @@ class Case:
         return TaskBatch(trajectories, Targets(*scores[:2], *rng.normal(size=(2, *shape)), valid))
 
     def gradient(self, loss_weights=PLAIN, batches=None):
-        found = jax.jit(self.objective.gradient)(self.start, batches or self.batches, loss_weights)
+        found = self.compile(MAMLLoss.gradient)(self.start, batches or self.batches, loss_weights)
         return np.asarray(found)[: -len(LossMetrics._fields)]
 
     def change(self, batch=None):

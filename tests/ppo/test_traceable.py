@@ -37,7 +37,7 @@ def collect(settings):
     with surefoot.PPO("CartPole-v1", config) as ppo:
         state, batch = ppo.collect(ppo.init())
         assert batch.ended.any()
-        return state.learner, batch, ppo._hyperparameters(state)
+        return state.learner, batch, ppo.hyperparameters(state.steps, state.updates)
 
 
 def assert_close(actual, expected):

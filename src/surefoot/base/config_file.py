@@ -58,6 +58,21 @@ def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
     return parsed
 
 
+def parse_grid(pairs: Iterable[str]) -> dict[str, list[Any]]:
+    """Read SETTING=A,B pairs. A value that is itself a list goes in brackets: [64,64],[32]."""
+    grid: dict[str, list[Any]] = {}
+    for pair in pairs:
+        key, equals, text = pair.partition("=")
+        name = key.strip().lower().replace("-", "_")
+        values = [value.strip() for value in re.split(r",(?![^\[(]*[\])])", text)]
+        if not (equals and name.isidentifier() and all(values)):
+            raise InputError(f"{pair!r} must have the form SETTING=A,B, such as clip=0.1,0.2.")
+        if name in grid:
+            raise InputError(f"The grid has {name} twice. List all its values in one place.")
+        grid[name] = [parse_value(value) for value in values]
+    return grid
+
+
 def parse_value(text: str) -> Any:
     for parse in (json.loads, ast.literal_eval):
         try:

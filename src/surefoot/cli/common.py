@@ -86,6 +86,18 @@ class RunCommand(Command):
     """Call this function as name(metrics, model) after each update. Returning True stops."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class SweepCommand(RunCommand):
+    """The flags that say where runs are trained. A run does not remember them."""
+
+    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
+    """Work on this Ray cluster: HOST:PORT, or auto."""
+    parallel: int | None = None
+    """The most runs of a sweep that train at once. The default is one for each core."""
+    vectorize: Annotated[bool | None, tyro.conf.DisallowNone] = None
+    """Train a sweep's compiled runs under vmap. That is the default on an accelerator."""
+
+
 def read_settings(
     path: Path | None, names: Sequence[str], least: dict[str, int], *tables: str
 ) -> tuple[dict[str, Any], dict[str, int], dict[str, dict[str, Any]]]:

@@ -14,6 +14,7 @@ import surefoot
 from surefoot.base.console import log_message, protect_standard_streams
 from surefoot.base.errors import InputError, SurefootError, did_you_mean, explain_out_of_memory
 from surefoot.cli.common import Command, warn_of_overridden_flags
+from surefoot.cli.process import enable_compilation_cache, raise_open_file_limit
 from surefoot.runs.interrupts import Interrupts
 
 COMMANDS = {
@@ -34,6 +35,8 @@ COMMANDS = {
 def main() -> NoReturn:
     protect_standard_streams()
     sys.path.append(str(Path.cwd()))  # For users' package.module:name.
+    enable_compilation_cache()
+    raise_open_file_limit()
     sys.exit(run(sys.argv[1:]))
 
 

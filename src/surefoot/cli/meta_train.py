@@ -1,6 +1,5 @@
 """`surefoot meta-train`."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import tyro
 from surefoot.base.checks import convert_fields
 from surefoot.base.config_file import parse_pairs
 from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
-from surefoot.cli.training import Training
+from surefoot.cli.training import Training, refuse_flags_in_grid
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.presets import preset_or_defaults
@@ -39,19 +38,20 @@ class MetaTrain(Training):
     """The length in environment steps, such as 10M, in place of --iterations."""
     vary: Pairs = ()
     """Ranges of the environment's keyword arguments or attributes, such as g=5,15."""
-    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
-    """Work on this Ray cluster: HOST:PORT, or auto."""
     config: Path | None = None
     """A TOML file of settings. It may also hold iterations, steps, seed, [vary], [env_kwargs]."""
     meta: Group[Settings] = Settings()
     tables: tyro.conf.Suppress[dict[str, dict[str, Any]] | None] = None
 
     def run(self) -> Output:
+        return self.train(MetaConfig, self.meta, self._spec)
+
+    def _spec(self, config: MetaConfig) -> tuple[MetaSpec, dict[str, Any]]:
         tables = self.tables or {}
         kwargs = tables["env_kwargs"] | parse_pairs(self.env_kwargs)
-        spec, inputs = MetaSpec.of(
+        return MetaSpec.of(
             TaskDistribution.of(self.family, kwargs, tables["vary"] | parse_pairs(self.vary)),
-            MetaConfig(**dataclasses.asdict(self.meta)),
+            config,
             seed=self.seed,
             iterations=self.iterations,
             steps=self.steps,
@@ -59,12 +59,12 @@ class MetaTrain(Training):
             network=self.network,
             optimizer=self.optimizer,
         )
-        return self.train(spec, inputs, ray=self.ray)
 
 
 def parse(arguments: Sequence[str]) -> MetaTrain:
     """Once to learn the family and the config file, and again with those as the defaults."""
     first = parse_as(MetaTrain, "meta-train", arguments)
+    refuse_flags_in_grid(first, arguments)
     least = {"iterations": 1, "steps": 1, "seed": 0}
     file, counts, tables = read_settings(
         first.config, MetaConfig.names(), least, "env_kwargs", "vary"

@@ -9,23 +9,22 @@ import tyro
 
 from surefoot import api
 from surefoot.base.errors import NothingToResumeError
-from surefoot.cli.common import Count, Output, RunCommand, parse_as
-from surefoot.cli.summary import describe_run, describe_runs
+from surefoot.cli.common import Count, Output, SweepCommand, parse_as
+from surefoot.cli.summary import describe_run, describe_runs, describe_sweep
 from surefoot.runs.folder import find_runs
+from surefoot.runs.grid import SweepRecord
 
 
 @dataclass(frozen=True, kw_only=True)
-class Resume(RunCommand):
+class Resume(SweepCommand):
     """Resume a run from its last checkpoint. This imports the code that the run names."""
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
-    """A run, or a folder of runs such as --seeds makes."""
+    """A run, a sweep, or any other folder of runs."""
     steps: Count = None
     """A new total number of steps. Schedules stretch to it."""
     iterations: Count = None
     """For meta-training, a new total in place of --steps."""
-    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
-    """For meta-training, a Ray cluster to work on. The run does not remember its last one."""
     budget: Count = None
     """For a minimisation, a new total of evaluations."""
     fun: str | None = None
@@ -49,6 +48,8 @@ class Resume(RunCommand):
 
     def run(self) -> Output:
         flags = {name: value for name, value in vars(self).items() if name not in ("json", "path")}
+        if SweepRecord.find(self.path):
+            return describe_sweep(api.resume_folder(self.path, **flags))
         runs, summaries = find_runs(self.path), []
         for run in runs:
             try:

@@ -10,12 +10,14 @@ from surefoot.base.console import log_message
 from surefoot.base.text import format_count, format_number, format_table
 from surefoot.cli.common import Output
 from surefoot.pruning.summary import Report
+from surefoot.runs.algorithm import RunResult
 from surefoot.runs.folder import PRUNED, REPORT
 from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.launch import warn_if_report_fails
+from surefoot.runs.ranking import SweepResult
 
 Summary = dict[str, Any]
-MAX_VARIABLES_SHOWN = 20
+MAX_VALUES_SHOWN = 20
 
 
 def describe_run(summary: Summary) -> Output:
@@ -38,19 +40,43 @@ def describe_runs(folder: Path, summaries: list[Summary]) -> Output:
     }
     data = totals | {"backend": summaries[0]["backend"], "path": str(folder), "runs": summaries}
     lines = [f"{format_count(len(summaries), 'run')} took {totals['seconds']:.1f} s."]
-    scores = [run["eval_return"] for run in summaries if run["eval_return"] is not None]
     paths = [Path(run["path"]) for run in summaries]
     # The returns of other runs than one command's seeds may not be comparable.
-    if scores and all(path.parent == folder and path.match("seed-*") for path in paths):
-        mean, margin = map(format_number, mean_and_margin(scores))
-        each = ", ".join(map(format_number, scores))
-        lines.append(f"Evaluation return: {mean} ± {margin} (95% interval; {each})")
-    for reason in dict.fromkeys(run["stopped_by"] for run in summaries):
-        lines += _stopped_early(reason, str(folder))
-    lines.append(f"Runs: {folder}")
+    if all(path.parent == folder and path.match("seed-*") for path in paths):
+        lines += _over_seeds(summaries)
+    lines += _where(folder, summaries)
     with warn_if_report_fails(folder):
         lines.append(f"Report: {api.report(folder)}")
     return Output(data, "\n".join(lines))
+
+
+def describe_sweep(sweep: RunResult[SweepResult]) -> Output:
+    result, summary = sweep
+    runs, failed = summary["runs"], len(summary["failed"])
+    lines = [f"{format_count(len(runs) + failed, 'run')} took {summary['seconds']:.1f} s."]
+    if failed:
+        lines.append(f"{failed} of them diverged.")
+    if len(result.ranking) == 1:
+        lines += _over_seeds(runs)
+    else:
+        lines.append(format_table(result.table()[: 1 + MAX_VALUES_SHOWN]))
+    lines += _where(result.path, runs)
+    return Output(summary, "\n".join([*lines, f"Report: {result.path / REPORT}"]))
+
+
+def _over_seeds(runs: list[Summary]) -> Iterator[str]:
+    if scores := [run["eval_return"] for run in runs if run["eval_return"] is not None]:
+        mean, margin = map(format_number, mean_and_margin(scores))
+        each = ", ".join(map(format_number, scores))
+        if len(scores) > MAX_VALUES_SHOWN:
+            each = f"from {format_number(min(scores))} to {format_number(max(scores))}"
+        yield f"Evaluation return: {mean} ± {margin} (95% interval; {each})"
+
+
+def _where(folder: Path, runs: list[Summary]) -> Iterator[str]:
+    for reason in dict.fromkeys(run["stopped_by"] for run in runs):
+        yield from _stopped_early(reason, str(folder))
+    yield f"Runs: {folder}"
 
 
 def _stopped_early(reason: str, path: str) -> Iterator[str]:
@@ -104,9 +130,9 @@ def _minimization(run: Summary) -> Iterator[str]:
     yield "Value: none" if run["fun"] is None else f"Value: {run['fun']:.10g}{error}"
     names = run["names"] or [f"x{index}" for index in range(len(run["x"]))]
     rows = [[name, f"{value:.10g}"] for name, value in zip(names, run["x"], strict=True)]
-    yield format_table(rows[:MAX_VARIABLES_SHOWN])
-    if len(rows) > MAX_VARIABLES_SHOWN:
-        yield f"and {len(rows) - MAX_VARIABLES_SHOWN:,} more; --json lists them all"
+    yield format_table(rows[:MAX_VALUES_SHOWN])
+    if len(rows) > MAX_VALUES_SHOWN:
+        yield f"and {len(rows) - MAX_VALUES_SHOWN:,} more; --json lists them all"
 
 
 def _pruning(run: Summary) -> Iterator[str]:

@@ -1,6 +1,5 @@
 """`surefoot train`."""
 
-import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ import tyro
 from surefoot.base.checks import convert_fields
 from surefoot.base.config_file import parse_pairs
 from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
-from surefoot.cli.training import Training
+from surefoot.cli.training import Training, refuse_flags_in_grid
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.presets import preset_or_defaults
 from surefoot.ppo.spec import PPOSpec
@@ -33,7 +32,7 @@ class Train(Training):
     """Train a policy with PPO."""
 
     env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
-    """A Gymnasium id, file.py:name or package.module:name."""
+    """A Gymnasium id, gymnax/NAME, brax/NAME, file.py:name or package.module:name."""
     steps: Count = None
     """The number of environment steps, such as 500k. The default is the preset's, or 200k."""
     config: Path | None = None
@@ -48,25 +47,28 @@ class Train(Training):
     file_kwargs: tyro.conf.Suppress[dict[str, Any] | None] = None
 
     def run(self) -> Output:
-        spec, inputs = PPOSpec.of(
+        return self.train(PPOConfig, self.ppo, self._spec)
+
+    def _spec(self, config: PPOConfig) -> tuple[PPOSpec, dict[str, Any]]:
+        return PPOSpec.of(
             self.env,
             env_kwargs=(self.file_kwargs or {}) | parse_pairs(self.env_kwargs),
             eval_env=self.eval_env,
             eval_env_kwargs=parse_pairs(self.eval_env_kwargs),
             steps=self.steps,
             seed=self.seed,
-            config=PPOConfig(**dataclasses.asdict(self.ppo)),
+            config=config,
             init=self.init,
             network=self.network,
             optimizer=self.optimizer,
             curiosity_model=self.curiosity_model,
         )
-        return self.train(spec, inputs)
 
 
 def parse(arguments: Sequence[str]) -> Train:
     """Once to learn the task and the config file, and again with those as the defaults."""
     first = parse_as(Train, "train", arguments)
+    refuse_flags_in_grid(first, arguments)
     least = {"steps": 1, "seed": 0}
     file, counts, tables = read_settings(first.config, PPOConfig.names(), least, "env_kwargs")
     settings = Settings(**preset_or_defaults(first.env).settings | file)

@@ -1,27 +1,34 @@
-"""Training one seed, or several into one folder."""
+"""Training one run, or a sweep of several into one folder."""
 
 import dataclasses
-import shlex
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import tyro
 
 from surefoot import api
-from surefoot.base.checks import whole_number
-from surefoot.base.console import log_message
-from surefoot.cli.common import Output, Pairs, RunCommand
-from surefoot.cli.summary import describe_run, describe_runs
+from surefoot.base.checks import Config
+from surefoot.base.config_file import parse_grid
+from surefoot.base.errors import InputError
+from surefoot.cli.common import Output, Pairs, SweepCommand
+from surefoot.cli.summary import describe_run, describe_sweep
 from surefoot.runs.folder import new_folder
+from surefoot.runs.grid import expand_grid, list_seeds, settings_of
 from surefoot.runs.spec import RunSpec
+from surefoot.runs.sweep import SweepOptions, start_sweep
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Training(RunCommand):
+class Training(SweepCommand):
     """The flags that `train` and `meta-train` share."""
 
     seed: int = 0
     """The random seed. One seed gives one result on a CPU."""
     seeds: int = 1
     """Train this many seeds, from --seed upward, each into OUT/seed-N."""
+    grid: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SETTING=A,B ...")] = ()
+    """Train every combination of these values, such as clip=0.1,0.2, and rank them."""
     out: Path | None = None
     """A new or empty folder for the run. The default is a numbered one in runs."""
     init: Path | None = None
@@ -33,24 +40,35 @@ class Training(RunCommand):
     optimizer: str | None = None
     """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
 
-    def train(self, spec: RunSpec, inputs: dict[str, Any], **options: object) -> Output:
-        """`options` are the inputs that a resumed run takes too."""
-        seeds = range(spec.seed, spec.seed + whole_number("seeds", self.seeds, least=1))
+    def train(
+        self,
+        config_type: type[Config],
+        settings: Config,
+        make_spec: Callable[[Any], tuple[RunSpec, dict[str, Any]]],
+    ) -> Output:
+        """`make_spec` gives the spec for a config, and the inputs that go with it."""
+        seeds, grid = list_seeds(self.seeds, self.seed), parse_grid(self.grid)
+        combinations = expand_grid(config_type, settings_of(settings), grid, len(seeds))
+        spec, inputs = make_spec(combinations[0][1])
+        options = SweepOptions(
+            parallel=self.parallel, vectorize=self.vectorize, ray=self.ray, callback=self.callback
+        )
+        is_sweep = len(seeds) > 1 or bool(grid)
+        if not is_sweep and (self.parallel, self.vectorize) != (None, None):
+            raise InputError("--parallel and --vectorize apply to a sweep. Add --seeds or --grid.")
         with new_folder(self.out, spec.label) as out:
             method = api.KINDS[spec.kind].method
-            if len(seeds) == 1:
-                result = method.start(spec, out, callback=self.callback, **inputs, **options)  # type: ignore[arg-type]
-                return describe_run(result.summary)
-            # Every folder first, so that `resume OUT` knows of the seeds that had not started.
-            callback, paths = (
-                method.load_callback(self.callback),
-                [out / f"seed-{n}" for n in seeds],
-            )
-            for seed, path in zip(seeds, paths, strict=True):
-                method.prepare(spec.replace(seed=seed), path, **inputs)
-        try:
-            results = [method.resume(path, callback=callback, **options) for path in paths]  # type: ignore[arg-type]
-        except (KeyboardInterrupt, SystemExit):
-            log_message(f"For all the seeds: surefoot resume {shlex.quote(str(out))}")
-            raise
-        return describe_runs(out, [result.summary for result in results])
+            if is_sweep:
+                return describe_sweep(
+                    start_sweep(method, spec, combinations, seeds, out, inputs, options)
+                )
+            result = method.start(spec, out, callback=self.callback, ray=self.ray, **inputs)
+        return describe_run(result.summary)
+
+
+def refuse_flags_in_grid(command: Training, arguments: Sequence[str]) -> None:
+    flags = {word.partition("=")[0].replace("_", "-") for word in arguments}
+    for name in parse_grid(command.grid):
+        flag = name.replace("_", "-")
+        if flags & {f"--{flag}", f"--no-{flag}"}:
+            raise InputError(f"{name} is both in --grid and a flag of its own. Give only one.")

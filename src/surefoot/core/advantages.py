@@ -1,5 +1,6 @@
 """Sums along time. Time is the first axis; any further axes are independent environments."""
 
+import numpy as np
 from jaxtyping import Bool, Float
 
 from surefoot.core.arrays import Array, Scalar, namespace
@@ -23,7 +24,8 @@ def generalized_advantage(
     cuts the sum but still bootstraps. Padding gets 0, so the step before it counts as truncated.
     """
     xp = namespace(reward, value, next_value, terminated, truncated, valid)
-    error = reward + gamma * xp.where(terminated, 0, next_value) - value
+    # The reward comes last, so that how it was computed cannot change which product XLA fuses.
+    error = gamma * xp.where(terminated, 0, next_value) - value + reward
     continues = ~(terminated | truncated)
     if valid is not None:
         error, continues = xp.where(valid, error, 0), continues & valid
@@ -59,10 +61,18 @@ def subtract_group_mean(
 
 
 def _accumulate(x: Array, decay: Array) -> Array:
-    """y_t = x_t + decay_t · y_{t-1}, in log2(time) whole-array passes (Hillis and Steele 1986)."""
-    xp, reach = namespace(x, decay), 1
+    """y_t = x_t + decay_t · y_{t-1}. NumPy takes log2(time) passes (Hillis and Steele 1986)."""
+    if namespace(x, decay) is not np:
+        import jax  # It has made one of these arrays, so this costs nothing.
+
+        def step(y: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+            return (now[0] + now[1] * y,) * 2
+
+        zeros: Array = np.zeros(x.shape[1:], jax.numpy.result_type(x, decay))
+        return jax.lax.scan(step, zeros, (x, decay))[1]
+    reach = 1
     while reach < len(x):
-        x = xp.concatenate([x[:reach], x[reach:] + decay[reach:] * x[:-reach]])
-        decay = xp.concatenate([decay[:reach], decay[reach:] * decay[:-reach]])
+        x = np.concatenate([x[:reach], x[reach:] + decay[reach:] * x[:-reach]])
+        decay = np.concatenate([decay[:reach], decay[reach:] * decay[:-reach]])
         reach *= 2
     return x

@@ -1,17 +1,18 @@
-"""Compiling: for which device, with which options, and how long it took."""
+"""Compiling: with which options, and how long it took."""
 
+import contextlib
 import functools
 import threading
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 
-from surefoot.base.compile_time import count_compilation
-from surefoot.base.errors import InputError
+from surefoot.base.compile_time import compiling
+from surefoot.core.arrays import PyTree
+from surefoot.core.trees import stack, unstack
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -21,19 +22,6 @@ _OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 
 with jax.ensure_compile_time_eval():
     _NOT_TRACING = get_opaque_trace_state()
-
-
-def find_device(name: str, *, prefer_cpu: bool) -> jax.Device:
-    """The device for "cpu", "gpu" or "auto"."""
-    if name == "auto":
-        return jax.devices("cpu" if prefer_cpu else None)[0]
-    try:
-        return jax.devices(name)[0]
-    except RuntimeError:
-        raise InputError(
-            f"device={name!r} must be one that JAX can see, and it sees only "
-            f"{jax.default_backend()}. Install JAX for your accelerator, or try device='auto'."
-        ) from None
 
 
 def is_tracing() -> bool:
@@ -50,7 +38,7 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
 
     @functools.wraps(function)
     def trace(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        this_thread.traced = True
+        this_thread.exits.enter_context(compiling())
         # XLA allocates its scratch space on every call, and glibc hands megabytes back to the
         # system in between, unless it has seen a larger block freed. Paging them in again took
         # a third of a meta-gradient's time. This block is never touched, so it costs nothing.
@@ -63,11 +51,27 @@ def compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Resul
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         if is_tracing():
             return function(*args, **kwargs)
-        this_thread.traced, started = False, time.perf_counter()
-        result: Result = jitted(*args, **kwargs)
-        if this_thread.traced:
-            count_compilation(started)
+        with contextlib.ExitStack() as this_thread.exits:
+            result: Result = jitted(*args, **kwargs)
         return result
+
+    return call
+
+
+def for_each(
+    function: Callable[..., Result],
+) -> Callable[[PyTree, Sequence[tuple[PyTree, ...]]], list[Result]]:
+    """From `shared` and rows to `function(shared, *row)` for each, as NumPy arrays.
+
+    Several rows, which must have equal shapes, are computed together under `vmap`.
+    """
+    one = compiled(function)
+    many = compiled(lambda shared, rows: jax.vmap(functools.partial(function, shared))(*rows))
+
+    def call(shared: PyTree, rows: Sequence[tuple[PyTree, ...]]) -> list[Result]:
+        if len(rows) == 1:
+            return [to_host(one(shared, *rows[0]))]
+        return unstack(to_host(many(shared, stack(rows))))
 
     return call
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from surefoot.core.arrays import Array, namespace
+from surefoot.core.devices import targets_accelerator
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -46,7 +47,7 @@ class Dense(NamedTuple):
 
     def apply_transposed(self, x: Float[Array, "inputs batch"]) -> Float[Array, "outputs batch"]:
         """The faster layout on a CPU, whose vectors then run along the batch."""
-        if x.shape[1] <= 16:  # Too short to fill them, as when a few environments act.
+        if x.shape[1] < 16:  # Too short to fill them, as when a few environments act.
             return self(x.T).T
         return _product(self.weight, x) + self.bias[:, None]
 
@@ -61,6 +62,8 @@ def _product_gradient(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     transposed, so the barrier makes it transpose that small matrix first."""
     weight, x = saved
     transposed, cotangent = jax.lax.optimization_barrier((weight.T, cotangent))
+    if len(cotangent) < len(x):  # It also repacks the right side, which had better be the smaller.
+        return jax.lax.optimization_barrier(x @ cotangent.T).T, transposed @ cotangent
     return cotangent @ x.T, transposed @ cotangent
 
 
@@ -161,9 +164,19 @@ class ConvNet(NamedTuple):
         self, image: Float[Array, "*batch height width channels"]
     ) -> Float[Array, "*batch features"]:
         x = image.reshape(-1, *image.shape[-3:])
+        convolve = _convolve_natively if targets_accelerator() else _convolve
         for kernel in self.kernels:
-            x = jax.nn.relu(_convolve(kernel, x))
+            x = jax.nn.relu(convolve(kernel, x))
         return jax.nn.relu(self.output(x.reshape(*image.shape[:-3], -1)))
+
+
+def _convolve_natively(kernel: Dense, x: Float[Array, "batch height width channels"]) -> Array:
+    stride, layout = len(kernel.weight) // 2, ("NHWC", "HWIO", "NHWC")
+    weight = jnp.asarray(kernel.weight, x.dtype)
+    products = jax.lax.conv_general_dilated(
+        jnp.asarray(x), weight, (stride, stride), "VALID", dimension_numbers=layout
+    )
+    return products + kernel.bias
 
 
 def _convolve(kernel: Dense, x: Float[Array, "batch height width channels"]) -> Array:

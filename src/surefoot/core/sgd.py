@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Integer
 
 from surefoot.base.seeds import rng_for
 from surefoot.core.arrays import Array, PyTree, Scalar
+from surefoot.core.devices import replicate, shard
 
 Loss = Callable[[PyTree, PyTree], tuple[Sequence[Array], Array | None]]
 """From weights and a minibatch to metrics, the loss first, and whether to stop (None for never)."""
@@ -69,6 +70,8 @@ def minibatch_sgd(
     lr_scale: Scalar = 1.0,
 ) -> SGDState:
     """A step for each minibatch in `indices`. The leaves of `rollout` start with (time, envs)."""
+    # Under several devices, each takes a part of every minibatch, and their gradients are summed.
+    rollout = replicate(rollout)
     samples = jax.tree.map(lambda x: jnp.reshape(x, (len(x) * x.shape[1], *x.shape[2:])), rollout)
 
     def objective(weights: PyTree, minibatch: PyTree) -> tuple[Array, tuple[Array, Array | None]]:
@@ -76,7 +79,8 @@ def minibatch_sgd(
         return metrics[0], (jnp.stack(metrics), stop)
 
     def step(now: SGDState) -> SGDState:
-        minibatch = jax.tree.map(lambda x: x[jnp.asarray(indices)[now.minibatches]], samples)
+        chosen = jnp.asarray(indices)[now.minibatches]
+        minibatch = shard(jax.tree.map(lambda x: x[chosen], samples), axis=chosen.ndim - 1)
         gradient, (metrics, stop) = jax.grad(objective, has_aux=True)(now.weights, minibatch)
         change, state = optimizer.update(gradient, now.optimizer, now.weights)
         weights = jax.tree.map(lambda w, c: (w + lr_scale * c).astype(w.dtype), now.weights, change)

@@ -1,6 +1,9 @@
 """Pytrees as `jax.jit` and as files want them."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -33,6 +36,35 @@ class ArraysOnly(eqx.Module):
         return eqx.combine(self.arrays, jax.tree.unflatten(*self.rest))
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Raveled:
+    """A pytree as one vector for each dtype. XLA compiles a kernel for each array that it moves."""
+
+    vectors: dict[str, Array]
+    layout: tuple[tuple[str, tuple[int, ...]], ...] = field(metadata={"static": True})
+    structure: Any = field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, tree: PyTree) -> "Raveled":
+        leaves, structure = jax.tree.flatten(tree)
+        layout = tuple((leaf.dtype.name, leaf.shape) for leaf in leaves)
+        parts = defaultdict(list)
+        for leaf in leaves:
+            parts[leaf.dtype.name].append(leaf.ravel())
+        return cls({name: jnp.concatenate(each) for name, each in parts.items()}, layout, structure)
+
+    def unravel(self) -> PyTree:
+        """Any axes that the vectors have gained in front stay in front."""
+        leaves, starts = [], dict.fromkeys(self.vectors, 0)
+        for name, shape in self.layout:
+            vector, size = self.vectors[name], math.prod(shape)
+            part = vector[..., starts[name] : starts[name] + size]
+            leaves.append(part.reshape(*vector.shape[:-1], *shape))
+            starts[name] += size
+        return jax.tree.unflatten(self.structure, leaves)
+
+
 def build_module(source: object, name: str, sizes: dict[str, int], rng: np.random.Generator) -> Any:
     """A user's module: `source` itself, or what it returns given `sizes` and a key."""
     if callable(source) and not isinstance(source, eqx.Module):
@@ -46,10 +78,20 @@ def build_module(source: object, name: str, sizes: dict[str, int], rng: np.rando
     return eqx.nn.inference_mode(source)
 
 
+def stack(trees: Sequence[Tree]) -> Tree:
+    """One tree of NumPy arrays, whose first axis runs over `trees`."""
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+
+def unstack(tree: Tree) -> list[Tree]:
+    leaves, structure = jax.tree.flatten(tree)
+    return [jax.tree.unflatten(structure, row) for row in zip(*leaves, strict=True)]
+
+
 def to_arrays(tree: PyTree, prefix: str) -> dict[str, np.ndarray]:
     """The leaves of `tree` by dotted path."""
     return {
-        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
+        _name(prefix, path): np.asarray(jax.random.key_data(leaf) if is_key(leaf) else leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)
     }
 
@@ -68,7 +110,7 @@ def from_arrays(like: Tree, arrays: Mapping[str, np.ndarray], prefix: str) -> Tr
 
     def restore(path: KeyPath, leaf: Array) -> Array:
         array = arrays[_name(prefix, path)]
-        if _is_key(leaf):
+        if is_key(leaf):
             return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(leaf))
         return array
 
@@ -79,5 +121,5 @@ def _name(prefix: str, path: KeyPath) -> str:
     return f"{prefix}.{jax.tree_util.keystr(path, simple=True, separator='.')}"
 
 
-def _is_key(leaf: object) -> bool:
+def is_key(leaf: object) -> bool:
     return isinstance(leaf, jax.Array) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

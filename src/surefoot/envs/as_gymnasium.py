@@ -1,8 +1,6 @@
 """A compiled environment behind Gymnasium's interface, and the keys that it is given."""
 
-from collections.abc import Hashable
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any
 
 import gymnasium
@@ -11,12 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.base.user_code import load_object
 from surefoot.core.arrays import Array, PyTree
+from surefoot.core.devices import Devices
 from surefoot.envs.checks import checked_compiled_reset, checked_outcome
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.masks import MASK_KEY
 from surefoot.envs.observations import leaf_array
+from surefoot.envs.registry import build_compiled
 from surefoot.envs.spaces import KeyPath, leaves, unflatten
 from surefoot.envs.vec_env import Info
 
@@ -25,7 +24,7 @@ KEY_WORDS = 2
 
 
 class AsGymnasium(gymnasium.Env[Any, Any]):
-    """Steps `compiled` one call at a time. The time limit is left to a wrapper."""
+    """Steps `compiled` one call at a time, on the CPU. The time limit is left to a wrapper."""
 
     def __init__(self, compiled: CompiledEnv) -> None:
         self.compiled = compiled
@@ -33,7 +32,8 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.action_space = compiled.action_space
         self.state: PyTree = None
         self._leaves = dict(leaves(self.observation_space, "observation"))
-        self._params = jax.device_put(compiled.params)
+        self._host = Devices.host()
+        self._params = self._host.put(compiled.params)
         self._jitted = _Jitted(id(compiled), compiled)
         if hasattr(compiled, "sample_tasks"):
             self.sample_tasks, self.set_task = self._sample_tasks, self._set_task
@@ -41,12 +41,14 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     def reset(self, *, seed: int | None = None, options: object = None) -> tuple[PyTree, Info]:
         super().reset(seed=seed)
         key = draw_keys(self.np_random, ())
-        self.state, observation, mask = self._jitted.reset(key, self._params)
+        with self._host.use():
+            self.state, observation, mask = self._jitted.reset(key, self._params)
         return self._to_numpy(observation), _info(None, mask)
 
     def step(self, action: PyTree) -> tuple[PyTree, float, bool, bool, Info]:
         key = draw_keys(self.np_random, ())
-        outcome, mask = self._jitted.step(key, self.state, action, self._params)
+        with self._host.use():
+            outcome, mask = self._jitted.step(key, self.state, action, self._params)
         self.state = outcome.state
         return (
             self._to_numpy(outcome.observation),
@@ -60,7 +62,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         return self.compiled.sample_tasks(count, self.np_random)  # type: ignore[attr-defined]
 
     def _set_task(self, task: object) -> None:
-        self._params = jax.device_put(self.compiled.task_params(task))
+        self._params = self._host.put(self.compiled.task_params(task))
 
     def _to_numpy(self, observation: PyTree) -> PyTree:
         def convert(path: KeyPath) -> object:
@@ -73,9 +75,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
 
 def make(compiled: str, **kwargs: object) -> AsGymnasium:
     """The entry point of the `surefoot/` ids. Equal arguments share their compiled code."""
-    cacheable = all(isinstance(value, Hashable) for value in kwargs.values())
-    build = _build if cacheable else _build.__wrapped__
-    return AsGymnasium(build(compiled, **kwargs))
+    return AsGymnasium(build_compiled(compiled, **kwargs))
 
 
 def draw_keys(rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
@@ -97,11 +97,6 @@ def as_key(env: CompiledEnv, data: Array) -> jax.Array:
         seed = jax.random.wrap_key_data(bits, impl="threefry2x32")
         bits = jax.random.bits(seed, (words,), "uint32")
     return jax.random.wrap_key_data(bits, impl=env.generator)
-
-
-@lru_cache(maxsize=32)
-def _build(name: str, **kwargs: object) -> CompiledEnv:
-    return load_object(name)(**kwargs)
 
 
 @dataclass(frozen=True)

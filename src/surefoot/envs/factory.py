@@ -3,8 +3,10 @@
 import contextlib
 import dataclasses
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self, TypeGuard
 
 import gymnasium
@@ -16,7 +18,8 @@ from surefoot.base.errors import InputError, MissingExtraError, did_you_mean
 from surefoot.base.extras import missing_extra
 from surefoot.base.user_code import import_source, importable_name, is_code_name, load_object
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.registry import checked_time_limit
+from surefoot.envs.registry import checked_time_limit, find_jax_port, is_ported
+from surefoot.envs.simulators import adapt_simulator, is_simulator, simulator_spec
 from surefoot.envs.spaces import GymEnv, GymVectorEnv
 from surefoot.envs.vec_env import close_on_error
 
@@ -38,12 +41,14 @@ class EnvFactory:
     """The name from which a later process can rebuild it with `kwargs`, if it has one."""
     wrapper: Callable[[EnvInstance], EnvInstance] | None = None
     """A function that is applied to each instance."""
+    is_undisturbed: bool = False
+    """Whether none of the user's other code, such as a callback, runs beside the environment."""
 
     @classmethod
     def of(cls, env: "EnvLike | Self", kwargs: Mapping[str, object] | None = None) -> Self:
         if isinstance(env, EnvFactory):
             return env
-        kwargs = dict(kwargs or {})
+        kwargs, env = dict(kwargs or {}), adapt_simulator(env)
         if is_instance(env):
             if kwargs:
                 raise InputError(
@@ -52,6 +57,8 @@ class EnvFactory:
                 )
             spec = getattr(env, "spec", None)
             label = spec.id if spec else type(getattr(env, "unwrapped", env)).__name__
+            if isinstance(env, CompiledEnv):
+                label = str(getattr(env, "label", label))
             return cls(env, kwargs, label, name=None)
         name = importable_name(env)
         if isinstance(env, str):
@@ -76,6 +83,10 @@ class EnvFactory:
         return self.label if self.spec or is_instance(self.source) else ""
 
     @property
+    def has_jax_port(self) -> bool:
+        return self.spec is not None and is_ported(self.spec)
+
+    @property
     def live(self) -> EnvInstance | None:
         """The instance, if the user gave one rather than a way to make them."""
         source = None if self.spec else self.load_source()
@@ -87,6 +98,20 @@ class EnvFactory:
         return isinstance(self.live, CompiledEnv | None)
 
     @property
+    def is_movable(self) -> bool:
+        """Whether a worker's copy will do unasked: no code here can be reaching into this one."""
+        by_name = self.spec.entry_point if self.spec else self.source
+        if not isinstance(by_name, str) or arguments_to_json(self.kwargs) is None:
+            return False
+        with contextlib.suppress(TypeError, ValueError):  # Two with one index might share a port.
+            if "worker_index" in inspect.signature(self.load_source()).parameters:
+                return False
+        module = sys.modules.get(by_name.rpartition(":")[0])
+        file = Path(getattr(module, "__file__", None) or "")
+        is_installed = by_name.startswith("surefoot.") or "site-packages" in file.parts
+        return self.is_undisturbed or is_installed
+
+    @property
     def is_recordable(self) -> bool:
         """Whether a run's record says all about it. `runs.launch` looks this up by name."""
         return self.name is not None and arguments_to_json(self.kwargs) is not None
@@ -96,7 +121,9 @@ class EnvFactory:
         if isinstance(self.source, EnvSpec):
             entry_point = self.source.entry_point
             return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
-        return load_object(self.source) if isinstance(self.source, str) else self.source
+        if isinstance(self.source, str):
+            return adapt_simulator(load_object(self.source))
+        return self.source
 
     def with_kwargs(self, kwargs: Mapping[str, object]) -> Self:
         return dataclasses.replace(self, kwargs={**self.kwargs, **kwargs})
@@ -106,12 +133,12 @@ class EnvFactory:
         kwargs = self.kwargs | extra
         env = self._make_registered(self.spec, kwargs, index) if self.spec else self.load_source()
         if callable(env) and not is_instance(env):
-            env = env(**self._arguments(env, kwargs, index))
+            env = adapt_simulator(env(**self._arguments(env, kwargs, index)))
         with self.close_on_error([] if isinstance(env, type) else [env]):
             if not is_instance(env):
                 raise InputError(
                     f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
-                    "environment or a surefoot.CompiledEnv."
+                    "environment, a surefoot.CompiledEnv, or an environment of gymnax or Brax."
                 )
             return env if self.wrapper is None else self.wrapper(env)
 
@@ -140,6 +167,8 @@ class EnvFactory:
         return close_on_error(envs if self.makes_copies else ())
 
     def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> EnvInstance:
+        if is_simulator(spec) and (env := find_jax_port(spec, kwargs)):
+            return env
         limit = checked_time_limit(kwargs.pop("max_episode_steps", None))
         try:
             constructor = self.load_source()
@@ -208,6 +237,8 @@ def _find_spec(name: str) -> EnvSpec:
     if env_id.endswith(".py"):
         raise InputError(f"{name!r} names a file but nothing in it. Try {name}:make_env.")
     if env_id not in gymnasium.registry:
+        if spec := simulator_spec(env_id):
+            return spec
         raise InputError(
             f"There is no environment {env_id!r}.{did_you_mean(env_id, gymnasium.registry)} "
             "Name your own as file.py:name, or as module:Id-v0 if importing a module registers it."

@@ -3,6 +3,7 @@
 from gymnasium.vector import VectorEnv
 
 from surefoot.base.errors import InputError
+from surefoot.envs.auto_vec_env import AutoVecEnv
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvInstance, as_gymnasium
 from surefoot.envs.gym_vector import GymVectorAdapter
@@ -12,9 +13,9 @@ from surefoot.envs.sync_vec_env import SyncVecEnv
 from surefoot.envs.vec_env import VecEnv, VecEnvOptions
 
 
-def make_training_env(
+def make_env(
     factory: EnvFactory,
-    count: int,
+    indices: range,
     options: VecEnvOptions,
     worker_config: WorkerConfig,
     backend: str,
@@ -25,7 +26,7 @@ def make_training_env(
         if factory.spec is not None:
             first = find_jax_port(factory.spec, factory.kwargs)
         elif factory.live is not None or not worker_config.workers or backend == "compiled":
-            first = factory.make(0)  # Only an instance shows what a factory makes.
+            first = factory.make(indices[0])  # Only an instance shows what a factory makes.
         if isinstance(first, CompiledEnv):
             return first
         if backend == "compiled":
@@ -34,7 +35,7 @@ def make_training_env(
                     f"backend='compiled' needs a compiled environment, and {factory.label} with "
                     f"env_kwargs={factory.kwargs} has none. Try backend='auto'."
                 )
-    return make_vec_env(factory, range(count), options, worker_config, first)
+    return make_vec_env(factory, indices, options, worker_config, first)
 
 
 def make_vec_env(
@@ -66,4 +67,12 @@ def make_vec_env(
             return GymVectorAdapter(env, options, owned=owned)
         copies = factory.make_gymnasium(indices[1:], [env]) if owned else []
         with factory.close_on_error(copies):
-            return SyncVecEnv([env, *copies], options, owned=owned)
+            envs = SyncVecEnv([env, *copies], options, owned=owned)
+    if (
+        worker_config is None
+        or worker_config.workers == 0
+        or not copies
+        or factory.live is not None
+    ):
+        return envs
+    return AutoVecEnv(envs, factory, indices, options, worker_config)

@@ -1,7 +1,8 @@
 """Surefoot's Gymnasium ids, and which of Gymnasium's tasks have a JAX implementation."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -9,6 +10,7 @@ from gymnasium.envs.registration import EnvSpec
 from surefoot.base.checks import whole_number
 from surefoot.base.user_code import load_object
 from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.simulators import is_simulator
 
 _ENTRY_POINT = "surefoot.envs.as_gymnasium:make"
 
@@ -74,18 +76,36 @@ def checked_time_limit(limit: object) -> int | None:
     return -1 if limit == -1 else whole_number("max_episode_steps", limit, least=1)
 
 
+def is_ported(spec: EnvSpec) -> bool:
+    """Whether it is one of Gymnasium's own tasks, of which Surefoot has a JAX implementation."""
+    return str(spec.entry_point) in _JAX_PORTS
+
+
 def find_jax_port(spec: EnvSpec, kwargs: Mapping[str, object]) -> CompiledEnv | None:
     """The JAX implementation of `gymnasium.make(spec, **kwargs)`, if there is one."""
     arguments = {**spec.kwargs, **kwargs}
     limit = arguments.pop("max_episode_steps", None) or spec.max_episode_steps
     entry_point = str(spec.entry_point)
+    if is_simulator(spec):
+        return build_compiled(entry_point, max_episode_steps=checked_time_limit(limit), **arguments)
     name = arguments.pop("compiled") if entry_point == _ENTRY_POINT else _JAX_PORTS.get(entry_point)
     if name is None or spec.additional_wrappers:
         return None
-    constructor = load_object(name)
     limit = checked_time_limit(limit)
-    if not arguments.keys() <= inspect.signature(constructor).parameters.keys():
+    if not arguments.keys() <= inspect.signature(load_object(name)).parameters.keys():
         return None
-    env: CompiledEnv = constructor(**arguments)
-    env.max_episode_steps = None if limit == -1 else limit
+    return build_compiled(name, limit or -1, **arguments)
+
+
+def build_compiled(constructor: str, limit: int | None = None, /, **kwargs: object) -> CompiledEnv:
+    """Equal arguments give the same instance, and so share what is traced and compiled for it."""
+    cacheable = all(isinstance(value, Hashable) for value in kwargs.values())
+    return (_build if cacheable else _build.__wrapped__)(constructor, limit, **kwargs)
+
+
+@lru_cache(maxsize=32, typed=True)
+def _build(constructor: str, limit: int | None, /, **kwargs: object) -> CompiledEnv:
+    env: CompiledEnv = load_object(constructor)(**kwargs)
+    if limit is not None:
+        env.max_episode_steps = None if limit == -1 else limit
     return env

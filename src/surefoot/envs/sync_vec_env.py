@@ -75,6 +75,10 @@ class SyncVecEnv:
         valid = self._all_valid if active is None else active
         return VecStep(obs, successor, rewards, terminations, truncations, valid, final_info)
 
+    def take_over_from(self, other: "SyncVecEnv") -> None:
+        """Carry on the episodes of `other`, whose first environments are these."""
+        self._mask_readers = other._mask_readers[: self.size]
+
     def close(self) -> None:
         if self._owned:
             close_all(self.envs)

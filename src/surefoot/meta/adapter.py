@@ -89,7 +89,7 @@ class Adapter:
         if self.mean_returns and mean < self.mean_returns[-1]:
             config = dataclasses.replace(config, max_kl=max(SHRINK * config.max_kl, 1e-4))
         cap = max(config.max_kl, SLACK * trained[0]) if trained else config.max_kl
-        task_batch = self._learner.prepare(self._params, batch)
+        (task_batch,) = self._learner.prepare((self._params, batch))
         self._params = self._params._replace(weights=self._capped_step(task_batch, cap))
         self._inner_loop = InnerLoop(config, rates, trained[1:])
         self.mean_returns = [*self.mean_returns, mean]
@@ -100,13 +100,13 @@ class Adapter:
 
     def _capped_step(self, task_batch: TaskBatch, cap: float) -> Vector:
         params = self._params
-        change = self._learner.step(params, task_batch) - params.weights
+        change = self._learner.step((params, task_batch))[0] - params.weights
         if not np.isfinite(change).all():
             raise NonFiniteError(
                 "The update is not finite. Check that observations and actions are not enormous."
             )
         for _ in range(50):
-            kl = self._learner.divergence(params, params.weights + change, task_batch)
+            (kl,) = self._learner.divergence((params, params.weights + change, task_batch))
             if kl <= cap:
                 return params.weights + change
             # KL grows as the square of a short step, and in any way beyond that.

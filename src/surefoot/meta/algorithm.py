@@ -17,7 +17,7 @@ from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.inner_loop import InnerLoop
 from surefoot.meta.maml import LossMetrics, LossWeights
-from surefoot.meta.params import MetaParams, Normalizers
+from surefoot.meta.params import MetaParams, Normalizers, Vector
 from surefoot.meta.sampler import TaskSampler
 from surefoot.meta.scheduler import TaskScheduler
 from surefoot.meta.task_worker import TaskResult, TaskSpec, TaskWorker
@@ -57,9 +57,8 @@ class MetaTrainer:
         self._optimizer = OptimizerSpec.of(
             config.learning_rate, config.max_gradient_norm, user=optimizer
         )
-        self._update = compiled(self._optimizer.build().update)
         self._worker = TaskWorker(sampler, agent, config)
-        self._loss = self._worker.learner.loss
+        self._loss, self.devices = self._worker.learner.loss, self._worker.devices
 
     @cached_property
     def scheduler(self) -> TaskScheduler:
@@ -69,7 +68,8 @@ class MetaTrainer:
         weights = self._loss.flattener.flatten(agent)
         rates = np.full_like(weights, self.config.inner_learning_rate)
         params = MetaParams(weights, rates, Normalizers(agent.moments, agent.return_moments))
-        optimizer = self._optimizer.init(self._learned(params))
+        with self.devices.use():
+            optimizer = self._optimizer.init(self._learned(params))
         return State(params, optimizer, self.config.kl_weight, step_kl=[], iteration=0, steps=0)
 
     def step(self, state: State, progress: float) -> tuple[State, Metrics]:
@@ -93,7 +93,10 @@ class MetaTrainer:
             )
             epochs.append([*metrics, np.linalg.norm(gradient)])
             learned = self._learned(params)
-            change, optimizer = self._update(gradient.astype(np.float32), optimizer, learned)
+            with self.devices.use():
+                change, optimizer = _update(
+                    self._optimizer, gradient.astype(np.float32), optimizer, learned
+                )
             change = lr_scale * np.asarray(change)
             change[len(params.weights) :] *= config.meta_sgd_speed
             params = self._with_learned(params, learned + change)
@@ -150,7 +153,8 @@ class MetaTrainer:
         )
 
     def _sample_tasks(self, purpose: str, number: int, count: int) -> list[TaskSpec]:
-        tasks = self.sampler.sample_tasks(count, rng_for(self.seed, f"{purpose} tasks", number))
+        with self.devices.use():
+            tasks = self.sampler.sample_tasks(count, rng_for(self.seed, f"{purpose} tasks", number))
         return [TaskSpec(task, self.seed, purpose, number, i) for i, task in enumerate(tasks)]
 
     def _warm_up_normalizers(self, state: State) -> State:
@@ -192,6 +196,13 @@ class MetaTrainer:
                     f"{self.sampler.label}, iteration {row['iteration']}: {name} is {value}. Try a "
                     "lower inner_learning_rate, and check that observations are not enormous."
                 )
+
+
+@compiled
+def _update(
+    optimizer: OptimizerSpec, gradient: Vector, state: optax.OptState, learned: Vector
+) -> tuple[Vector, optax.OptState]:
+    return optimizer.build().update(gradient, state, learned)
 
 
 def _merged(normalizers: Normalizers, results: list[TaskResult]) -> Normalizers:

@@ -5,7 +5,9 @@ of the inner loss and the KL penalty are ProMP's (Rothfuss et al. 2019).
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field, fields
+from functools import cached_property
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
 from surefoot.core import losses
-from surefoot.core.arrays import Array, Scalar
-from surefoot.core.compiler import compiled, to_host
+from surefoot.core.arrays import Array, Scalar, namespace
+from surefoot.core.compiler import for_each
 from surefoot.core.statistics import masked_mean
 from surefoot.meta import baseline
 from surefoot.meta.config import MetaConfig
@@ -23,6 +25,8 @@ from surefoot.meta.sampler import pad_time
 from surefoot.ppo.agent import Agent, AgentOutput
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.update import Hyperparameters, PolicyOutputs, Targets, ppo_loss
+
+_STATIC = {"static": True}
 
 
 class Trajectories(NamedTuple):
@@ -57,13 +61,54 @@ class LossMetrics(NamedTuple):
     inner_batch_kl: Float[Array, ""]
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True, kw_only=True)
+class LossSettings:
+    """What the loss reads of a `MetaConfig`. The numbers are traced."""
+
+    clip: Scalar
+    dual_clip: Scalar | None
+    value_weight: Scalar
+    inner_entropy_weight: Scalar
+    inner_max_gradient_norm: Scalar | None
+    min_log_std: Scalar
+    inner_loss: str = field(metadata=_STATIC)
+    baseline: str = field(metadata=_STATIC)
+    first_order: bool = field(metadata=_STATIC)
+    meta_sgd: bool = field(metadata=_STATIC)
+    anil: bool = field(metadata=_STATIC)
+    loss_every_step: bool = field(metadata=_STATIC)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
 class MAMLLoss:
-    def __init__(self, agent: Agent, config: MetaConfig) -> None:
-        self.flattener = flat = Flattener(agent)
-        self.config = config
-        self.floor = np.where(flat.is_log_std, config.min_log_std, -np.inf).astype(np.float32)
-        self._adapts = flat.head() if config.anil else None
-        self._has_critic = config.baseline == "critic"
+    """A pytree, so that runs that differ only in numbers share their compiled code."""
+
+    agent: Agent
+    """It gives the shapes. Its own weights are not used."""
+    config: LossSettings
+
+    @classmethod
+    def of(cls, agent: Agent, config: MetaConfig) -> Self:
+        settings = {each.name: getattr(config, each.name) for each in fields(LossSettings)}
+        loss = cls(agent, LossSettings(**settings))
+        if config.anil:
+            loss.flattener.head()  # Refuse a network without one before any work.
+        return loss
+
+    @cached_property
+    def flattener(self) -> Flattener:
+        return Flattener(self.agent)
+
+    @property
+    def floor(self) -> Vector:
+        least = self.config.min_log_std
+        return namespace(least).where(self.flattener.is_log_std, least, -np.inf).astype(np.float32)
+
+    @property
+    def _has_critic(self) -> bool:
+        return self.config.baseline == "critic"
 
     def output(
         self, weights: Vector, normalizers: Normalizers, trajectories: Trajectories
@@ -93,8 +138,8 @@ class MAMLLoss:
         gradient, outputs = jax.grad(loss, has_aux=True)(params.weights)
         if self.config.first_order:
             gradient = jax.lax.stop_gradient(gradient)
-        if self._adapts is not None:
-            gradient = jnp.where(self._adapts, gradient, 0)
+        if self.config.anil:
+            gradient = jnp.where(self.flattener.head(), gradient, 0)
         weights = params.weights - params.rates * self._clipped(gradient)
         return jnp.maximum(weights, self.floor), outputs
 
@@ -185,25 +230,56 @@ class MAMLLoss:
         return gradient * jnp.where(critic, scale(squares * critic), scale(squares * ~critic))
 
 
+_outputs = for_each(MAMLLoss.outputs)
+_step = for_each(lambda loss, params, task_batch: loss.step(params, task_batch)[0])
+_divergence = for_each(MAMLLoss.divergence)
+_gradient = for_each(MAMLLoss.gradient)
+
+
 class TaskLearner:
-    """A `MAMLLoss`, compiled, that takes and returns NumPy arrays. It holds no state."""
+    """A `MAMLLoss`, compiled, that takes and returns NumPy arrays. It holds no state.
+
+    Each method takes a row of arguments for each task, and computes several tasks under `vmap`.
+    """
 
     def __init__(self, agent: Agent, config: MetaConfig) -> None:
-        self.loss = loss = MAMLLoss(agent, config)
+        self.loss = MAMLLoss.of(agent, config)
         self.config, self._layout = config, agent.spec.observations
-        self._outputs = compiled(loss.outputs)
-        self._step = compiled(lambda params, task_batch: loss.step(params, task_batch)[0])
-        self._divergence = compiled(loss.divergence)
-        self._gradient = compiled(loss.gradient)
 
     def agent(self, params: MetaParams) -> Agent:
         return self.loss.flattener.agent(params.weights, params.normalizers)
 
-    def prepare(self, params: MetaParams, batch: Batch) -> TaskBatch:
-        """Advantages and value targets for a batch that `params` collected."""
+    def prepare(self, *rows: tuple[MetaParams, Batch]) -> list[TaskBatch]:
+        """Advantages and value targets for a batch that the weights collected."""
+        seen = [Trajectories(b.observation, b.action_mask, b.action) for _, b in rows]
+        successors: Sequence[Array | None] = [None] * len(rows)
+        if self.config.baseline == "critic" and not self.config.finite_horizon:
+            whole = self._outputs(rows, [_with_successors(batch) for _, batch in rows])
+            successors = [outputs.value[1:] for outputs in whole]
+        each = zip(rows, seen, self._outputs(rows, seen), successors, strict=True)
+        return [
+            TaskBatch(steps, self._targets(*row, now, after)) for row, steps, now, after in each
+        ]
+
+    def step(self, *rows: tuple[MetaParams, TaskBatch]) -> list[Vector]:
+        return _step(self.loss, rows)
+
+    def divergence(self, *rows: tuple[MetaParams, Vector, TaskBatch]) -> list[float]:
+        return list(map(float, _divergence(self.loss, rows)))
+
+    def gradient(self, *rows: tuple[MetaParams, Sequence[TaskBatch], LossWeights]) -> list[Any]:
+        return _gradient(self.loss, rows)
+
+    def _outputs(
+        self, rows: Sequence[tuple[MetaParams, Batch]], seen: Sequence[Trajectories]
+    ) -> list[PolicyOutputs]:
+        pairs = zip(rows, seen, strict=True)
+        return _outputs(self.loss, [(p.weights, p.normalizers, steps) for (p, _), steps in pairs])
+
+    def _targets(
+        self, params: MetaParams, batch: Batch, outputs: PolicyOutputs, next_value: Array | None
+    ) -> Targets:
         config, valid = self.config, batch.valid
-        trajectories = Trajectories(batch.observation, batch.action_mask, batch.action)
-        outputs = to_host(self._outputs(params.weights, params.normalizers, trajectories))
         returns, unit = baseline.discounted_returns(batch, config.gamma), 1.0
         ends = valid.sum(axis=0) - 1, np.arange(valid.shape[1])
         value: Array
@@ -214,31 +290,18 @@ class TaskLearner:
         else:
             unit = float(params.normalizers.returns.std)
             value, last = unit * outputs.value.astype(float), np.zeros(valid.shape[1])
-            if not config.finite_horizon:
-                last = unit * self._values_after(params, batch)[ends]
+            if next_value is not None:
+                last = unit * next_value[ends]
         advantage = baseline.advantages(batch, returns, value, last, config)
         target = ((value + advantage) / unit).astype(np.float32)
         advantage = baseline.standard_advantages(advantage, returns, valid)
-        return TaskBatch(
-            trajectories, Targets(outputs.log_prob, outputs.value, advantage, target, valid)
-        )
+        return Targets(outputs.log_prob, outputs.value, advantage, target, valid)
 
-    def step(self, params: MetaParams, task_batch: TaskBatch) -> Vector:
-        return np.asarray(self._step(params, task_batch))
 
-    def divergence(self, params: MetaParams, weights: Vector, task_batch: TaskBatch) -> float:
-        return float(self._divergence(params, weights, task_batch))
-
-    def gradient(
-        self, params: MetaParams, task_batches: Sequence[TaskBatch], loss_weights: LossWeights
-    ) -> np.ndarray:
-        return np.asarray(self._gradient(params, task_batches, loss_weights))
-
-    def _values_after(self, params: MetaParams, batch: Batch) -> np.ndarray:
-        """The value of each successor. The episode is run whole, for a recurrent policy."""
-        seen = np.concatenate([batch.observation[:1], batch.successor])
-        trajectories = Trajectories(seen, None, pad_time(batch.action, len(seen)))
-        return np.asarray(self._outputs(params.weights, params.normalizers, trajectories).value)[1:]
+def _with_successors(batch: Batch) -> Trajectories:
+    """The episodes are run whole, for a recurrent policy."""
+    seen = np.concatenate([batch.observation[:1], batch.successor])
+    return Trajectories(seen, None, pad_time(batch.action, len(seen)))
 
 
 def _mean(terms: Sequence[Array]) -> Array:

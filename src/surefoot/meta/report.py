@@ -12,7 +12,7 @@ from surefoot.runs.checkpoint import read_checkpoint
 from surefoot.runs.curves import Curve
 from surefoot.runs.folder import CHECKPOINT
 from surefoot.runs.page import Drawing, Page
-from surefoot.runs.report import Chart, Column, Groups, Report, Run, first, last
+from surefoot.runs.report import Chart, Column, Groups, Report, Run, first, last, last_tenth
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -56,6 +56,10 @@ def _paint(arrays: dict[str, np.ndarray], task: int, axes: "Axes") -> None:
 REPORT = Report(
     spec=MetaSpec,
     title="Meta-training on {}",
+    scores=[
+        Column("Validation return", "eval_return", last),
+        Column("Training return", "return", last_tenth),
+    ],
     columns=[
         Column("Iterations", "iteration"),
         Column("Steps", "step"),

@@ -11,9 +11,11 @@ import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import PyTree
+from surefoot.core.compiler import for_each
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.checks import StepChecker
 from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.packed import PackedEnv
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
 from surefoot.envs.sync_vec_env import SyncVecEnv
 from surefoot.envs.task_distribution import CompiledTasks, GymnasiumTasks, Task, TaskDistribution
@@ -22,12 +24,17 @@ from surefoot.meta.config import MAX_HORIZON, MetaConfig
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.agent_spec import AgentSpec, space_signature
 from surefoot.ppo.batch import Batch, Row, batch_row
+from surefoot.ppo.compiled_rollout import CompiledCollector, Draws, rollout
 from surefoot.ppo.numpy_inference import make_actor
-from surefoot.ppo.rollout import CompiledCollector, RunnerState
 
 MAX_COPIES = 20
 """Copies of a Python environment that step side by side; more episodes take more rounds."""
 SHORTEST = 32
+
+Rollout = tuple[Agent, Task, np.random.Generator]
+"""Who acts, on which task, with what random numbers."""
+
+_rollout_each = for_each(rollout)
 
 
 class TaskSampler(Protocol):
@@ -66,7 +73,7 @@ class EnvSampler:
         self.actions = ActionLayout(self._env.action_space, rescale=options.rescale_actions)
         self._spaces = _spaces(self.tasks.env)
         self._limit = min(config.horizon or MAX_HORIZON, self.tasks.limit or MAX_HORIZON)
-        self._collectors: dict[int, tuple[CompiledCollector, RunnerState]] = {}
+        self._packed: PackedEnv | None = None
 
     @classmethod
     def for_policy(
@@ -91,19 +98,24 @@ class EnvSampler:
         return self.tasks.sample(count, rng)
 
     def rollout(self, agent: Agent, task: Task, episodes: int, rng: np.random.Generator) -> Batch:
+        return self.rollout_each([(agent, task, rng)], episodes)[0]
+
+    def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Batch]:
+        """Several tasks of a compiled family are rolled out together, under `vmap`."""
         if isinstance(self.tasks, CompiledTasks):
-            rounds = [self._rollout_compiled(agent, self.tasks.params(task), episodes, rng)]
-        else:
+            batches = self._rollout_compiled(self.tasks, rows, episodes)
+            return [join_episodes([self._cut(batch)], self._limit) for batch in batches]
+        joined = []
+        for agent, task, rng in rows:
             envs = self._copies(self.tasks, task, min(episodes, MAX_COPIES))
             starts = range(0, episodes, len(envs))
-            rounds = [
-                self._rollout_gymnasium(agent, envs[: episodes - done], rng) for done in starts
-            ]
-        return join_episodes([self._cut(batch) for batch in rounds], self._limit)
+            rounds = (self._rollout_gymnasium(agent, envs[: episodes - n], rng) for n in starts)
+            joined.append(join_episodes(list(map(self._cut, rounds)), self._limit))
+        return joined
 
     def has_masks(self, task: Task) -> bool:
         if isinstance(self.tasks, CompiledTasks):
-            return self._collector(1, self.tasks.params(task))[1].action_mask is not None
+            return self._pack(self.tasks.params(task)).shapes.action_mask is not None
         vec_env = SyncVecEnv(self._copies(self.tasks, task, 1), self._options)
         return vec_env.reset(0).action_mask is not None
 
@@ -126,26 +138,35 @@ class EnvSampler:
             )
         return [self._wrap(env) for env in envs]
 
-    def _collector(self, episodes: int, params: PyTree) -> tuple[CompiledCollector, RunnerState]:
-        if episodes not in self._collectors:
-            made = CompiledCollector(self._env, episodes, self._options, self.label)
-            self._collectors.setdefault(episodes, (made, made.start(0, 0, params)))
-        return self._collectors[episodes]
+    def _pack(self, params: PyTree) -> PackedEnv:
+        if self._packed is None:
+            self._packed = PackedEnv(self._env, self._options, params, self.label)
+        return self._packed
 
     def _rollout_compiled(
-        self, agent: Agent, params: PyTree, episodes: int, rng: np.random.Generator
-    ) -> Batch:
-        collector, runner = self._collector(episodes, params)
-        runner = runner._replace(carry=agent.initial_carry(episodes))
+        self, tasks: CompiledTasks, rows: Sequence[Rollout], episodes: int
+    ) -> list[Batch]:
+        agents, params = [row[0] for row in rows], [tasks.params(row[1]) for row in rows]
+        collector = CompiledCollector(self._pack(params[0]), episodes, self.label)
+        start = collector.start(0, 0)._replace(carry=agents[0].initial_carry(episodes))
         length = self._limit if self._limit <= 256 else 128
-        parts: list[Batch] = []
-        running = np.ones(episodes, bool)
-        while running.any() and len(parts) * length < self._limit:
-            runner, part = collector.collect(agent, runner, rng, length, 0, params)
-            earlier_ends = np.cumsum(part.ended, axis=0) - part.ended
-            parts.append(part._replace(valid=running & (earlier_ends == 0), memory=None))
-            running = running & ~part.ended.any(axis=0)
-        return jax.tree.map(lambda *x: np.concatenate(x)[: self._limit], *parts)
+        runners, running = [start] * len(rows), np.ones((len(rows), episodes), bool)
+        draws: dict[int, Draws] = {}
+        parts: list[list[Batch]] = [[] for _ in rows]
+        for _ in range(0, self._limit, length):
+            # A task whose episodes have all ended steps along with the others, on its old draws.
+            if not (live := np.flatnonzero(running.any(axis=1)).tolist()):
+                break
+            draws |= {i: Draws.on_host(rows[i][2], self.actions, (length, episodes)) for i in live}
+            arguments = list(zip(params, agents, runners, draws.values(), strict=True))
+            results = _rollout_each(collector.env, arguments)
+            for i in live:
+                runners[i], part = results[i]
+                collector.check(part, 0)
+                earlier_ends = np.cumsum(part.ended, axis=0) - part.ended
+                parts[i].append(part._replace(valid=running[i] & (earlier_ends == 0), memory=None))
+                running[i] &= ~part.ended.any(axis=0)
+        return [jax.tree.map(lambda *x: np.concatenate(x)[: self._limit], *own) for own in parts]
 
     def _rollout_gymnasium(
         self, agent: Agent, envs: Sequence[gymnasium.Env[Any, Any]], rng: np.random.Generator

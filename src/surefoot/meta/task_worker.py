@@ -8,19 +8,21 @@ import jax
 import numpy as np
 
 from surefoot.base.seeds import rng_for
-from surefoot.core.compiler import find_device
+from surefoot.core.devices import Devices
 from surefoot.core.statistics import RunningMeanStd
-from surefoot.core.trees import ModuleLike
+from surefoot.core.trees import ModuleLike, Tree
 from surefoot.envs.task_distribution import Task, TaskDistribution
 from surefoot.meta.baseline import discounted_returns
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.maml import LossWeights, TaskBatch, TaskLearner
 from surefoot.meta.params import MetaParams, Normalizers
-from surefoot.meta.sampler import EnvSampler, TaskSampler, pad_time
+from surefoot.meta.sampler import EnvSampler, Rollout, TaskSampler, pad_time
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.policy import Policy
 from surefoot.runs.checkpoint import Checkpoint
+
+TASKS_AT_ONCE = 64
 
 
 class TaskSpec(NamedTuple):
@@ -46,11 +48,13 @@ class TaskResult(NamedTuple):
 
 
 class TaskWorker:
+    """On an accelerator it works on many tasks at once, under `vmap`."""
+
     def __init__(self, sampler: TaskSampler, agent: Agent, config: MetaConfig) -> None:
         self.sampler, self.learner = sampler, TaskLearner(agent, config)
         self._observations = agent.spec.observations
         on_host = sampler.backend == "gymnasium" and not self._observations.image_leaves
-        self._device = find_device(config.device, prefer_cpu=on_host)
+        self.devices = Devices.find(config.device, prefer_cpu=on_host)
         self._kept: dict[int, list[TaskBatch]] = {}
 
     def rollout(
@@ -58,14 +62,13 @@ class TaskWorker:
     ) -> list[TaskResult]:
         """Adapt to each task. With `keep`, its batches are kept for `gradient`."""
         results = []
-        for spec in tasks:
-            rng = rng_for(spec.seed, spec.purpose, spec.iteration, spec.place)
-            with jax.default_device(self._device):
-                task_batches, result = self._adapt(params, spec.task, rng)
-            results.append(result)
-            if keep:
-                length = max(len(task_batch.trajectories.action) for task_batch in task_batches)
-                self._kept[spec.place] = pad_time(task_batches, length)
+        for group in self._groups(tasks):
+            with self.devices.use():
+                adapted = self._adapt(params, group)
+            for spec, (task_batches, result) in zip(group, adapted, strict=True):
+                results.append(result)
+                if keep:
+                    self._kept[spec.place] = task_batches
         return results
 
     def gradient(
@@ -73,32 +76,53 @@ class TaskWorker:
     ) -> np.ndarray:
         """The sum over tasks, in float64, so that how they were shared out leaves no trace."""
         total = np.zeros((), np.float64)
-        for spec in tasks:
-            task_batches = self._kept[spec.place]
-            with jax.default_device(self._device):
-                total = total + self.learner.gradient(params, task_batches, loss_weights)
+        for group in self._groups(tasks):
+            kept = _pad_alike([self._kept[spec.place] for spec in group])
+            with self.devices.use():
+                gradients = self.learner.gradient(*((params, each, loss_weights) for each in kept))
+            total = sum(gradients, total)
         return total
 
+    def _groups(self, tasks: Sequence[TaskSpec]) -> list[Sequence[TaskSpec]]:
+        has_images = bool(self._observations.image_leaves)  # One task's may fill the memory.
+        size = TASKS_AT_ONCE if self.devices.is_accelerator and not has_images else 1
+        return [tasks[first : first + size] for first in range(0, len(tasks), size)]
+
     def _adapt(
-        self, params: MetaParams, task: Task, rng: np.random.Generator
-    ) -> tuple[list[TaskBatch], TaskResult]:
+        self, params: MetaParams, tasks: Sequence[TaskSpec]
+    ) -> list[tuple[list[TaskBatch], TaskResult]]:
+        """In each list here, the first index is the inner step and the second the task."""
         learner, config = self.learner, self.learner.config
-        batches: list[Batch] = []
-        task_batches: list[TaskBatch] = []
+        rngs = [rng_for(spec.seed, spec.purpose, spec.iteration, spec.place) for spec in tasks]
+        adapted = [params] * len(tasks)
+        batches: list[list[Batch]] = []
+        task_batches: list[list[TaskBatch]] = []
         step_kl = []
         for _ in range(config.inner_steps + 1):
             if task_batches:
-                weights = learner.step(params, task_batches[-1])
+                weights = learner.step(*zip(adapted, task_batches[-1], strict=True))
                 few = jax.tree.map(lambda x: x[:, :2], task_batches[-1])  # An estimate will do.
-                step_kl.append(learner.divergence(params, weights, few))
-                params = params._replace(weights=weights)
-            batches.append(self.sampler.rollout(learner.agent(params), task, config.episodes, rng))
-            task_batches.append(learner.prepare(params, batches[-1]))
-        returns = [float(batch.reward.sum(dtype=float)) / config.episodes for batch in batches]
-        steps = sum(np.count_nonzero(batch.valid) for batch in batches)
-        return task_batches, TaskResult(
-            returns, int(steps), step_kl, self._measure(params.normalizers, batches)
-        )
+                step_kl.append(learner.divergence(*zip(adapted, weights, few, strict=True)))
+                adapted = [params._replace(weights=each) for each in weights]
+            agents = map(learner.agent, adapted)
+            rows = list(zip(agents, (spec.task for spec in tasks), rngs, strict=True))
+            batches.append(_pad_alike(self._sample(rows, config.episodes)))
+            task_batches.append(learner.prepare(*zip(adapted, batches[-1], strict=True)))
+
+        def finish(task: int) -> tuple[list[TaskBatch], TaskResult]:
+            own = [each[task] for each in batches]
+            returns = [float(batch.reward.sum(dtype=float)) / config.episodes for batch in own]
+            steps = int(sum(np.count_nonzero(batch.valid) for batch in own))
+            normalizers = self._measure(params.normalizers, own)
+            result = TaskResult(returns, steps, [each[task] for each in step_kl], normalizers)
+            return _pad_alike([each[task] for each in task_batches]), result
+
+        return [finish(task) for task in range(len(tasks))]
+
+    def _sample(self, rows: Sequence[Rollout], episodes: int) -> list[Batch]:
+        if isinstance(self.sampler, EnvSampler):
+            return self.sampler.rollout_each(rows, episodes)
+        return [self.sampler.rollout(agent, task, episodes, rng) for agent, task, rng in rows]
 
     def _measure(self, like: Normalizers, batches: list[Batch]) -> Normalizers:
         config, layout = self.learner.config, self._observations
@@ -112,6 +136,14 @@ class TaskWorker:
         return Normalizers(observations, returns)
 
 
+def _pad_alike(trees: list[Tree]) -> list[Tree]:
+    """Pad every array along time, to the length of the longest."""
+    if len(trees) == 1:
+        return trees
+    lengths = {len(x) for x in jax.tree.leaves(trees)}
+    return trees if len(lengths) == 1 else pad_time(trees, max(lengths))
+
+
 class RemoteTaskWorker(TaskWorker):
     """A worker in another process, which opens environments of its own."""
 
@@ -123,7 +155,7 @@ class RemoteTaskWorker(TaskWorker):
         config: MetaConfig,
     ) -> None:
         agent = Policy.from_checkpoint(policy, network).agent
-        with contextlib.ExitStack() as resources:
+        with contextlib.ExitStack() as resources, Devices.find(config.device).use():
             sampler = EnvSampler.for_policy(family, config, agent.spec, resources)
             super().__init__(sampler, agent, config)
             self.close = resources.pop_all().close

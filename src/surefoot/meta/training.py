@@ -9,6 +9,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
 from surefoot.base.user_code import UNNAMED, importable_name, resolve, resolve_override
+from surefoot.core.devices import Devices
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.factory import EnvFactory, EnvLike
@@ -31,8 +32,8 @@ from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.launch import CallbackLike, Method
 from surefoot.runs.metrics import Metrics
 from surefoot.workers.pool import Worker, WorkerPool
-from surefoot.workers.processes import ProcessWorker
-from surefoot.workers.ray import RayWorker, connect_to_ray
+from surefoot.workers.processes import ProcessWorker, cpu_jax_environment
+from surefoot.workers.ray import RayWorker, connect_to_ray, count_gpu_workers
 from surefoot.workers.remote import WorkerJob
 from surefoot.workers.threads import InlineWorker, ThreadWorker, available_cores
 
@@ -107,18 +108,14 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         self._context, config, family = context, spec.config, spec.family(env, env_kwargs)
         network = resolve_override(spec.network, network, "network")
         optimizer = resolve(resolve_override(spec.optimizer, optimizer, "optimizer"))
-        if context.saved is not None:
-            init = Policy.from_checkpoint(context.saved, network)
-            config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
-        if init is None:
-            options = VecEnvOptions(rescale_actions=True, action_masks=True)
-            sampler = EnvSampler(family, config, options, context.resources)
-            self._initial = Policy(_new_agent(sampler, config, spec.seed, resolve(network)))
-        else:
-            self._initial = initial_policy(init, resolve(network))
-            agent_spec = self._initial.agent.spec
-            sampler = EnvSampler.for_policy(family, config, agent_spec, context.resources)
-            sampler.sample_tasks(1, rng_for(spec.seed, "first task"))  # Refuse a bad family early.
+        self._wants_gpus = config.device == "gpu"
+        if ray is not None and self._wants_gpus:  # The actors have them; this machine need not.
+            config = dataclasses.replace(config, device="cpu")
+        with Devices.find(config.device).use():
+            if context.saved is not None:
+                init = Policy.from_checkpoint(context.saved, network)
+                config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
+            sampler, self._initial = _open(family, config, spec.seed, init, network, context)
         super().__init__(sampler, self._initial.agent, config, spec.seed, optimizer)
         self._start_workers = self._choose_workers(family, network, ray)
 
@@ -136,6 +133,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             unit=unit,
             evaluation=interval if config.eval_tasks else None,
             displayed={"return_0": "return", "return": "adapted"},
+            on_accelerator=self.devices.is_accelerator,
         )
 
     @cached_property
@@ -174,10 +172,12 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         if ray is not None:
             job = self._worker_job(family, network)
             cpus = self._context.resources.enter_context(connect_to_ray(ray))
-            count = min(config.workers or cpus or available_cores(), config.tasks)
-            return [partial(RayWorker, name, job)] * count
+            room = count_gpu_workers() if self._wants_gpus else cpus or available_cores()
+            start = partial(RayWorker, name, job, gpus=int(self._wants_gpus))
+            return [start] * min(config.workers or room, config.tasks)
         inline = partial(InlineWorker, self._worker)
-        others = min(config.workers or min(available_cores(), MAX_LOCAL_WORKERS), config.tasks) - 1
+        cores = 1 if self.devices.is_accelerator else min(available_cores(), MAX_LOCAL_WORKERS)
+        others = min(config.workers or cores, config.tasks) - 1
         if self.sampler.backend == "compiled" or not others:  # It holds no state, so threads do.
             return [inline, *[partial(ThreadWorker, self._worker)] * others]
         try:
@@ -186,7 +186,10 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             if config.workers:
                 raise
             return [inline]
-        return [inline, *[partial(ProcessWorker, name, job)] * others]
+        variables = cpu_jax_environment()
+        if self.devices.is_accelerator:  # Or each would reserve most of its memory.
+            variables = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+        return [inline, *[partial(ProcessWorker, name, job, environment=variables)] * others]
 
     def _worker_job(self, family: TaskDistribution, network: ModuleLike | str | None) -> WorkerJob:
         if not family.env_factory.makes_copies:
@@ -196,9 +199,29 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             )
         network = importable_name(network) if isinstance(network, str) else network
         policy = Policy(self._initial.agent).to_checkpoint()
-        build = partial(RemoteTaskWorker, family, policy, network, self.config)
+        config = dataclasses.replace(self.config, device="gpu") if self._wants_gpus else self.config
+        build = partial(RemoteTaskWorker, family, policy, network, config)
         names = family.env_factory.name, network
         return WorkerJob.of(build, names, label=family.label, instead="workers=1")
+
+
+def _open(
+    family: TaskDistribution,
+    config: MetaConfig,
+    seed: int,
+    init: Policy | StrPath | None,
+    network: ModuleLike | str | None,
+    context: RunContext,
+) -> tuple[EnvSampler, Policy]:
+    """The family's sampler, and the policy to start from."""
+    if init is None:
+        options = VecEnvOptions(rescale_actions=True, action_masks=True)
+        sampler = EnvSampler(family, config, options, context.resources)
+        return sampler, Policy(_new_agent(sampler, config, seed, resolve(network)))
+    policy = initial_policy(init, resolve(network))
+    sampler = EnvSampler.for_policy(family, config, policy.agent.spec, context.resources)
+    sampler.sample_tasks(1, rng_for(seed, "first task"))  # Refuse a bad family early.
+    return sampler, policy
 
 
 def _new_agent(
@@ -218,4 +241,4 @@ def _new_agent(
     return create_agent(spec, rng, log_std=config.initial_log_std, network=network)
 
 
-METHOD = Method(MetaTraining, REPORT)
+METHOD = Method(MetaTraining, REPORT, fills_cluster=True)

@@ -1,11 +1,15 @@
 """PPO as three steps, `init`, `collect` and `update`, for `train` and for loops of your own."""
 
+import contextlib
 import dataclasses
 import math
+from collections import OrderedDict
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from surefoot.base.checks import require, whole_number
@@ -15,7 +19,9 @@ from surefoot.base.errors import InputError, NonFiniteError, explain_out_of_memo
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
 from surefoot.base.user_code import resolve
-from surefoot.core.compiler import find_device
+from surefoot.core.arrays import Array
+from surefoot.core.compiler import compiled
+from surefoot.core.devices import Devices
 from surefoot.core.optimizers import OptimizerSpec, UserOptimizer
 from surefoot.core.schedules import schedule_fraction
 from surefoot.core.sgd import HostKey
@@ -23,21 +29,28 @@ from surefoot.core.statistics import RunningMeanStd
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvLike
-from surefoot.envs.make import make_training_env
+from surefoot.envs.make import make_env
+from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
 from surefoot.envs.vec_env import VecEnv, VecEnvOptions, close_on_error
 from surefoot.ppo import curiosity
 from surefoot.ppo.agent import Agent, create_agent
 from surefoot.ppo.agent_spec import SHAPE_SETTINGS, AgentSpec
 from surefoot.ppo.batch import Batch
+from surefoot.ppo.compiled_rollout import CompiledCollector
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.curiosity import CuriosityHyperparameters
 from surefoot.ppo.episode_stats import EpisodeStats
 from surefoot.ppo.policy import Policy, initial_policy
 from surefoot.ppo.presets import preset_or_defaults
-from surefoot.ppo.rollout import CompiledCollector, GymnasiumCollector, RunnerState
-from surefoot.ppo.update import Hyperparameters, TrainState, update
+from surefoot.ppo.rollout import GymnasiumCollector, RunnerState
+from surefoot.ppo.update import Hyperparameters, Minibatches, TrainState, update
 from surefoot.runs.metrics import Metrics
+from surefoot.workers.ray import connect_to_ray
+
+_VARIANCES = ("the observation variance", "the return variance")
+_CAUSES = (*_VARIANCES, "curiosity_bonus", "policy_loss", "value_loss")
+"""They are checked before their effects, so that an error names the first."""
 
 
 class State(NamedTuple):
@@ -68,6 +81,7 @@ class PPO:
         network: ModuleLike | str | None = None,
         optimizer: UserOptimizer | str | None = None,
         curiosity_model: ModuleLike | str | None = None,
+        ray: str | None = None,
         notify: Notify = log_message,
     ) -> None:
         factory = EnvFactory.of(env, env_kwargs)
@@ -79,26 +93,32 @@ class PPO:
         self._label, self._notify = factory.label, notify
         self._compiled_before = total_compile_seconds()
         self._network, self._curiosity_model = resolve(network), resolve(curiosity_model)
-        self._init = None if init is None else initial_policy(init, self._network)
+        self.devices = Devices.find(self.config.device, self.config.devices)
+        with Devices.host().use():
+            self._init = None if init is None else initial_policy(init, self._network)
         if self._init is not None:
             self._resolve_shape(self._init.agent.spec)
         self._resolve_curiosity()
         self._optimizer, self._curiosity_optimizer = _optimizers(self.config, resolve(optimizer))
-        self._collector = self._open(factory)
+        self._resources = contextlib.ExitStack()
         with close_on_error([self]):
+            self.workers = self._worker_config(ray)
+            with self.devices.first.use():
+                self.collector = self._open(factory)
+            self._resources.callback(self.collector.close)
             self._resolve_num_envs(keep_rollout_size=config is None)
-            on_host = self.backend == "gymnasium" and not self._collector.observations.image_leaves
-            self._device = find_device(self.config.device, prefer_cpu=on_host)
+            on_host = self.backend == "gymnasium" and not self.collector.observations.image_leaves
+            self.devices = Devices.find(self.config.device, self.config.devices, prefer_cpu=on_host)
 
     @property
     def backend(self) -> str:
         """Either "compiled" or "gymnasium"."""
-        return self._collector.backend
+        return self.collector.backend
 
     @property
     def pool(self) -> VecEnv | None:
         """The environments, unless they are compiled."""
-        return self._collector.envs if isinstance(self._collector, GymnasiumCollector) else None
+        return self.collector.envs if isinstance(self.collector, GymnasiumCollector) else None
 
     @property
     def compile_seconds(self) -> float:
@@ -111,8 +131,8 @@ class PPO:
         `steps` is how many to count as taken already.
         """
         seed, config = whole_number("seed", seed, least=0), self.config
-        with jax.default_device(self._device):
-            runner = self._collector.start(seed, steps)
+        with self.devices.first.use():
+            runner = self.collector.start(seed, steps)
             agent = self._initial_agent(seed, masked=runner.action_mask is not None)
             if agent.network.memory_size:
                 config.check_sequences()
@@ -131,8 +151,8 @@ class PPO:
     def collect(self, state: State) -> tuple[State, Batch]:
         """Collect one rollout with the current policy, as NumPy arrays."""
         rng = rng_for(state.seed, "actions", state.steps)
-        with jax.default_device(self._device):
-            runner, batch = self._collector.collect(
+        with self.devices.use():
+            runner, batch = self.collector.collect(
                 state.learner.agent, state.runner, rng, self.config.rollout_steps, state.steps
             )
         steps = state.steps + int(np.count_nonzero(batch.valid))
@@ -141,23 +161,22 @@ class PPO:
     @explain_out_of_memory()
     def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
         """Learn from the rollout that `state` has just collected."""
-        hyperparameters, key = self._hyperparameters(state), HostKey(state.seed, state.updates)
-        with jax.default_device(self._device):
-            learner, arrays = update(state.learner, batch, hyperparameters, key)
-        metrics: Metrics = {"step": state.steps, "update": state.updates + 1}
-        metrics |= {name: value.item() for name, value in arrays.items()}
-        if not metrics["episodes"]:
-            metrics |= {"episode_return": None, "episode_length": None}
-        self._check_finite(metrics, learner.agent)
-        metrics["learning_rate"] = self.config.learning_rate * hyperparameters.lr_scale
-        metrics["entropy_weight"] = hyperparameters.entropy_weight
-        return state._replace(learner=learner, updates=state.updates + 1), metrics
+        hyperparameters = self.hyperparameters(state.steps, state.updates)
+        key = HostKey(state.seed, state.updates)
+        with self.devices.use():
+            if self.backend == "compiled":
+                learner, arrays = _update_as_in_a_block(state.learner, batch, hyperparameters, key)
+            else:
+                learner, arrays = update(state.learner, batch, hyperparameters, key)
+        measured = {k: x.item() for k, x in (arrays | largest_variances(learner.agent)).items()}
+        state = state._replace(learner=learner, updates=state.updates + 1)
+        return state, self.checked_row(measured, state.steps, state.updates)
 
     def policy(self, state: State) -> Policy:
         return Policy(state.learner.agent)
 
     def close(self) -> None:
-        self._collector.close()
+        self._resources.close()
 
     def __enter__(self) -> Self:
         return self
@@ -165,14 +184,14 @@ class PPO:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _hyperparameters(self, state: State) -> Hyperparameters:
-        """The config with its schedules applied, at the point where the rollout began."""
-        config = self.config
-        progress = (state.steps - config.rollout_size) / self.steps
+    def hyperparameters(
+        self, steps: int | np.ndarray, updates: int | np.ndarray
+    ) -> Hyperparameters:
+        """The config with its schedules applied, where the rollout that ended at `steps` began.
 
-        def scheduled(value: float, schedule: str) -> float:
-            return value * schedule_fraction(schedule, progress)
-
+        Given arrays, those that change hold a value for each entry.
+        """
+        config, scheduled = self.config, partial(self._decayed, steps=steps)
         curiosity = None
         if config.curiosity:
             curiosity = CuriosityHyperparameters(
@@ -183,7 +202,6 @@ class PPO:
                 minibatch_size=config.minibatch_size,
                 target=config.curiosity_target,
             )
-        entropy_weight = config.entropy_weight * config.entropy_decay**state.updates
         return Hyperparameters(
             optimizer=self._optimizer,
             lr_scale=scheduled(1.0, config.learning_rate_schedule),
@@ -193,7 +211,7 @@ class PPO:
             dual_clip=config.dual_clip,
             value_weight=config.value_weight,
             value_clip=config.value_clip,
-            entropy_weight=scheduled(entropy_weight, config.entropy_schedule),
+            entropy_weight=self._entropy_weight(steps, updates),
             kl_weight=config.kl_weight,
             target_kl=config.target_kl,
             reward_scale=config.extrinsic_weight,
@@ -206,22 +224,63 @@ class PPO:
             value_target=config.value_target,
         )
 
+    def checked_row(self, measured: Mapping[str, float], steps: int, updates: int) -> Metrics:
+        """An update's row of metrics, from what it `measured` and its `largest_variances`."""
+        row: Metrics = {"step": steps, "update": updates, **measured}
+        if not row["episodes"]:
+            row |= {"episode_return": None, "episode_length": None}
+        # Bad weights show in the losses, which are measured again after the update.
+        for name in (*_CAUSES, *row):
+            if (value := row.get(name)) is not None and not math.isfinite(value):
+                raise NonFiniteError(
+                    f"{self._label}, step {steps}: {name} is {value}. Try a lower "
+                    "learning_rate, and check that observations and rewards are not enormous."
+                )
+        config = self.config
+        return {name: value for name, value in row.items() if name not in _VARIANCES} | {
+            "learning_rate": self._decayed(
+                config.learning_rate, config.learning_rate_schedule, steps
+            ),
+            "entropy_weight": self._entropy_weight(steps, updates - 1),
+        }
+
+    def _decayed(self, value: Any, schedule: str, steps: int | np.ndarray) -> Any:
+        return value * schedule_fraction(schedule, (steps - self.config.rollout_size) / self.steps)
+
+    def _entropy_weight(self, steps: int | np.ndarray, updates: int | np.ndarray) -> Any:
+        weight = self.config.entropy_weight * self.config.entropy_decay**updates
+        return self._decayed(weight, self.config.entropy_schedule, steps)
+
+    def _worker_config(self, ray: str | None) -> WorkerConfig:
+        config, count = self.config, self.config.workers
+        if ray is not None:
+            require(count != 0, "workers", count, "be at least 1 on a Ray cluster", None)
+            cpus = self._resources.enter_context(connect_to_ray(ray))
+            count = count or min(max(cpus, 1), config.num_envs)
+        limits = config.step_timeout, config.worker_restarts
+        return WorkerConfig(count, *limits, self._notify, ray is not None, self.steps)
+
     def _open(self, factory: EnvFactory) -> CompiledCollector | GymnasiumCollector:
         config = self.config
         options = VecEnvOptions(config.rescale_actions, config.action_masks)
-        workers = WorkerConfig(
-            config.workers, config.step_timeout, config.worker_restarts, self._notify
-        )
-        env = make_training_env(factory, config.num_envs, options, workers, config.backend)
+        env = make_env(factory, range(config.num_envs), options, self.workers, config.backend)
         if not isinstance(env, CompiledEnv):
             return GymnasiumCollector(env, factory.label)
-        if factory.spec is not None and factory.spec.namespace != "surefoot":
+        if self.workers.on_ray:
+            raise InputError(
+                f"ray puts a Python simulator's copies or a sweep's runs on a cluster, and "
+                f"{factory.label} is compiled. Try several seeds, or backend='gymnasium'."
+            )
+        if factory.has_jax_port:
             unused = ", which needs no workers" if config.workers else ""
             self._notify(
                 f"Training on the JAX implementation of {factory.label}{unused} "
                 "(--backend gymnasium uses the original)."
             )
-        return CompiledCollector(env, config.num_envs, options, factory.label)
+        elif config.workers:
+            self._notify(f"{factory.label} is compiled, so it needs no workers.")
+        packed = pack_env(env, options, factory)
+        return CompiledCollector(packed, config.num_envs, factory.label)
 
     def _resolve_shape(self, spec: AgentSpec) -> None:
         saved = {name: getattr(spec, name) for name in SHAPE_SETTINGS}
@@ -242,7 +301,7 @@ class PPO:
 
     def _resolve_num_envs(self, *, keep_rollout_size: bool) -> None:
         """An environment instance, single or vector, has as many copies as it has."""
-        config, count = self.config, self._collector.size
+        config, count = self.config, self.collector.size
         if count == config.num_envs:
             return
         length = config.rollout_steps
@@ -254,7 +313,7 @@ class PPO:
 
     def _initial_agent(self, seed: int, *, masked: bool) -> Agent:
         config = self.config
-        observations, actions = self._collector.observations, self._collector.actions
+        observations, actions = self.collector.observations, self.collector.actions
         source = self._init.agent if self._init else None
         custom = source.spec.custom_network if source else self._network is not None
         spec = AgentSpec.of(
@@ -269,19 +328,28 @@ class PPO:
         moments = source.return_moments if config.normalize_rewards else RunningMeanStd.empty()
         return dataclasses.replace(source, return_moments=moments, spec=spec)
 
-    def _check_finite(self, metrics: Metrics, agent: Agent) -> None:
-        """Bad weights show in the losses, which are measured again after the update."""
-        # Causes come before their effects, so that the error names the first.
-        moments = {"observation": agent.moments, "return": agent.return_moments}
-        checked = {f"the {name} variance": m.variance.max() for name, m in moments.items() if m}
-        causes = ("curiosity_bonus", "policy_loss", "value_loss")
-        checked |= {name: metrics[name] for name in causes if name in metrics}
-        for name, value in (checked | metrics).items():
-            if value is not None and not math.isfinite(value):
-                raise NonFiniteError(
-                    f"{self._label}, step {metrics['step']}: {name} is {value}. Try a lower "
-                    "learning_rate, and check that observations and rewards are not enormous."
-                )
+
+def _update_as_in_a_block(
+    learner: TrainState, batch: Batch, hp: Hyperparameters, key: HostKey
+) -> tuple[TrainState, dict[str, Array]]:
+    """All of it compiled, so that a loop of the user's own rounds as `train` does."""
+    minibatches = Minibatches.draw(key, batch.reward.shape, hp, batch.memory is not None)
+    valid = None if np.all(batch.valid) else batch.valid
+    return _compiled_update(learner, batch, valid, jax.tree.map(np.float32, hp), minibatches)
+
+
+@compiled
+def _compiled_update(
+    learner: TrainState, batch: Batch, valid: Array | None, hp: Hyperparameters, key: Minibatches
+) -> tuple[TrainState, dict[str, Array]]:
+    batch = batch._replace(valid=jnp.ones_like(batch.valid) if valid is None else valid)
+    learner, metrics = update(learner, batch, hp, key)
+    return learner, OrderedDict(metrics)  # A plain one would come back sorted.
+
+
+def largest_variances(agent: Agent) -> dict[str, Array]:
+    moments = zip(_VARIANCES, (agent.moments, agent.return_moments), strict=True)
+    return {name: each.variance.max() for name, each in moments if each is not None}
 
 
 def _optimizers(

@@ -1,6 +1,8 @@
-"""`surefoot.train`."""
+"""`surefoot.train` and `surefoot.sweep`."""
 
-from surefoot.base.paths import StrPath
+from collections.abc import Iterable, Mapping, Sequence
+
+from surefoot.base.paths import StrPath, user_path
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.factory import EnvLike
@@ -8,7 +10,11 @@ from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.spec import Kwargs, PPOSpec
 from surefoot.ppo.training import METHOD
+from surefoot.runs.folder import new_folder
+from surefoot.runs.grid import expand_grid, list_seeds, settings_of
 from surefoot.runs.launch import CallbackLike
+from surefoot.runs.ranking import SweepResult
+from surefoot.runs.sweep import SweepOptions, start_sweep
 
 
 def train(
@@ -25,6 +31,7 @@ def train(
     network: ModuleLike | str | None = None,
     optimizer: UserOptimizer | str | None = None,
     curiosity_model: ModuleLike | str | None = None,
+    ray: str | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
 ) -> Policy:
@@ -44,6 +51,7 @@ def train(
         network: Your own Equinox module, or a function `(inputs, outputs, key)` that builds one.
         optimizer: An Optax optimiser, or a function from a learning rate to one.
         curiosity_model: Your own intrinsic reward model, or a function that builds one.
+        ray: The address of a Ray cluster on which to step the environments, or "auto".
         callback: Called as `callback(metrics, policy)` after each update; True stops the run.
             It may also be a name, `file.py:name`, or a list of callbacks.
         progress: Whether to show progress and notices on stderr.
@@ -61,4 +69,65 @@ def train(
         optimizer=optimizer,
         curiosity_model=curiosity_model,
     )
-    return METHOD.start(spec, out, callback=callback, progress=progress, **inputs).value
+    return METHOD.start(spec, out, callback=callback, progress=progress, ray=ray, **inputs).value
+
+
+def sweep(
+    env: EnvLike,
+    steps: int | None = None,
+    *,
+    seeds: int | Iterable[int] = 1,
+    grid: Mapping[str, Sequence[object]] | None = None,
+    seed: int = 0,
+    out: StrPath | None = None,
+    config: PPOConfig | None = None,
+    init: Policy | StrPath | None = None,
+    eval_env: EnvLike | None = None,
+    env_kwargs: Kwargs | None = None,
+    eval_env_kwargs: Kwargs | None = None,
+    network: ModuleLike | str | None = None,
+    optimizer: UserOptimizer | str | None = None,
+    curiosity_model: ModuleLike | str | None = None,
+    parallel: int | None = None,
+    vectorize: bool | None = None,
+    ray: str | None = None,
+    callback: CallbackLike | None = None,
+    progress: bool = True,
+) -> SweepResult:
+    """Train each combination of `grid` with each seed, and rank the combinations.
+
+    Each member is an ordinary run folder. One that diverges is recorded, and the others go on.
+    The arguments that are not listed here are those of `train`.
+
+    Args:
+        seeds: How many, from `seed` upward; or the seeds themselves.
+        grid: Values for settings of `PPOConfig`, as `{"learning_rate": [1e-3, 3e-4]}`.
+        out: A new or empty folder. By default, a numbered one in `runs`.
+        parallel: The most members that train at once. By default one for each core, or all of
+            them under `vmap`.
+        vectorize: Whether compiled members train under `vmap`. By default, on an accelerator.
+        ray: The address of a Ray cluster on which to train the members, or "auto".
+        callback: As for `train`; its metrics also have the `seed` and the `member`'s folder. On a
+            CPU, members train side by side only if it is named, as `file.py:name`.
+    """
+    spec, inputs = PPOSpec.of(
+        env,
+        env_kwargs=env_kwargs,
+        eval_env=eval_env,
+        eval_env_kwargs=eval_env_kwargs,
+        steps=steps,
+        seed=seed,
+        config=config,
+        init=init,
+        network=network,
+        optimizer=optimizer,
+        curiosity_model=curiosity_model,
+    )
+    listed = list_seeds(seeds, spec.seed)
+    combinations = expand_grid(PPOConfig, settings_of(spec.config), grid, len(listed))
+    inputs["default_config"] &= not grid
+    options = SweepOptions(
+        parallel=parallel, vectorize=vectorize, ray=ray, callback=callback, progress=progress
+    )
+    with new_folder(None if out is None else user_path(out), spec.label) as folder:
+        return start_sweep(METHOD, spec, combinations, listed, folder, inputs, options).value

@@ -37,6 +37,8 @@ class PPOConfig(RunConfig):
     """With auto, training uses the environment's JAX implementation if there is one."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
     """With auto, an accelerator is used only for compiled environments and images."""
+    devices: PositiveInt = 1
+    """The number of devices that share the environments and each minibatch."""
 
     # Optimising
     minibatch_size: PositiveInt = 64
@@ -137,8 +139,9 @@ class PPOConfig(RunConfig):
     """The number of models in the ensemble."""
 
     # Slow or flaky simulators
-    workers: NonNegativeInt = 0
-    """The number of processes that step the environments. With 0, this process does."""
+    workers: NonNegativeInt | None = None
+    """The number of processes that step the environments; 0 for this one alone. If unset, workers
+    share the work with this process where that is faster."""
     step_timeout: Seconds | None = None
     """How many seconds a worker may take over one step of one copy; ten minutes if unset."""
     worker_restarts: NonNegativeInt = 0
@@ -169,12 +172,12 @@ class PPOConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_sizes()
-        workers = self.workers
+        workers = self.workers or 0
         rule = f"be at least workers={workers}, as each worker needs an environment"
         require(self.num_envs >= workers, "num_envs", self.num_envs, rule, workers)
         for name in ("step_timeout", "worker_restarts"):
             rule = f"be at least 1 for {name}, as only another process can be stopped and replaced"
-            require(workers > 0 or not getattr(self, name), "workers", workers, rule, 1)
+            require(workers > 0 or not getattr(self, name), "workers", self.workers, rule, 1)
 
     def check_sequences(self) -> None:
         """The rules for a recurrent policy, whose minibatches are made of whole sequences."""
@@ -182,6 +185,10 @@ class PPOConfig(RunConfig):
         rule = f"divide both rollout_steps={steps} and minibatch_size={size}"
         fix = _nearest_divisor(math.gcd(steps, size), length)
         require(steps % length == size % length == 0, "sequence_length", length, rule, fix)
+        count = size // length
+        rule = f"divide the {count} sequences in a minibatch"
+        fix = math.gcd(count, self.devices)
+        require(count % self.devices == 0, "devices", self.devices, rule, fix)
 
     def _check_sizes(self) -> None:
         size, part = self.rollout_size, self.minibatch_size
@@ -189,6 +196,10 @@ class PPOConfig(RunConfig):
         require(size <= MAX_ROLLOUT_SIZE, "rollout_steps", self.rollout_steps, rule, 256)
         rule = f"divide num_envs x rollout_steps = {self.num_envs} x {self.rollout_steps} = {size}"
         require(size % part == 0, "minibatch_size", part, rule, _nearest_divisor(size, part))
+        common = math.gcd(self.num_envs, part)
+        rule = f"divide both num_envs={self.num_envs} and minibatch_size={part}"
+        fix = _nearest_divisor(common, self.devices)
+        require(common % self.devices == 0, "devices", self.devices, rule, fix)
         shareable = not (self.shared_trunk and self.critic_sizes)
         require(shareable, "critic_sizes", self.critic_sizes, "be empty with shared_trunk", ())
         if self.recurrent:

@@ -18,7 +18,7 @@ from surefoot.core.arrays import Array, Scalar, namespace
 from surefoot.core.compiler import compiled, to_host
 from surefoot.core.layers import MLP
 from surefoot.core.optimizers import OptimizerSpec
-from surefoot.core.sgd import Key, SGDState, minibatch_indices, minibatch_sgd
+from surefoot.core.sgd import SGDState, minibatch_sgd
 from surefoot.core.statistics import RunningMeanStd, masked_mean
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.observations import ObservationLayout
@@ -103,15 +103,16 @@ def update(
     batch: Batch,
     spec: AgentSpec,
     hp: CuriosityHyperparameters,
-    key: Key,
+    indices: Integer[Array, "steps minibatch"] | None,
     *,
     gamma: Scalar,
     lr_scale: Scalar,
 ) -> tuple[CuriosityState, CuriosityBatch | None, Float[Array, "time envs"], dict[str, Array]]:
     """Reward each step of a rollout, and only then train the model on it.
 
-    Returns the new state, the model's batch if the policy's optimiser still has to train on it,
-    the intrinsic rewards and the metrics.
+    `indices` are the minibatches of the model's own optimiser, if it has one. Returns the new
+    state, the model's batch if the policy's optimiser still has to train on it, the intrinsic
+    rewards and the metrics.
     """
     xp, valid = namespace(batch.reward), batch.valid
     state, samples = _prepare(state, batch, spec, hp)
@@ -123,11 +124,8 @@ def update(
         "curiosity_bonus": masked_mean(bonus, valid),
         "curiosity_reward": masked_mean(reward, valid),
     }
-    if hp.optimizer is None:
+    if indices is None:
         return state, samples, reward, metrics
-    indices = minibatch_indices(
-        key, "curiosity minibatches", valid.shape, size=hp.minibatch_size, epochs=hp.epochs
-    )
     end = _fit(state.model, state.optimizer, samples, indices, hp, lr_scale)
     state = state._replace(model=eqx.combine(end.weights, state.model), optimizer=end.optimizer)
     metrics["curiosity_loss"] = to_host(end.metric_sums)[1] / len(indices)

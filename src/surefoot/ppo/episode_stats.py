@@ -25,13 +25,10 @@ class EpisodeStats(NamedTuple):
     def add(self, batch: Batch) -> tuple[Self, dict[str, Array]]:
         """The sums after `batch`, and means over the episodes that finished: NaN if none did."""
         xp, done = namespace(batch.reward), batch.ended
-        time, envs = np.arange(len(done) + 1)[:, None], np.arange(done.shape[1])
-        # Row t of each is read after t steps. An episode's sum is a difference between two rows.
-        zeros = xp.zeros((1, len(envs)), int)
-        began = xp.concatenate([zeros, xp.maximum.accumulate(xp.where(done, time[1:], 0), axis=0)])
-        totals = xp.concatenate([zeros, xp.cumsum(batch.reward, 0, dtype=float) + self.returns])
-        returns = totals[1:] - totals[began[:-1], envs]
-        lengths = time[1:] - xp.where(began[:-1] > 0, began[:-1], -self.lengths)
+        steps = xp.stack([batch.reward, xp.ones_like(batch.reward)], axis=1)
+        before = xp.stack([self.returns, self.lengths])
+        after, sums = running_sum(before, steps.astype(before.dtype), done[:, None])
+        returns, lengths = sums[:, 0], sums[:, 1]
         finished = done & batch.valid  # An episode that was cut by a crash is not counted.
         count = finished.sum()
         metrics = {
@@ -39,9 +36,7 @@ class EpisodeStats(NamedTuple):
             "episode_return": xp.where(finished, returns, 0).sum() / count,
             "episode_length": xp.where(finished, lengths, 0).sum() / count,
         }
-        return self._replace(
-            returns=xp.where(done[-1], 0, returns[-1]), lengths=xp.where(done[-1], 0, lengths[-1])
-        ), metrics
+        return self._replace(returns=after[0], lengths=after[1]), metrics
 
     def discounted_returns(
         self, batch: Batch, gamma: Scalar

@@ -16,8 +16,7 @@ from surefoot.envs.checks import StepChecker
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_vec_env
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
-from surefoot.envs.subproc_vec_env import WorkerConfig
-from surefoot.envs.vec_env import VecEnv, close_on_error
+from surefoot.envs.vec_env import VecEnv
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.numpy_inference import make_actor
 from surefoot.ppo.policy import Policy
@@ -96,8 +95,10 @@ def evaluate(
         whole_number("seed", seed, least=0),
         whole_number("max_steps", max_steps, least=1),
     )
-    factory = EnvFactory.of(env, env_kwargs)
-    with contextlib.closing(make_eval_env(policy.agent.spec, factory, range(1))) as envs:
+    spec = policy.agent.spec
+    factory = factory_for(spec, EnvFactory.of(env, env_kwargs))
+    with contextlib.closing(make_vec_env(factory, range(1), spec.vec_env_options)) as envs:
+        spec.check_fits(envs.observations, envs.actions, factory.label)
         rng = rng_for(seed, "evaluation actions")
         act = policy_fn(policy, envs, None if deterministic else rng)
         result = run_episodes(act, envs, factory.label, episodes, seed, max_steps)
@@ -113,19 +114,6 @@ def evaluate(
             result,
             random=run_episodes(random_policy, envs, factory.label, episodes, seed, max_steps),
         )
-
-
-def make_eval_env(
-    spec: AgentSpec,
-    factory: EnvFactory,
-    indices: range,
-    workers: WorkerConfig | None = None,
-) -> VecEnv:
-    """Environments whose spaces fit policies of this shape."""
-    envs = make_vec_env(factory_for(spec, factory), indices, spec.vec_env_options, workers)
-    with close_on_error([envs]):
-        spec.check_fits(envs.observations, envs.actions, factory.label)
-    return envs
 
 
 def factory_for(spec: AgentSpec, factory: EnvFactory) -> EnvFactory:

@@ -11,6 +11,7 @@ from gymnasium.spaces import Box
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
 from surefoot.core.arrays import PyTree
+from surefoot.core.devices import Devices
 from surefoot.core.distributions import MASKED_LOGIT
 from surefoot.core.layers import LSTM, Dense
 from surefoot.core.networks import ActorCritic, Trunk
@@ -51,7 +52,8 @@ def export(policy: Policy | Exportable, path: StrPath) -> float:
     if policy.agent.spec.custom_network:
         raise InputError(CUSTOM_NETWORK)
     build = partial(_to_onnx, policy.agent)
-    return write_onnx(path, build, partial(_relative_errors, policy), tolerance=TOLERANCE)
+    with Devices.host().use():  # A GPU may multiply in TF32, which is far outside the tolerance.
+        return write_onnx(path, build, partial(_relative_errors, policy), tolerance=TOLERANCE)
 
 
 def _to_onnx(agent: Agent) -> bytes:

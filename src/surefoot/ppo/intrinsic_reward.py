@@ -13,7 +13,7 @@ from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array
 from surefoot.core.layers import MLP
 from surefoot.core.statistics import masked_mean
-from surefoot.core.trees import ArraysOnly, ModuleLike, build_module
+from surefoot.core.trees import ArraysOnly, ModuleLike, build_module, stack
 
 
 class CuriosityBatch(NamedTuple):
@@ -33,8 +33,7 @@ class Ensemble(NamedTuple):
 
     @classmethod
     def create(cls, rng: np.random.Generator, sizes: Sequence[int], count: int) -> Self:
-        members = [MLP.create(rng, sizes) for _ in range(count)]
-        return cls(jax.tree.map(lambda *leaves: np.stack(leaves), *members))
+        return cls(stack([MLP.create(rng, sizes) for _ in range(count)]))
 
     def __call__(
         self, x: Float[Array, "samples inputs"], y: Float[Array, "samples outputs"]

@@ -1,7 +1,7 @@
 """The report on one PPO run, or on several side by side."""
 
 from surefoot.ppo.spec import PPOSpec
-from surefoot.runs.report import Chart, Column, Report, first, last
+from surefoot.runs.report import Chart, Column, Report, first, last, last_tenth
 
 REPORT = Report(
     spec=PPOSpec,
@@ -13,6 +13,10 @@ REPORT = Report(
         Column("Last training return", "episode_return", last),
         Column("Best evaluation", "eval_return"),
         Column("Last evaluation", "eval_return", last),
+    ],
+    scores=[
+        Column("Evaluation return", "eval_return", last),
+        Column("Training return", "episode_return", last_tenth),
     ],
     results=[
         Chart("eval_return", "Evaluation return", "Deterministic actions, on fixed episodes."),

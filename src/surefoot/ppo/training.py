@@ -1,7 +1,10 @@
 """A PPO run: the algorithm as the training loop sees it, with its evaluation and checkpoints."""
 
+import contextlib
 import dataclasses
 import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 import numpy as np
 
@@ -11,11 +14,22 @@ from surefoot.base.user_code import UNNAMED, resolve_override
 from surefoot.core.arrays import PyTree
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike, from_arrays, to_arrays
+from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.make import make_env, make_vec_env
+from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.algorithm import PPO, State
-from surefoot.ppo.evaluation import evaluation_warnings, make_eval_env, policy_fn, run_episodes
+from surefoot.ppo.blocks import Member, Population, StateInBlock
+from surefoot.ppo.compiled_evaluation import CompiledEvaluator
+from surefoot.ppo.evaluation import (
+    Evaluation,
+    evaluation_warnings,
+    factory_for,
+    policy_fn,
+    run_episodes,
+)
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.report import REPORT
 from surefoot.ppo.spec import NO_ENV, Kwargs, PPOSpec
@@ -25,9 +39,13 @@ from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 
 MIN_EVAL_INTERVAL = 20_000
+EVAL_FRACTION = 0.1
+"""About how many steps evaluation takes for each one of training."""
+
+AnyState = State | StateInBlock
 
 
-class PPOTraining(Algorithm[State]):
+class PPOTraining(Algorithm[AnyState]):
     """`default_config` says that the user gave none, so it may adapt to the number of copies."""
 
     spec: PPOSpec
@@ -46,6 +64,7 @@ class PPOTraining(Algorithm[State]):
         curiosity_model: ModuleLike | str | None = None,
         init: Policy | StrPath | None = None,
         default_config: bool = False,
+        ray: str | None = None,
     ) -> None:
         self._context, config = context, spec.config
         factory = self._eval_factory = spec.env.factory(env, env_kwargs)
@@ -58,8 +77,10 @@ class PPOTraining(Algorithm[State]):
         if context.saved is not None:
             init = Policy.from_checkpoint(context.saved, network)
             config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
+        alone = not context.has_callback
+        self._eval_factory = dataclasses.replace(self._eval_factory, is_undisturbed=alone)
         ppo = PPO(
-            factory,
+            dataclasses.replace(factory, is_undisturbed=alone),
             None if default_config else config,
             steps=spec.steps,
             init=init,
@@ -68,6 +89,7 @@ class PPOTraining(Algorithm[State]):
             curiosity_model=resolve_override(
                 spec.curiosity_model, curiosity_model, "curiosity_model"
             ),
+            ray=ray,
             notify=context.notify,
         )
         self._ppo = context.resources.enter_context(ppo)
@@ -75,31 +97,35 @@ class PPOTraining(Algorithm[State]):
         if isinstance(init, Policy) and init.agent.spec.custom_network and network is None:
             self.spec = self.spec.replace(network=UNNAMED)
         self._warned: set[str] = set()
+        self._evaluator: CompiledEvaluator | None = None
+        self._population: Population | None = None
+        self._place = 0
 
     def init(self, seed: int, steps: int = 0) -> State:
         state, config = self._ppo.init(seed, steps=steps), self.spec.config
+        with self._ppo.devices.first.use():
+            evaluation = self._open_evaluation(state.learner.agent.spec)
         self.plan = Plan(
             config=config,
             total=self.spec.steps,
-            evaluation=self._open_evaluation(state.learner.agent.spec),
+            evaluation=evaluation,
             displayed={"episode_return": "return", "eval_return": "evaluation"},
+            can_vectorize=self._ppo.backend == "compiled",
+            on_accelerator=self._ppo.devices.is_accelerator,
         )
         return state
 
-    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
-        return self._ppo.update(*self._ppo.collect(state))
+    def step(self, state: AnyState, progress: float) -> tuple[AnyState, Metrics]:
+        if isinstance(state, State) and self._population is None:
+            if self._ppo.backend == "gymnasium":
+                return self._ppo.update(*self._ppo.collect(state))
+            self._population = Population([Member(self._ppo, state, self._evaluator)])
+        assert self._population is not None
+        return self._population.step(self._place, state)
 
-    def evaluate(self, state: State) -> Metrics:
+    def evaluate(self, state: AnyState) -> Metrics:
         """The same episodes each time, but not those that `surefoot.evaluate` rolls out."""
-        config, envs = self.spec.config, self._eval_envs
-        result = run_episodes(
-            policy_fn(self.model(state), envs),
-            envs,
-            label=self._eval_factory.label,
-            episodes=config.eval_episodes,
-            seed=derive_seed(state.seed, "validation"),
-            max_steps=config.eval_max_steps,
-        )
+        config, result = self.spec.config, self._roll_out(state)
         for warning in evaluation_warnings(result, config.info_keys, "eval_max_steps"):
             if warning not in self._warned:
                 self._warned.add(warning)
@@ -110,7 +136,7 @@ class PPOTraining(Algorithm[State]):
         infos = {f"eval_info/{k}": v for k, v in result.info.items() if k in config.info_keys}
         return metrics | infos
 
-    def save(self, state: State) -> Checkpoint:
+    def save(self, state: AnyState) -> Checkpoint:
         """A policy file that also holds what training needs to continue."""
         arrays: dict[str, np.ndarray] = {}
         for name, tree in _saved_trees(state).items():
@@ -124,45 +150,84 @@ class PPOTraining(Algorithm[State]):
         learner = fresh.learner._replace(**trees)
         return fresh._replace(learner=learner, runner=runner, updates=saved.metadata["updates"])
 
-    def counters(self, state: State) -> dict[str, int]:
+    def counters(self, state: AnyState) -> dict[str, int]:
         return {"steps": state.steps}
 
-    def model(self, state: State) -> Policy:
-        return self._ppo.policy(state)
+    def model(self, state: AnyState) -> Policy:
+        return Policy(state.learner.agent)
 
-    def score(self, state: State, evaluation: Metrics) -> float:
+    def score(self, state: AnyState, evaluation: Metrics) -> float:
         return float(evaluation["eval_return"])
 
-    def result(self, state: State, ending: Ending) -> RunResult[Policy]:
+    def result(self, state: AnyState, ending: Ending) -> RunResult[Policy]:
         eval_return = ending.last_metrics.get("eval_return")
         summary = {"backend": self.spec.backend, "eval_return": eval_return}
         return RunResult(self.model(state), summary)
 
+    def _roll_out(self, state: AnyState) -> Evaluation:
+        if self._evaluator and self._population and isinstance(state, StateInBlock):
+            return self._population.evaluate(self._place, state)
+        config, envs = self.spec.config, self._eval_envs
+        with self._ppo.devices.first.use():
+            return run_episodes(
+                policy_fn(self.model(state), envs),
+                envs,
+                label=self._eval_factory.label,
+                episodes=config.eval_episodes,
+                seed=derive_seed(state.seed, "validation"),
+                max_steps=config.eval_max_steps,
+            )
+
     def _open_evaluation(self, agent: AgentSpec) -> Interval | None:
         """Environments of its own, so that training is undisturbed. Returns when to use them."""
-        config, factory, training = self.spec.config, self._eval_factory, self._ppo.pool
+        config, training = self.spec.config, self._ppo.pool
         if not config.eval_episodes:
             return None
         rounds = math.ceil(config.eval_episodes / config.num_envs)
         indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
-        workers = WorkerConfig(
-            config.workers if training and factory.makes_copies else 0,
-            config.step_timeout,
-            config.worker_restarts,
-            self._context.notify,
+        every = Interval(
+            config.eval_every or max(self.spec.steps // 10, MIN_EVAL_INTERVAL), "steps"
         )
-        self._eval_envs = make_eval_env(agent, factory, indices, workers)
-        self._context.resources.callback(self._eval_envs.close)
-        if training and training.identities & self._eval_envs.identities:
+        factory, options = factory_for(agent, self._eval_factory), agent.vec_env_options
+        workers = self._ppo.workers._replace(expected_steps=self.spec.steps * EVAL_FRACTION)
+        if not (training and factory.makes_copies):
+            workers = WorkerConfig()
+        # Only Gymnasium's interface applies a wrapper to an id, or translates between bounds.
+        backend = "gymnasium" if training or factory.wrapper else "auto"
+        env = make_env(factory, indices, options, workers, backend)
+        if isinstance(env, CompiledEnv):
+            if env.action_space == agent.actions.space:
+                packed = pack_env(env, options, factory)
+                agent.check_fits(packed.observations, packed.actions, factory.label)
+                seed = derive_seed(self.spec.seed, "validation")
+                self._evaluator = CompiledEvaluator(packed, factory, config, len(indices), seed)
+                return every
+            env = make_vec_env(factory, indices, options)
+        self._eval_envs = self._context.resources.enter_context(contextlib.closing(env))
+        agent.check_fits(env.observations, env.actions, factory.label)
+        if training and training.identities & env.identities:
             self._context.notify(
                 f"{factory.label} is the environment in training, so it is evaluated only at the "
                 "end. Give a separate eval_env for more."
             )
             return Interval(math.inf, "steps")
-        return Interval(config.eval_every or max(self.spec.steps // 10, MIN_EVAL_INTERVAL), "steps")
+        return every
 
 
-def _saved_trees(state: State) -> dict[str, PyTree]:
+def vectorize(runs: Sequence[tuple[PPOTraining, State]]) -> None:
+    """Let the compiled runs that agree in their shapes train together, under `vmap`."""
+    groups: dict[Hashable, list[tuple[PPOTraining, Member]]] = defaultdict(list)
+    for run, state in runs:
+        member = Member(run._ppo, state, run._evaluator)
+        if run.spec.backend == "compiled" and member.updates_left > 0:
+            groups[member.signature()].append((run, member))
+    for group in groups.values():
+        population = Population([member for _, member in group])
+        for place, (run, _) in enumerate(group):
+            run._population, run._place = population, place
+
+
+def _saved_trees(state: AnyState) -> dict[str, PyTree]:
     trees = {"optimizer": state.learner.optimizer, "curiosity": state.learner.curiosity}
     # A Python environment cannot be saved, so its episodes in progress start again.
     if state.runner.done is not None:
@@ -170,4 +235,4 @@ def _saved_trees(state: State) -> dict[str, PyTree]:
     return trees
 
 
-METHOD = Method(PPOTraining, REPORT)
+METHOD = Method(PPOTraining, REPORT, vectorize=vectorize)

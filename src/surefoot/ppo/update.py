@@ -19,6 +19,7 @@ from surefoot.core import losses
 from surefoot.core.advantages import generalized_advantage, subtract_group_mean
 from surefoot.core.arrays import Array, PyTree, Scalar
 from surefoot.core.compiler import compiled, is_tracing, to_host
+from surefoot.core.devices import targets_accelerator
 from surefoot.core.networks import Carry
 from surefoot.core.optimizers import OptimizerSpec
 from surefoot.core.sgd import Key, SGDState, minibatch_indices, minibatch_sgd
@@ -145,6 +146,26 @@ class Losses(NamedTuple):
     clip_fraction: Float[Array, ""]
 
 
+class Minibatches(NamedTuple):
+    """Which samples each gradient step takes. It is all that an update uses its key for."""
+
+    policy: Integer[Array, "steps *minibatch"]
+    curiosity: Integer[Array, "model_steps samples"] | None
+
+    @classmethod
+    def draw(cls, key: Key, shape: tuple[int, ...], hp: Hyperparameters, recurrent: bool) -> Self:
+        length = hp.sequence_length if recurrent else 0
+        policy = minibatch_indices(
+            key, "minibatches", shape, size=hp.minibatch_size, epochs=hp.epochs, length=length
+        )
+        if (model := hp.curiosity) is None or model.optimizer is None:
+            return cls(policy, None)
+        size, epochs = model.minibatch_size, model.epochs
+        return cls(
+            policy, minibatch_indices(key, "curiosity minibatches", shape, size=size, epochs=epochs)
+        )
+
+
 ExtraLoss = Callable[[AgentOutput], Array]
 """A further term of the loss on a minibatch, as a pytree such as `jax.tree_util.Partial`."""
 
@@ -154,7 +175,7 @@ def update(
     state: TrainState,
     batch: Batch,
     hyperparameters: Hyperparameters,
-    key: Key,
+    key: Key | Minibatches,
     *,
     behavior: Behavior | None = None,
     extra_loss: ExtraLoss | None = None,
@@ -168,6 +189,8 @@ def update(
     hp, (agent, optimizer_state, episodes, curiosity) = hyperparameters, state
     if is_tracing():
         batch = jax.tree.map(jnp.asarray, batch)
+    if not isinstance(key, Minibatches):
+        key = Minibatches.draw(key, batch.reward.shape, hp, recurrent=batch.memory is not None)
     metrics: dict[str, Array] = {}
 
     # 1. The rewards to learn from.
@@ -181,7 +204,13 @@ def update(
     reward, curiosity_batch = hp.reward_scale * reward, None
     if curiosity is not None and hp.curiosity is not None:
         curiosity, curiosity_batch, bonus, measured = curiosity_module.update(
-            curiosity, batch, agent.spec, hp.curiosity, key, gamma=hp.gamma, lr_scale=hp.lr_scale
+            curiosity,
+            batch,
+            agent.spec,
+            hp.curiosity,
+            key.curiosity,
+            gamma=hp.gamma,
+            lr_scale=hp.lr_scale,
         )
         reward, metrics = reward + bonus, metrics | measured
 
@@ -191,13 +220,9 @@ def update(
     targets = compute_targets(batch, reward, behavior, hp)
 
     # 3. Every epoch of gradient steps, in one compiled loop.
-    length = 0 if batch.memory is None else hp.sequence_length
-    indices = minibatch_indices(
-        key, "minibatches", reward.shape, size=hp.minibatch_size, epochs=hp.epochs, length=length
-    )
     models = Models.of(agent, curiosity)
     end = _optimize(
-        models, optimizer_state, (batch, targets, curiosity_batch), indices, hp, extra_loss
+        models, optimizer_state, (batch, targets, curiosity_batch), key.policy, hp, extra_loss
     )
     agent = agent.with_weights(end.weights.agent)
     if curiosity is not None and models.curiosity is not None:
@@ -304,11 +329,13 @@ def _evaluate_actions(
     # A few rows at a time: hidden layers then stay in the cache, and images as floats fit at all.
     length, envs = observation.shape[:2]
     most = (64 if agent.spec.observations.image_leaves else 512) // envs
+    if targets_accelerator():
+        most = (4096 if agent.spec.observations.image_leaves else 1 << 20) // envs
     rows = max(n for n in range(1, max(most, 1) + 1) if length % n == 0)
     steps = observation, mask, carry, action
-    chunks = jax.tree.map(lambda x: x.reshape(-1, rows * envs, *x.shape[2:]), steps)
+    chunks = jax.tree.map(lambda x: x.reshape(-1, rows, *x.shape[1:]), steps)
     results = jax.lax.map(evaluate, chunks)
-    return jax.tree.map(lambda x: x.reshape(length, envs, *x.shape[2:]), results)
+    return jax.tree.map(lambda x: x.reshape(length, *x.shape[2:]), results)
 
 
 def _evaluate_behavior(agent: Agent, batch: Batch) -> Behavior:
@@ -316,8 +343,7 @@ def _evaluate_behavior(agent: Agent, batch: Batch) -> Behavior:
         _evaluate_actions(agent, batch.observation, batch.action_mask, batch.memory, batch.action)
     )
     if is_tracing():
-        next_value = _evaluate_actions(agent, batch.successor, None, carry, batch.action)[1]
-        return Behavior(log_prob, value, next_value)
+        return Behavior(log_prob, value, _traced_next_values(agent, batch, value, carry))
     # Most successors are the next step's observation, so only the others need the critic.
     next_value, unknown = np.roll(value, -1, axis=0), np.array(batch.truncated)
     unknown[-1] = True
@@ -325,6 +351,22 @@ def _evaluate_behavior(agent: Agent, batch: Batch) -> Behavior:
     carry = None if carry is None else carry[unknown]
     next_value[unknown] = values(agent, batch.successor[unknown], carry)
     return Behavior(log_prob, value, next_value)
+
+
+def _traced_next_values(agent: Agent, batch: Batch, value: Array, carry: Carry) -> Array:
+    """On a CPU, the critic sees only the last time step and those at which an episode was cut."""
+    if targets_accelerator():
+        return _evaluate_actions(agent, batch.successor, None, carry, batch.action)[1]
+
+    def evaluate_one(loop: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        next_value, unknown = loop
+        time = unknown.argmax()
+        found = agent(batch.successor[time], None, None if carry is None else carry[time]).value
+        return next_value.at[time].set(found), unknown.at[time].set(False)
+
+    unknown = jnp.any(batch.truncated, axis=1).at[-1].set(True)
+    first = jnp.roll(value, -1, axis=0), unknown
+    return jax.lax.while_loop(lambda loop: loop[1].any(), evaluate_one, first)[0]
 
 
 def _diagnostics(

@@ -26,7 +26,8 @@ from torch import Tensor, nn
 
 from surefoot.base.seeds import rng_for
 from surefoot.core.arrays import Array, PyTree
-from surefoot.core.compiler import compiled, find_device, to_host
+from surefoot.core.compiler import compiled, to_host
+from surefoot.core.devices import Devices
 from surefoot.core.layers import LSTM, Dense
 from surefoot.core.networks import Carry, Done, Inputs
 from surefoot.core.optimizers import OptimizerSpec
@@ -132,7 +133,7 @@ class AgentSearch:
         minibatch_size = count * min(EPISODES_PER_MINIBATCH, self.num_episodes)
         self._hp = replace(HYPERPARAMETERS, sequence_length=count, minibatch_size=minibatch_size)
         # The agent stays on the CPU, and leaves any accelerator to the model being pruned.
-        self._device = find_device("cpu", prefer_cpu=True)
+        self._device = Devices.host()
         agent = create_agent(rng_for(context.seed, "agent"), 3 + self._group_features.shape[1])
         self.state = TrainState.create(agent, HYPERPARAMETERS.optimizer)
         self.loss_scale = LossScale()
@@ -157,7 +158,7 @@ class AgentSearch:
         loss_scale = self.loss_scale.updated(float(np.abs(losses).mean()))
         usage = budget.usage(ratios * budget.sizes) / scales
         batch.reward[-1] = paired_rewards(losses, loss_scale, usage)
-        with jax.default_device(self._device):
+        with self._device.use():
             self.state, metrics = update(
                 self.state,
                 batch,
@@ -198,7 +199,7 @@ class AgentSearch:
             columns = uniform, previous - uniform, budget_left, np.tile(features, (len(scales), 1))
             observation = np.column_stack(columns).astype(np.float32)
             draw = noise[group, :, None].astype(np.float32)
-            with jax.default_device(self._device):
+            with self._device.use():
                 action, log_prob, value, carry = to_host(_act(agent, observation, carry, draw))
             ratios[:, group] = previous = np.clip(action[:, 0], self._min_ratios[group], 1)
             steps.append((observation, action, log_prob, value))

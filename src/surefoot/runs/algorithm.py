@@ -33,6 +33,9 @@ class RunContext:
     resumed: bool = False
     progress: bool = False
     """Whether to show progress and notices."""
+    listener: Notify | None = None
+    """Receives the notices in place of stderr."""
+    has_callback: bool = False
     resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Whatever is entered here is closed however the run ends."""
     interrupts: Interrupts = field(default_factory=Interrupts)
@@ -40,7 +43,7 @@ class RunContext:
 
     @property
     def notify(self) -> Notify:
-        return log_message if self.progress else ignore_message
+        return self.listener or (log_message if self.progress else ignore_message)
 
     @cached_property
     def saved(self) -> Checkpoint | None:
@@ -78,6 +81,9 @@ class Plan:
     """The metrics to show beside the progress bar, with their captions."""
     fit_to_max_seconds: bool = False
     """Whether `progress` reaches 1 at `max_seconds`, so that schedules finish in that time."""
+    on_accelerator: bool = False
+    can_vectorize: bool = False
+    """Whether the method's `vectorize` can join this run with others."""
 
 
 class Ending(NamedTuple):

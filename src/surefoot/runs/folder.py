@@ -139,7 +139,7 @@ def is_file(path: Path) -> bool:
 
 
 def find_runs(path: Path) -> list[Path]:
-    """`path` if it is a run; otherwise the runs up to two levels below, as `--seeds` makes them."""
+    """`path` if it is a run; otherwise the runs up to two levels below, as a sweep makes them."""
     with wrap_read_error(path):
         if runs := sorted(_runs_in(path, depth=2), key=_natural_order):
             return runs
@@ -149,8 +149,8 @@ def find_runs(path: Path) -> list[Path]:
     raise InputError(f"There is no run or policy at {path}.{near}")
 
 
-def read_record(path: Path) -> Record:
-    file = path / RECORD
+def read_record(path: Path, name: str = RECORD) -> Record:
+    file = path / name
     if not is_file(file):
         inner = find_runs(path)
         raise InputError(f"{path} holds {len(inner)} runs. Name one of them, such as {inner[0]}.")
@@ -166,9 +166,9 @@ def read_record(path: Path) -> Record:
     return record
 
 
-def write_record(path: Path, record: Record) -> None:
+def write_record(path: Path, record: Record, name: str = RECORD) -> None:
     text = json.dumps({"format": FORMAT_VERSION} | record, indent=2)
-    replace_file(path / RECORD, text.encode() + b"\n")
+    replace_file(path / name, text.encode() + b"\n")
 
 
 def read_last_checkpoint(path: Path) -> Checkpoint:

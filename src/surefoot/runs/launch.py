@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from surefoot.base.compile_time import announce_compilations
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, explain_out_of_memory
 from surefoot.base.fingerprint import fingerprint
@@ -43,6 +44,10 @@ class Method:
     report: Report[Any]
     result_callbacks: bool = False
     """Whether a callback may take the result alone, as SciPy's do. Then only True stops."""
+    vectorize: Callable[[Sequence[tuple[Any, Any]]], None] | None = None
+    """Given algorithms with their states, lets them compute together as they step in turns."""
+    fills_cluster: bool = False
+    """Whether one run can use a whole Ray cluster, so that a sweep's members take turns on it."""
 
     def start(
         self,
@@ -55,14 +60,14 @@ class Method:
     ) -> RunResult[Any]:
         """Run it, in the new or empty folder `out`; or without one, writing nothing."""
         callback = self.load_callback(callback)
-        with _open_context(None if out is None else user_path(out), progress) as context:
+        with _open_context(None if out is None else user_path(out), progress, callback) as context:
             driver = self._create(spec, context, inputs)
             return self._run(driver, context, callback)
 
-    def prepare(self, spec: RunSpec, out: Path, **inputs: object) -> None:
+    def prepare(self, spec: RunSpec, out: Path, **inputs: object) -> RunSpec:
         """Make the run's folder, and leave all of the work to `resume`."""
         with _open_context(out, progress=False) as context:
-            self._create(spec, context, inputs)
+            return self._create(spec, context, inputs).spec
 
     def resume(
         self,
@@ -73,7 +78,15 @@ class Method:
         **overrides: object,
     ) -> RunResult[Any]:
         """Continue from the last checkpoint. Overrides that are None count as not given."""
-        callback, recorded = self.load_callback(callback), read_spec(path, self.report.spec)
+        callback = self.load_callback(callback)
+        with _open_context(path, progress, callback, resumed=True) as context:
+            return self._run(self.reopen(context, overrides), context, callback)
+
+    def reopen(self, context: RunContext, overrides: Mapping[str, object]) -> Driver:
+        """The run in the context's folder, ready to continue."""
+        path = context.path
+        assert path is not None
+        recorded = read_spec(path, self.report.spec)
         given = {name: value for name, value in overrides.items() if value is not None}
         parameters = inspect.signature(self.build).parameters.keys()
         for_this_call = given.keys() & SETTINGS_FOR_ONE_CALL - parameters
@@ -84,20 +97,17 @@ class Method:
                 f"{foreign[0]} does not apply to the kind of run in {path}. Leave it out."
             )
         spec = recorded.with_overrides(given)
-        with _open_context(path, progress, resumed=True) as context:
-            folder = context.resources.enter_context(RunFolder(path))
-            driver = self._open_driver(spec.with_settings(settings), context, inputs)
-            new_total = any(
-                getattr(spec, n, None) != getattr(recorded, n, None) for n in spec.lengths
-            )
-            if new_total and isinstance(driver, TrainingLoop):
-                driver.check_new_total()
-            driver.open_logs(path)
-            # Only now is every file in the folder known to be sound.
-            folder.remove_partial_files()
-            if spec != recorded:
-                write_record(path, read_record(path) | spec.to_record())
-            return self._run(driver, context, callback)
+        folder = context.resources.enter_context(RunFolder(path))
+        driver = self._open_driver(spec.with_settings(settings), context, inputs)
+        new_total = any(getattr(spec, n, None) != getattr(recorded, n, None) for n in spec.lengths)
+        if new_total and isinstance(driver, TrainingLoop):
+            driver.check_new_total()
+        driver.open_logs(path)
+        # Only now is every file in the folder known to be sound.
+        folder.remove_partial_files()
+        if spec != recorded:
+            write_record(path, read_record(path) | spec.to_record())
+        return driver
 
     def load_callback(self, given: CallbackLike | None) -> Callback | None:
         """One function that calls each callback, and stops the run if any of them does."""
@@ -145,12 +155,12 @@ class Method:
         except (KeyboardInterrupt, SystemExit) as stop:
             log_message(f"Stopped and saved. To resume: surefoot resume {shlex.quote(str(path))}")
             if isinstance(stop, KeyboardInterrupt):  # Whoever sends another signal may not wait.
-                self._write_report(path)
+                self.write_report(path)
             raise
-        self._write_report(path)
+        self.write_report(path)
         return RunResult(value, about | summary | {"path": str(path)})
 
-    def _write_report(self, path: Path) -> None:
+    def write_report(self, path: Path) -> None:
         with warn_if_report_fails(path):
             self.report.build([path]).write(path / REPORT)
 
@@ -192,7 +202,12 @@ def _is_recorded(value: object) -> bool:
 
 
 @contextlib.contextmanager
-def _open_context(path: Path | None, progress: bool, resumed: bool = False) -> Iterator[RunContext]:
-    context = RunContext(path=path, progress=progress, resumed=resumed)
-    with context.interrupts, explain_out_of_memory(), context.resources:
+def _open_context(
+    path: Path | None, progress: bool, callback: Callback | None = None, resumed: bool = False
+) -> Iterator[RunContext]:
+    context = RunContext(
+        path=path, progress=progress, resumed=resumed, has_callback=callback is not None
+    )
+    announced = announce_compilations(context.notify)
+    with context.interrupts, explain_out_of_memory(), announced, context.resources:
         yield context

@@ -30,6 +30,10 @@ def last(values: np.ndarray) -> float:
     return float(values[-1])
 
 
+def last_tenth(values: np.ndarray) -> float:
+    return float(values[-max(len(values) // 10, 1) :].mean())
+
+
 class Column(NamedTuple):
     """A column of the summary: one number, picked from the values of a metric."""
 
@@ -74,6 +78,8 @@ class Report(Generic[Spec]):
     x: str = "steps"
     note: str | None = None
     columns: Sequence[Column] = ()
+    scores: Sequence[Column] = ()
+    """What a sweep ranks its settings by: the first of these that was logged."""
     results: Sequence[Chart] = ()
     diagnostics: Sequence[Chart] = ()
     add_curves: Callable[[Sequence[Run[Spec]]], None] | None = None
@@ -82,12 +88,13 @@ class Report(Generic[Spec]):
     """Adds what only this kind has, after the results."""
     paint: Callable[[Groups[Spec], str, str, "Axes"], None] = paint_mean
 
-    def build(self, paths: Sequence[Path]) -> Page:
+    def build(self, paths: Sequence[Path], title: str | None = None) -> Page:
         runs = [Run(path, read_spec(path, self.spec), read_curves(path)) for path in paths]
         if self.add_curves is not None:
             self.add_curves(runs)
         groups = group_by_settings(runs)
-        page = Page(self.title.format(", ".join(dict.fromkeys(run.spec.label for run in runs))))
+        labels = ", ".join(dict.fromkeys(run.spec.label for run in runs))
+        page = Page(title or self.title.format(labels))
         if self.columns:
             rows = [[name, *_summary(group, self.columns)] for name, group in groups.items()]
             page.table(["Run", "Seeds", *(column.heading for column in self.columns)], rows)
@@ -144,7 +151,9 @@ def _logged_charts(charts: Iterable[Chart], logged: set[str]) -> Iterator[Chart]
 
 
 def _summary(runs: Sequence[Run[Spec]], columns: Iterable[Column]) -> Iterator[str]:
-    yield ", ".join(str(run.spec.seed) for run in runs)
+    seeds = [run.spec.seed for run in runs]
+    is_long_range = len(seeds) > 5 and seeds == list(range(seeds[0], seeds[-1] + 1))
+    yield f"{seeds[0]} to {seeds[-1]}" if is_long_range else ", ".join(map(str, seeds))
     for _, metric, pick in columns:
         values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
         if not values:

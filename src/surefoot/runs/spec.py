@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import platform
 from collections.abc import Mapping
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import ClassVar, Self, TypeVar
@@ -19,6 +20,11 @@ _LIBRARIES = ("surefoot", "jax", "equinox", "optax", "gymnasium", "numpy", "scip
 
 
 def library_versions(*more: str) -> dict[str, str]:
+    return dict(_installed_versions(*more))
+
+
+@cache
+def _installed_versions(*more: str) -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in (*_LIBRARIES, *more):
         with contextlib.suppress(metadata.PackageNotFoundError):

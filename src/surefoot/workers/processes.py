@@ -2,34 +2,62 @@
 
 import contextlib
 import math
+import os
 import pickle
-import select
 import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from typing import Any
 
-from surefoot.base.errors import WorkerError, WorkerLostError
+from surefoot.base.errors import WorkerLostError
+from surefoot.workers.polling import Poller
 from surefoot.workers.pool import CLOSE_SECONDS
 from surefoot.workers.programs import kill_group
-from surefoot.workers.remote import WorkerJob, encode_request, unwrap_reply
+from surefoot.workers.remote import WorkerJob, encode_request, hung, unwrap_reply
 
 START_SECONDS = 60.0
 """Extra time for a new worker to import and build its object."""
+_JAX_OPTIONS = ("jax_enable_x64", "jax_num_cpu_devices", "jax_compilation_cache_dir")
+
+
+def cpu_jax_environment() -> dict[str, str]:
+    """Variables with which a worker computes as this process would, and leaves GPUs alone."""
+    variables = {"JAX_PLATFORMS": "cpu"}
+    if (jax := sys.modules.get("jax")) is not None:
+        values = {name: jax.config.values[name] for name in _JAX_OPTIONS}
+        variables |= {name.upper(): str(x) for name, x in values.items() if x is not None}
+    return variables
 
 
 class ProcessWorker:
-    """`timeout` is how many seconds one call may take."""
+    """`timeout` is how many seconds one call may take.
 
-    def __init__(self, name: str, job: WorkerJob, timeout: float = math.inf) -> None:
+    The process inherits `descriptors`, and has `environment` on top of this one's. With `cores`,
+    it runs only on those. `busy_wait` is for calls that follow each other within microseconds.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        job: WorkerJob,
+        timeout: float = math.inf,
+        *,
+        descriptors: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+        cores: Sequence[int] = (),
+        busy_wait: bool = False,
+    ) -> None:
         self.name, self._job, self._timeout = name, job, timeout
+        self._descriptors, self._environment = descriptors, dict(environment or {})
+        self._cores, self._busy_wait = cores, busy_wait
         self._deadline = math.inf
         self._start()
 
     def ready(self, seconds: float) -> bool:
-        if not self._started and self._poller.poll(1000 * seconds):
+        if not self._started and self._poller.wait(seconds):
             self._wait_until_started()
         return self._started
 
@@ -44,6 +72,10 @@ class ProcessWorker:
     def restart(self) -> None:
         self.stop(time.monotonic() + 1)
         self._start()
+
+    def terminate(self) -> None:
+        """Interrupt the call in progress, with SIGTERM. Any thread may call this."""
+        self._process.terminate()
 
     def request_stop(self) -> None:
         self._connection.close()
@@ -60,15 +92,17 @@ class ProcessWorker:
         # terminal's Ctrl-C, and can be killed together with whatever it started.
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "surefoot.workers.serve", str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
+            pass_fds=[theirs.fileno(), *self._descriptors],
+            env=os.environ | self._environment,
             stdin=subprocess.DEVNULL,
             start_new_session=True,
         )
         theirs.close()
-        self._poller = select.poll()
-        self._poller.register(self._connection, select.POLLIN)
+        if self._cores:
+            os.sched_setaffinity(self._process.pid, self._cores)
+        self._poller = Poller(self._connection, self._busy_wait)
         self._started = False
-        self._send(pickle.dumps((sys.path, self._job)))
+        self._send(pickle.dumps((sys.path, self._job, self._busy_wait)))
 
     def _wait_until_started(self) -> None:
         self._deadline += START_SECONDS
@@ -82,16 +116,13 @@ class ProcessWorker:
 
     def _receive(self) -> Any:
         # A process that the worker started may hold the pipe open, so also watch the worker.
-        while not self._poller.poll(200):
+        while not self._poller.wait(0.2):
             if self._process.poll() is not None:
                 raise self._died()
             if time.monotonic() > self._deadline:
-                raise WorkerError(
-                    f"{self.name} hung: no answer within {self._timeout:g} s. If it is only slow, "
-                    "raise step_timeout; to carry on after a hang, set worker_restarts."
-                )
+                raise hung(self.name, self._timeout)
         try:
-            reply = self._connection.recv()
+            reply = pickle.loads(self._connection.recv_bytes())
         except (EOFError, OSError):
             raise self._died() from None
         return unwrap_reply(reply, self.name)

@@ -1,6 +1,8 @@
 """Workers as actors on a Ray cluster that the user started."""
 
 import contextlib
+import math
+import os
 import pickle
 import signal
 import socket
@@ -10,9 +12,10 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from surefoot.base.errors import InputError, WorkerLostError
+from surefoot.base.errors import InputError, WorkerError, WorkerLostError
 from surefoot.base.extras import import_extra
-from surefoot.workers.remote import Server, WorkerJob, encode_request, unwrap_reply
+from surefoot.workers.pool import READY_SECONDS
+from surefoot.workers.remote import Server, WorkerJob, encode_request, hung, unwrap_reply
 
 
 def import_ray() -> ModuleType:
@@ -56,6 +59,9 @@ def _no_cluster(address: str, error: OSError) -> InputError:
 
 
 class _Actor(Server):
+    def __init__(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+
     def reply_to(self, method: str, argument: object) -> bytes:
         """Pickled here, as Ray would hand arrays back read-only."""
         status, value = getattr(self, method)(argument)
@@ -64,9 +70,27 @@ class _Actor(Server):
         return pickle.dumps((status, value))
 
 
+def count_gpu_workers() -> int:
+    """How many workers with a GPU each the cluster has room for."""
+    if count := int(import_ray().cluster_resources().get("GPU", 0)):
+        return count
+    raise InputError("device='gpu' needs a Ray cluster that has a GPU. Try device='auto'.")
+
+
 class RayWorker:
-    def __init__(self, name: str, job: WorkerJob) -> None:
+    """`timeout` is how many seconds one call may take. `cpus` and `gpus` are reserved for it."""
+
+    def __init__(
+        self,
+        name: str,
+        job: WorkerJob,
+        timeout: float = math.inf,
+        *,
+        cpus: float = 1,
+        gpus: int = 0,
+    ) -> None:
         self.name, self._job, self._ray = name, job, import_ray()
+        self._timeout, self._resources = timeout, {"num_cpus": cpus, "num_gpus": gpus}
         self.bytes_moved = 0
         """In requests and their replies."""
         self._start()
@@ -84,6 +108,8 @@ class RayWorker:
     def result(self) -> Any:
         if self._starting is not None:
             self._wait_until_started()
+        if not self._wait(self._pending, self._timeout):
+            raise hung(self.name, self._timeout)
         data = self._fetch(self._pending)
         self.bytes_moved += len(data)
         return unwrap_reply(pickle.loads(data), self.name)
@@ -100,10 +126,18 @@ class RayWorker:
         self._ray.kill(self._actor)
 
     def _start(self) -> None:
-        self._actor = self._ray.remote(num_cpus=1)(_Actor).remote()
+        # Without a GPU of its own, it must leave alone those that its node has.
+        variables = {} if self._resources["num_gpus"] else {"JAX_PLATFORMS": "cpu"}
+        actor = self._ray.remote(**self._resources, scheduling_strategy="SPREAD")(_Actor)
+        self._actor = actor.remote(variables)
         self._starting = self._actor.reply_to.remote("start", self._job)
 
+    def _wait(self, reference: object, seconds: float) -> bool:
+        return seconds == math.inf or bool(self._ray.wait([reference], timeout=seconds)[0])
+
     def _wait_until_started(self) -> None:
+        if not self._wait(self._starting, self._timeout + READY_SECONDS):
+            raise WorkerError(f"{self.name} did not start. Check that the cluster has a free CPU.")
         unwrap_reply(pickle.loads(self._fetch(self._starting)), self.name)
         self._starting = None
 

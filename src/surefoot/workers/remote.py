@@ -63,7 +63,8 @@ class Server:
 
 
 def encode_request(method: str, arguments: tuple[object, ...]) -> bytes:
-    return bytes(cloudpickle.dumps((method, arguments)))
+    dumps = cloudpickle.dumps if arguments else pickle.dumps  # Which is ten times quicker.
+    return bytes(dumps((method, arguments)))
 
 
 def unwrap_reply(reply: Reply, worker_name: str) -> Any:
@@ -73,6 +74,13 @@ def unwrap_reply(reply: Reply, worker_name: str) -> Any:
     if status == "raised":
         raise WorkerError(f"{worker_name} raised:\n\n{value}")
     return value
+
+
+def hung(worker_name: str, seconds: float) -> WorkerError:
+    return WorkerError(
+        f"{worker_name} hung: no answer within {seconds:g} s. If it is only slow, raise "
+        "step_timeout; to carry on after a hang, set worker_restarts."
+    )
 
 
 def _as_reply(work: Callable[..., object], argument: object) -> Reply:

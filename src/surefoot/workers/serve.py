@@ -6,6 +6,7 @@ environments, JAX.
 
 import contextlib
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -13,16 +14,18 @@ import time
 from multiprocessing.connection import Connection
 
 from surefoot.base.console import protect_standard_streams
+from surefoot.workers.polling import Poller
 from surefoot.workers.remote import Server
 
 
 def serve(parent: Connection) -> None:
     """Build the worker's object, and reply to requests until the parent closes the pipe."""
     with contextlib.suppress(EOFError, ConnectionError), contextlib.closing(Server()) as server:
-        sys.path[:], job = parent.recv()
+        sys.path[:], job, busy_wait = parent.recv()
+        poller = Poller(parent, busy_wait)
         parent.send(server.start(job))
-        while True:
-            parent.send(server.call(parent.recv_bytes()))
+        while poller.wait(None):
+            parent.send_bytes(pickle.dumps(server.call(parent.recv_bytes())))
 
 
 def _die_with(parent_id: int) -> None:

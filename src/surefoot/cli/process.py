@@ -1,0 +1,33 @@
+"""Settings of the whole process, which the command may make and the library may not."""
+
+import contextlib
+import os
+import resource
+from pathlib import Path
+
+CACHE_BYTES = 1 << 30
+OPEN_FILES = 1 << 15
+
+
+def enable_compilation_cache() -> None:
+    """Through JAX's variables, which workers inherit. Any that the user has set are kept."""
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        try:
+            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "surefoot")
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # It holds machine code.
+        except (OSError, RuntimeError):
+            return
+        if not os.access(folder, os.W_OK):
+            return
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")
+        os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+def raise_open_file_limit() -> None:
+    """Each run that trains under `vmap` keeps files open, and the usual limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
