@@ -27,7 +27,7 @@ class Devices:
     def find(cls, name: str, count: int = 1, *, prefer_cpu: bool = False) -> Self:
         """`name` is "cpu", "gpu" or "auto"."""
         if name == "auto":
-            found = (prefer_cpu and count == 1 and _visible("cpu")) or jax.local_devices()
+            found = (prefer_cpu and count == 1 and _visible("cpu")) or _visible(None)
         elif not (found := _visible(name)):
             remedy = "Add cpu to JAX_PLATFORMS" if name == "cpu" else "Install JAX for your GPU"
             raise InputError(
@@ -51,7 +51,7 @@ class Devices:
 
     @property
     def is_accelerator(self) -> bool:
-        return self.devices[0].platform != "cpu"
+        return _is_accelerator(self.devices[0])
 
     @property
     def first(self) -> "Devices":
@@ -81,8 +81,7 @@ class Devices:
 
 def targets_accelerator() -> bool:
     """Whether the default device is one. JAX traces again for another, so this may choose code."""
-    device = jax.config.values["jax_default_device"] or jax.default_backend()
-    return getattr(device, "platform", device) != "cpu"
+    return _is_accelerator(jax.config.values["jax_default_device"] or jax.default_backend())
 
 
 def shard(tree: Tree, axis: int) -> Tree:
@@ -105,10 +104,16 @@ def on_shards(
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
 
 
-def _visible(platform: str) -> list[jax.Device]:
+def _is_accelerator(device: jax.Device | str) -> bool:
+    return getattr(device, "platform", device) != "cpu"
+
+
+def _visible(platform: str | None) -> list[jax.Device]:
     try:
         return jax.local_devices(backend=platform)
     except RuntimeError:
+        if platform is None:
+            raise
         return []
 
 

@@ -62,7 +62,7 @@ def _product_gradient(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
     transposed, so the barrier makes it transpose that small matrix first."""
     weight, x = saved
     transposed, cotangent = jax.lax.optimization_barrier((weight.T, cotangent))
-    if len(cotangent) < len(x):  # It also repacks the right side, which had better be the smaller.
+    if len(cotangent) < 16:  # It also repacks the right side, which had better be the narrow one.
         return jax.lax.optimization_barrier(x @ cotangent.T).T, transposed @ cotangent
     return cotangent @ x.T, transposed @ cotangent
 

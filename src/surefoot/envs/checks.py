@@ -121,27 +121,28 @@ def checked_outcome(env: CompiledEnv, result: object) -> Outcome:
 class StepChecker:
     """Checks that observations and rewards are finite, and that each mask allows an action.
 
-    In each method, `step` is how many steps all copies had taken before the rows being checked.
+    In each method, `step` is how many steps all copies had taken before the rows being checked,
+    and `first` is the index of the copy in the first row.
     """
 
     def __init__(self, label: str, observations: ObservationLayout, actions: ActionLayout) -> None:
         self._label, self._observations, self._actions = label, observations, actions
 
-    def check_observation(self, obs: Observation, step: int) -> None:
-        self._check_features(obs.observation, step)
+    def check_observation(self, obs: Observation, step: int, first: int = 0) -> None:
+        self._check_features(obs.observation, step, first)
         if obs.action_mask is None:
             return
         if (stuck := blocked(obs.action_mask, self._actions)).any():
             raise RunError(
-                f"{self._where(int(stuck.argmax()), step)}: the action mask allows no action. "
+                f"{self._where(first + int(stuck.argmax()), step)}: the action mask allows no action. "
                 "Allow at least one, such as doing nothing, or end the episode there."
             )
 
-    def check_step(self, result: VecStep, step: int) -> None:
-        self._check_finite(result.reward[:, None], step, lambda _: "reward")
+    def check_step(self, result: VecStep, step: int, first: int = 0) -> None:
+        self._check_finite(result.reward[:, None], step, lambda _: "reward", first)
         if result.successor is not result.obs.observation:
-            self._check_features(result.successor, step)
-        self.check_observation(result.obs, step)
+            self._check_features(result.successor, step, first)
+        self.check_observation(result.obs, step, first)
 
     def check_rollout(
         self, observation: Array, masks: Array | None, successor: Array, reward: Array, step: int
@@ -158,15 +159,19 @@ class StepChecker:
             self._check_finite(reward[time, :, None], now, lambda _: "reward")
             self._check_features(successor[time], now)
 
-    def _check_features(self, rows: Array, step: int) -> None:
-        self._check_finite(self._observations.vector(rows), step, self._observations.feature_name)
+    def _check_features(self, rows: Array, step: int, first: int = 0) -> None:
+        self._check_finite(
+            self._observations.vector(rows), step, self._observations.feature_name, first
+        )
 
-    def _check_finite(self, rows: Array, step: int, column_name: Callable[[int], str]) -> None:
+    def _check_finite(
+        self, rows: Array, step: int, column_name: Callable[[int], str], first: int = 0
+    ) -> None:
         finite = np.isfinite(rows)
         if np.count_nonzero(finite) != finite.size:  # Quicker than `all` on a few numbers.
             index, column = np.argwhere(~finite)[0]
             raise NonFiniteError(
-                f"{self._where(index, step)}: {column_name(column)} is {rows[index, column]}. "
+                f"{self._where(first + index, step)}: {column_name(column)} is {rows[index, column]}. "
                 "Observations and rewards must be finite, and fit in float32."
             )
 

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -40,6 +40,14 @@ class WorkerConfig(NamedTuple):
     """Whether the workers are actors on the cluster that this process has joined."""
     expected_steps: float = 0
     """About how many steps all the copies will take, which says whether workers are worth it."""
+
+
+class Group(NamedTuple):
+    """Neighbouring workers, with their environments."""
+
+    envs: slice
+    workers: range
+    records: ipc.Records
 
 
 class SubprocVecEnv:
@@ -80,18 +88,48 @@ class SubprocVecEnv:
         self._seed, dtype = seed, self._array.dtype
         for worker in self._pool.workers:
             worker.submit("reset", seed, dtype)
-        if self._own is None or workers_only:
-            return self._gather([]).obs
-        return self._gather([self._own.reset(seed, dtype)]).obs
+        own = [] if self._own is None or workers_only else [self._own.reset(seed, dtype)]
+        return self.receive(self._all, own).obs
 
     def step(self, rows: np.ndarray, *, workers_only: bool = False) -> VecStep:
-        self._records.action[:] = rows
-        for worker, shard in zip(self._pool.workers, self._slices, strict=True):
+        self.send(self._all, rows)
+        own = [] if self._own is None or workers_only else [self._own.step()]
+        return self.receive(self._all, own)
+
+    def groups(self, most: int) -> list[Group]:
+        """Groups that are best stepped in turns, each working while the others' results are read.
+
+        There is only one unless the workers mostly wait, or are on other machines.
+        """
+        count = len(self._slices)
+        if self._own is not None or (count <= available_cores() and not self._config.on_ray):
+            return [self._all]
+        parts = np.array_split(np.arange(count), min(count, most))
+        numbers = [range(part[0], part[-1] + 1) for part in parts]
+        spans = [slice(self._slices[n[0]].start, self._slices[n[-1]].stop) for n in numbers]
+        records = [ipc.Records.of(self._array[span]) for span in spans]
+        return list(map(Group, spans, numbers, records))
+
+    def send(self, group: Group, rows: np.ndarray) -> None:
+        """Start a step of the group's environments."""
+        group.records.action[:] = rows
+        for number in group.workers:
+            worker = self._pool.workers[number]
             if self._descriptor is None:
-                worker.submit("step", self._records.action[shard].tobytes())
+                worker.submit("step", self._all.records.action[self._slices[number]].tobytes())
             else:
                 worker.submit("step")
-        return self._gather([] if self._own is None or workers_only else [self._own.step()])
+
+    def receive(self, group: Group, own: Sequence[ipc.Reply] = ()) -> VecStep:
+        """Wait for that step."""
+        replies = list(own)
+        for number in group.workers:
+            replies.append(self._result(self._pool.workers[number]))
+            if data := replies[-1][2]:
+                self._array[self._slices[number]] = np.frombuffer(data, self._array.dtype)
+        first = group.envs.start
+        final_info = {i - first: info for reply in replies for i, info in reply[1].items()}
+        return group.records.read(replies[0][0], final_info)
 
     def close(self) -> None:
         self._resources.close()
@@ -141,17 +179,11 @@ class SubprocVecEnv:
         else:
             os.ftruncate(self._descriptor, self.size * dtype.itemsize)
             self._array = ipc.map_records(self._descriptor, dtype)
-        self._records = ipc.Records.of(self._array)
+        self._all = Group(
+            slice(0, self.size), range(len(self._slices)), ipc.Records.of(self._array)
+        )
         if self._own is not None:
             self._own.attach(dtype)
-
-    def _gather(self, replies: list[ipc.Reply]) -> VecStep:
-        for worker, shard in zip(self._pool.workers, self._slices, strict=True):
-            replies.append(self._result(worker))
-            if data := replies[-1][2]:
-                self._array[shard] = np.frombuffer(data, self._array.dtype)
-        final_info = {index: info for reply in replies for index, info in reply[1].items()}
-        return self._records.read(replies[0][0], final_info)
 
     def _result(self, worker: Worker) -> ipc.Reply:
         """Wait for a worker's step. One that fails is restarted, and gives its reset instead."""

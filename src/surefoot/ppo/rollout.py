@@ -1,7 +1,9 @@
 """Collecting a rollout from environments that are stepped from Python."""
 
+from time import perf_counter
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Shaped
 
@@ -9,10 +11,11 @@ from surefoot.base.seeds import derive_seed
 from surefoot.core.arrays import Array, PyTree
 from surefoot.core.networks import Carry
 from surefoot.envs.checks import StepChecker
-from surefoot.envs.vec_env import VecEnv
+from surefoot.envs.subproc_vec_env import Group, SubprocVecEnv
+from surefoot.envs.vec_env import VecEnv, VecStep
 from surefoot.ppo.agent import Agent
-from surefoot.ppo.batch import Batch, batch_row
-from surefoot.ppo.numpy_inference import make_actor
+from surefoot.ppo.batch import Batch, Row, batch_row
+from surefoot.ppo.numpy_inference import Actor, make_actor
 
 
 class RunnerState(NamedTuple):
@@ -36,6 +39,8 @@ class GymnasiumCollector:
         self.envs, self.size = envs, envs.size
         self.observations, self.actions = envs.observations, envs.actions
         self._checker = StepChecker(label, self.observations, self.actions)
+        self._turns = 1
+        """How often the actor can run within a step of the environments, at little cost."""
 
     def start(self, seed: int, steps: int) -> RunnerState:
         first = self.envs.reset(derive_seed(seed, "training", steps))
@@ -46,16 +51,70 @@ class GymnasiumCollector:
         self, agent: Agent, runner: RunnerState, rng: np.random.Generator, length: int, steps: int
     ) -> tuple[RunnerState, Batch]:
         actor, rows = make_actor(agent), []
+        noises = self.actions.draw_noise(rng, (length, self.size))
+        if (
+            isinstance(envs := self.envs, SubprocVecEnv)
+            and len(groups := envs.groups(self._turns)) > 1
+        ):
+            return self._collect_in_turns(envs, groups, actor, runner, noises, steps)
+        acting = stepping = 0.0
         observation, mask, carry = runner.observation, runner.action_mask, runner.carry
-        for time, noise in enumerate(self.actions.draw_noise(rng, (length, self.size))):
+        for time, noise in enumerate(noises):
+            began = perf_counter()
             action, next_carry = actor(observation, mask, carry, noise)
-            step = self.envs.step(action)
+            acted = perf_counter()
+            step = envs.step(action)
+            acting, stepping = acting + acted - began, stepping + perf_counter() - acted
             self._checker.check_step(step, steps + time * self.size)
             rows.append(batch_row(observation, mask, carry, action, step))
             observation, mask = step.obs
-            if next_carry is not None:
-                carry = np.where((step.terminated | step.truncated)[:, None], 0, next_carry)
+            carry = _carry_after(step, next_carry)
+        self._turns = max(int(stepping / acting / 2), 1)
         return RunnerState(observation, mask, carry), Batch.stack(rows)
 
     def close(self) -> None:
         self.envs.close()
+
+    def _collect_in_turns(
+        self,
+        envs: SubprocVecEnv,
+        groups: list[Group],
+        actor: Actor,
+        runner: RunnerState,
+        noises: Array,
+        steps: int,
+    ) -> tuple[RunnerState, Batch]:
+        """Each group starts its next step as soon as its last is in, while the others still work.
+
+        The actor always gets every row, as a product's rounding may depend on its shape.
+        """
+        now: PyTree = [None if x is None else np.array(x) for x in runner[:3]]
+        rows: list[list[Row]] = [[] for _ in groups]
+        sent: PyTree = [None] * len(groups)
+        for time in range(len(noises) + 1):
+            for number, group in enumerate(groups):
+                own = group.envs
+                if time:
+                    step, (observation, mask, carry, action, after) = (
+                        envs.receive(group),
+                        sent[number],
+                    )
+                    self._checker.check_step(step, steps + (time - 1) * self.size, own.start)
+                    rows[number].append(batch_row(observation, mask, carry, action, step))
+                    for whole, part in zip(
+                        now, (*step.obs, _carry_after(step, after)), strict=True
+                    ):
+                        if whole is not None:
+                            whole[own] = part
+                if time < len(noises):
+                    acted = actor(now[0], now[1], now[2], noises[time])
+                    envs.send(group, acted[0][own])
+                    sent[number] = [None if x is None else x[own].copy() for x in (*now, *acted)]
+        batch = jax.tree.map(lambda *x: np.concatenate(x, axis=1), *map(Batch.stack, rows))
+        return RunnerState(*now), batch
+
+
+def _carry_after(step: VecStep, carry: Array | None) -> np.ndarray | None:
+    if carry is None:
+        return None
+    return np.where((step.terminated | step.truncated)[:, None], 0, carry)
