@@ -2,8 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
+BRAX := .venv-brax
+GPU := .venv-gpu
+# Name another interpreter to skip the set-up, if it has JAX for the GPU and the dev extra.
+GPU_SETUP := $(if $(GPU_PYTHON),,$(GPU)/.installed)
+GPU_PYTHON ?= $(GPU)/bin/python
 
-.PHONY: demo test test-slow lint format bench
+.PHONY: demo test test-slow test-gpu lint format bench bench-brax bench-gpu
 
 demo: $(VENV)/.with-video
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S); set -ex; \
@@ -14,8 +19,12 @@ demo: $(VENV)/.with-video
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: $(VENV)/.with-dev
+test-slow: $(VENV)/.with-dev $(BRAX)/.installed
 	$(BIN)/pytest -q -n 2 -m slow
+	SUREFOOT_REQUIRE_BRAX=1 $(BRAX)/bin/pytest -q -n 2 tests/envs/test_brax.py tests/envs/test_gymnax.py
+
+test-gpu: $(GPU_SETUP)
+	SUREFOOT_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -q -m gpu tests/devices
 
 lint: $(VENV)/.with-dev
 	$(BIN)/ruff check .
@@ -32,6 +41,23 @@ SUBJECT ?= ppo
 bench:
 	$(MAKE) VENV=$(BENCH) $(BENCH)/.with-bench
 	$(BENCH)/bin/python benchmarks/$(SUBJECT).py $(ARGS)
+
+bench-brax: $(BRAX)/.installed
+	$(BRAX)/bin/python benchmarks/brax_presets.py $(ARGS)
+
+bench-gpu: $(GPU_SETUP)
+	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)
+
+$(GPU)/.installed: pyproject.toml constraints.txt
+	test -x $(GPU)/bin/pip || $(PYTHON) -m venv $(GPU)
+	$(GPU)/bin/pip install -q -c constraints.txt -e ".[dev]" "jax[cuda12]"
+	touch $@
+
+$(BRAX)/.installed: pyproject.toml constraints-brax.txt
+	test -x $(BRAX)/bin/pip || $(PYTHON) -m venv $(BRAX)
+	$(BRAX)/bin/pip install -q -c constraints-brax.txt -e ".[brax,gymnax]" \
+		beartype hypothesis pytest pytest-xdist
+	touch $@
 
 $(VENV)/.with-%: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

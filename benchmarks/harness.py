@@ -20,12 +20,23 @@ CORES = sorted(os.sched_getaffinity(0))[:2]
 Row = Sequence[object]
 
 
-def command(arguments: Sequence[object], cores: Sequence[int]) -> tuple[Any, float]:
-    """Run Python on `cores`; return the JSON that it prints last, and the seconds that it took."""
+def command(
+    arguments: Sequence[object], cores: Sequence[int], cache: str | None = None
+) -> tuple[Any, float]:
+    """Run Python on `cores`; return the JSON that it prints last, and the seconds that it took.
+
+    There is no compilation cache, unless `cache` is a folder for the command's own.
+    """
+    env = {name: value for name, value in os.environ.items() if "COMPILATION_CACHE" not in name}
+    env |= {"XDG_CACHE_HOME": cache} if cache else {"JAX_ENABLE_COMPILATION_CACHE": "false"}
     pin = ["taskset", "-c", ",".join(map(str, cores))]
     start = time.perf_counter()
     done = subprocess.run(
-        [*pin, sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=HERE
+        [*pin, sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=HERE,
+        env=env,
     )
     if done.returncode:
         sys.exit(f"{arguments} failed:\n{done.stderr}")
@@ -106,10 +117,12 @@ def race(
     return {name: [lap[name] for lap in laps] for name in runners}
 
 
-def compare(ours: list[Any], theirs: list[Any], key: str = "rate") -> list[str]:
+def compare(
+    ours: Sequence[Any], theirs: Sequence[Any], key: str = "rate", style: str = ".1f"
+) -> list[str]:
     """Both medians, and the median and range of the seeds' ratios."""
     ratios = [a[key] / b[key] for a, b in zip(ours, theirs, strict=True)]
-    style = ",.0f" if key == "rate" else ".1f"
+    style = ",.0f" if key == "rate" else style
     medians = [format(median(run[key] for run in runs), style) for runs in (ours, theirs)]
     return [*medians, f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"]
 

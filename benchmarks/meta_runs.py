@@ -61,9 +61,9 @@ def scores(family: str, seed: int, start: str, adapt: list[dict], share: float =
     return {"steps": rows[-1]["step"], "seconds": seconds, "returns": list(map(curve, adapt))}
 
 
-def iteration(seed: int, tasks: int = 20, repeats: int = 8) -> Any:
+def iteration(seed: int, tasks: int = 20, repeats: int = 8, device: str = "cpu") -> Any:
     """The peer's case: navigation, 20 episodes, one inner step, 5 epochs, 64-64 tanh."""
-    config = surefoot.MetaConfig(tasks=tasks, normalize_observations=False)
+    config = surefoot.MetaConfig(tasks=tasks, normalize_observations=False, device=device)
     with open_training("navigation", config, seed) as trainer:
         state, times = trainer.init(seed), []
         for _ in range(1 + repeats):

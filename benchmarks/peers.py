@@ -52,7 +52,10 @@ def sbx_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str, f
     return _speed(PPO, "MlpPolicy", env, seed, updates, settings)
 
 
-def rejax_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str, float]:
+def rejax_speed(
+    env: str, seed: int, updates: int, agents: int = 0, evaluate: bool = False, **settings: Any
+) -> dict[str, float]:
+    """One agent, or so many `agents` under `vmap`. With `evaluate`, it has its entropy bonus."""
     import jax
     from rejax import PPO
 
@@ -64,18 +67,25 @@ def rejax_speed(env: str, seed: int, updates: int, **settings: Any) -> dict[str,
         num_minibatches=size // settings["minibatch_size"],
         num_epochs=settings["epochs"],
         max_grad_norm=0.5,
-        ent_coef=0.0,
+        ent_coef=0.01 if evaluate else 0.0,
+        learning_rate=settings.get("learning_rate", 3e-4),
         total_timesteps=updates * size,
         eval_freq=updates * size,
         skip_initial_evaluation=True,
         agent_kwargs={"activation": "tanh", "hidden_layer_sizes": (64, 64)},
-    ).replace(eval_callback=lambda *_: ())
-    key = jax.random.PRNGKey(seed)
+    )
+    train, key = algorithm.replace(eval_callback=lambda *_: ()).train, jax.random.PRNGKey(seed)
+    if agents:
+        train, key = jax.vmap(train), jax.random.split(key, agents)
     start = time.perf_counter()
-    train = jax.jit(algorithm.train).lower(key).compile()
+    train = jax.jit(train).lower(key).compile()
     compiled = time.perf_counter()
-    jax.block_until_ready(train(key))
-    return {"rate": updates * size / (time.perf_counter() - compiled), "compile": compiled - start}
+    state, _ = jax.block_until_ready(train(key))
+    rate = (agents or 1) * updates * size / (time.perf_counter() - compiled)
+    timing = {"rate": rate, "compile": compiled - start}
+    if not evaluate:
+        return timing
+    return timing | {"return": float(algorithm.eval_callback(algorithm, state, key)[1].mean())}
 
 
 def sb3_cartpole(seed: int, stop_early: bool) -> dict[str, float]:

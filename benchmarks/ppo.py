@@ -39,21 +39,14 @@ def throughput(bench: Bench) -> Iterator[Row]:
     cartpole = {"env": "CartPole-v1", **shape(1, 2048, 64, 10)}
     for count, cores in list(CORE_SETS.items())[: 1 if bench.quick else 2]:
         runners = {
-            "ours": ("ours.speed", cheetah | {"updates": 10 * scale}),
+            "ours": ("ours.speed", cheetah | {"updates": 30 * scale}),
             "SB3": ("peers.sb3_speed", cheetah | {"updates": 2 * scale}),
             "SBX": ("peers.sbx_speed", cheetah | {"updates": 3 * scale}),
         }
-        if len(cores) > 1:
-            runners["workers"] = ("ours.speed", runners["ours"][1] | {"workers": 2})
         runs = race(bench, cores, runners)
-        for ours, label in (("ours", count), ("workers", f"{count}, `--workers 2`"))[: len(cores)]:
-            for peer in ("SB3", "SBX"):
-                yield (
-                    "HalfCheetah-v5, 16 × 128, 64, 10",
-                    label,
-                    peer,
-                    *compare(runs[ours], runs[peer]),
-                )
+        for peer in ("SB3", "SBX"):
+            case = "HalfCheetah-v5, 16 × 128, 64, 10"
+            yield case, count, peer, *compare(runs["ours"], runs[peer])
         runners = {
             "ours": ("ours.speed", cartpole | {"updates": 15 * scale, "backend": "gymnasium"}),
             "SB3": ("peers.sb3_speed", cartpole | {"updates": 2 * scale}),

@@ -40,11 +40,11 @@ class LoopbackCluster(contextlib.ExitStack):
         self.nodes = [self.add_node(core) for core in self.cores]
         return self
 
-    def add_node(self, core):
+    def add_node(self, core, gpus=0):
         allowed = os.sched_getaffinity(0)
         os.sched_setaffinity(0, {core})  # The node's processes inherit it.
         try:
-            return self._cluster.add_node(num_cpus=1)
+            return self._cluster.add_node(num_cpus=1, num_gpus=gpus)
         finally:
             os.sched_setaffinity(0, allowed)
 

@@ -1,4 +1,4 @@
-"""Runs on a two-node cluster. `test_ray.py` starts each in a process of its own."""
+"""Runs on a two-node cluster. `tests/workers/test_ray.py` starts each in a process of its own."""
 
 import contextlib
 import os

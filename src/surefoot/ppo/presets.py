@@ -35,6 +35,19 @@ _MUJOCO = {
     "activation": "relu",
     "initial_log_std": -0.5,
 }
+# After PureJaxRL's settings for MinAtar (Lu et al. 2022).
+_MINATAR = {
+    "num_envs": 64,
+    "rollout_steps": 128,
+    "minibatch_size": 1024,
+    "epochs": 4,
+    "learning_rate": 5e-3,
+    "learning_rate_schedule": "linear",
+    "entropy_weight": 0.01,
+    "activation": "relu",
+    "normalize_observations": False,
+}
+_BRAX = {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 256, "epochs": 8}
 
 PRESETS = {
     "CartPole-v1": Preset(80_000, _CARTPOLE),
@@ -58,6 +71,18 @@ PRESETS = {
     ),
     "Taxi-v4": Preset(
         300_000, _CLASSIC | {"epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01}
+    ),
+    **{
+        f"gymnax/{game}-MinAtar": Preset(5_000_000, _MINATAR)
+        for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")
+    },
+    "brax/hopper": Preset(1_000_000, _MUJOCO | _BRAX),
+    "brax/halfcheetah": Preset(
+        500_000,
+        _MUJOCO
+        | _BRAX
+        | {"learning_rate": 5e-4, "gamma": 0.98, "gae_lambda": 0.9}
+        | {"activation": "tanh", "initial_log_std": -1.0},
     ),
     "surefoot/CartPoleNoVel-v0": Preset(200_000, _MEMORY | _CARTPOLE | {"hidden_sizes": (64,)}),
     "surefoot/PendulumNoVel-v0": Preset(400_000, _MEMORY | {"gamma": 0.95, "gae_lambda": 0.9}),

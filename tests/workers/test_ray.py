@@ -23,9 +23,12 @@ def isolation():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scenario", ["losses", "lost_cluster"])
-def test_ray_gives_the_local_result_through(scenario):
-    line = [*isolation(), sys.executable, HERE / "ray_scenarios.py", scenario]
+@pytest.mark.parametrize(
+    ("method", "scenario"),
+    [("meta", "losses"), ("meta", "lost_cluster"), ("ppo", "sweep"), ("ppo", "simulator")],
+)
+def test_ray_gives_the_local_result_through(method, scenario):
+    line = [*isolation(), sys.executable, HERE.parent / method / "ray_scenarios.py", scenario]
     env = os.environ | {"PYTHONPATH": str(HERE.parent)}
     done = subprocess.run(line, env=env, capture_output=True, text=True, timeout=500)
     assert done.stdout.endswith("passed\n"), done.stderr
