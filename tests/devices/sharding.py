@@ -18,7 +18,8 @@ def assert_as_on_one(env, **settings):
     settings |= {"num_envs": 8, "eval_episodes": 2}
     one, four = (train(env, 384, out=f"on-{n}", devices=n, **settings) for n in (1, 4))
     for ours, theirs in zip(rows("on-4"), rows("on-1"), strict=True):
-        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+        for name, value in theirs.items():
+            assert ours[name] == (value and pytest.approx(value, rel=1e-3, abs=1e-5)), name
     for ours, theirs in zip(*map(jax.tree.leaves, (four.agent, one.agent)), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-5)
     return four

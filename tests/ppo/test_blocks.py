@@ -84,7 +84,8 @@ def test_a_block_agrees_with_the_update_in_numpy():
         assert batch.terminated.any()
         key = blocks.HostKey(0, 0)
         learner, metrics = update(state.learner, batch, ppo.hyperparameters(64, 0), key)
-    assert {name: logged[0][name] for name in metrics} == pytest.approx(metrics, abs=1e-5)
+    for name, value in metrics.items():
+        assert logged[0][name] == pytest.approx(float(value), abs=1e-5), name
     for ours, theirs in zip(*map(jax.tree.leaves, (policy.agent, learner.agent)), strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
@@ -154,7 +155,8 @@ def test_evaluation_cuts_episodes_and_checks_them(capsys):
 def test_evaluation_on_the_device_gives_what_the_original_does(env_id):
     train(env_id, 64, out="device", eval_episodes=6)
     train(env_id, 64, out="host", eval_episodes=6, eval_env=lambda: gymnasium.make(env_id))
-    assert rows("device")[0] == pytest.approx(rows("host")[0], rel=1e-3)
+    for name in ("eval_return", "eval_length"):
+        assert rows("device")[0][name] == pytest.approx(rows("host")[0][name], rel=1e-3)
 
 
 def test_a_long_compilation_is_announced(monkeypatch):

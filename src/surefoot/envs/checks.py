@@ -133,8 +133,9 @@ class StepChecker:
         if obs.action_mask is None:
             return
         if (stuck := blocked(obs.action_mask, self._actions)).any():
+            where = self._where(first + int(stuck.argmax()), step)
             raise RunError(
-                f"{self._where(first + int(stuck.argmax()), step)}: the action mask allows no action. "
+                f"{where}: the action mask allows no action. "
                 "Allow at least one, such as doing nothing, or end the episode there."
             )
 
@@ -170,8 +171,9 @@ class StepChecker:
         finite = np.isfinite(rows)
         if np.count_nonzero(finite) != finite.size:  # Quicker than `all` on a few numbers.
             index, column = np.argwhere(~finite)[0]
+            where = self._where(first + index, step)
             raise NonFiniteError(
-                f"{self._where(first + index, step)}: {column_name(column)} is {rows[index, column]}. "
+                f"{where}: {column_name(column)} is {rows[index, column]}. "
                 "Observations and rewards must be finite, and fit in float32."
             )
 

@@ -47,13 +47,16 @@ class GymnaxEnv(CompiledEnv):
         if env.reset_env.__module__.startswith("gymnax."):  # They use no sampler that it lacks.
             self.generator = "philox4x32"
         key = jax.eval_shape(lambda: jax.random.key(0))
-        observation = jax.eval_shape(self.reset, key, self.params)[1]
+        observation, state = jax.eval_shape(self.env.reset, key, self.params)
         self.observation_space = _space(env.observation_space(self.params), observation)
         self.action_space = _space(env.action_space(self.params))
+        action = self.action_space.sample()
+        self._later_state = jax.eval_shape(self.step, key, state, action, self.params).state
 
     def reset(self, key: jax.Array, params: PyTree) -> tuple[PyTree, PyTree]:
         observation, state = self.env.reset(key, params)
-        return state, observation
+        # Some start a sum at the integer 0, and add floats to it.
+        return jax.tree.map(_cast_like, state, self._later_state), observation
 
     def step(self, key: jax.Array, state: PyTree, action: PyTree, params: PyTree) -> Outcome:
         observation, state, reward, *flags, info = self.env.step(key, state, action, params)
@@ -85,6 +88,10 @@ class _NoAutoreset:
             unlimited = params.replace(max_steps_in_episode=NO_LIMIT)
             terminated = done & env.step_env(key, state, action, unlimited)[3]
         return observation, after, reward, done, info | {_TERMINATED: terminated}
+
+
+def _cast_like(x: PyTree, like: jax.ShapeDtypeStruct) -> PyTree:
+    return x if getattr(x, "dtype", None) == like.dtype else jax.numpy.asarray(x, like.dtype)
 
 
 def _without_autoreset(env: Any) -> Any:
