@@ -84,6 +84,11 @@ def targets_accelerator() -> bool:
     return _is_accelerator(jax.config.values["jax_default_device"] or jax.default_backend())
 
 
+def is_sharding() -> bool:
+    """Whether the caller is under several `Devices`, in `on_shards` or outside it."""
+    return _AXIS in jax.sharding.get_abstract_mesh().axis_names
+
+
 def shard(tree: Tree, axis: int) -> Tree:
     """Under several `Devices`, split each array along `axis`. XLA adds the reductions."""
     return _constrain(tree, _along(axis))
@@ -98,7 +103,7 @@ def on_shards(
     function: Callable[..., PyTree], in_axes: PyTree, out_axes: PyTree
 ) -> Callable[..., PyTree]:
     """Under several `Devices`, each runs `function` on its own part. Axes are as in `vmap`."""
-    if not _is_sharding():
+    if not _is_partitioned():
         return function
     in_specs, out_specs = jax.tree.map(_along, (in_axes, out_axes), is_leaf=lambda x: x is None)
     return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, check_vma=False)
@@ -117,7 +122,7 @@ def _visible(platform: str | None) -> list[jax.Device]:
         return []
 
 
-def _is_sharding() -> bool:
+def _is_partitioned() -> bool:
     return _AXIS in jax.sharding.get_abstract_mesh().auto_axes
 
 
@@ -126,4 +131,4 @@ def _along(axis: int | None) -> PartitionSpec:
 
 
 def _constrain(tree: Tree, spec: PartitionSpec) -> Tree:
-    return jax.lax.with_sharding_constraint(tree, spec) if _is_sharding() else tree
+    return jax.lax.with_sharding_constraint(tree, spec) if _is_partitioned() else tree

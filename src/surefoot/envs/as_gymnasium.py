@@ -1,7 +1,7 @@
 """A compiled environment behind Gymnasium's interface, and the keys that it is given."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import gymnasium
 import jax
@@ -10,7 +10,8 @@ import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, PyTree
-from surefoot.core.devices import Devices
+from surefoot.core.devices import Devices, is_sharding
+from surefoot.core.philox import SHARDABLE_PHILOX
 from surefoot.envs.checks import checked_compiled_reset, checked_outcome
 from surefoot.envs.compiled import CompiledEnv, Outcome
 from surefoot.envs.masks import MASK_KEY
@@ -96,6 +97,8 @@ def as_key(env: CompiledEnv, data: Array) -> jax.Array:
     if words != KEY_WORDS:
         seed = jax.random.wrap_key_data(bits, impl="threefry2x32")
         bits = jax.random.bits(seed, (words,), "uint32")
+    if env.generator == "philox4x32" and is_sharding():
+        return jax.random.wrap_key_data(bits, impl=cast(str, SHARDABLE_PHILOX))
     return jax.random.wrap_key_data(bits, impl=env.generator)
 
 
