@@ -83,6 +83,16 @@ def test_users_code_stays_where_a_callback_could_reach_into_it(capsys):
         assert not EnvFactory(**vars(factory) | {"is_undisturbed": True}).is_movable
 
 
+def test_code_that_the_program_imported_or_changed_stays_here(monkeypatch):
+    assert not EnvFactory(
+        **vars(EnvFactory.of("tasks:Counter")) | {"is_undisturbed": True}
+    ).is_movable
+    factory = EnvFactory.of("Pendulum-v1")
+    assert factory.is_movable
+    monkeypatch.setattr("gymnasium.envs.classic_control.pendulum.DEFAULT_Y", 3.0)
+    assert not factory.is_movable
+
+
 @pytest.mark.parametrize(
     ("seconds", "busy", "size", "steps", "count"),
     [

@@ -1,5 +1,6 @@
 """Brax needs an older MuJoCo than the other tests, so `make test-slow` gives it its own set-up."""
 
+import dataclasses
 import os
 
 import jax
@@ -23,10 +24,10 @@ CONFIG = surefoot.PPOConfig(num_envs=4, rollout_steps=32, minibatch_size=32, epo
 
 @pytest.mark.parametrize("live", [False, True])
 def test_a_fall_is_a_termination_and_the_time_limit_a_truncation(live):
-    env, kwargs = "brax/inverted_pendulum", {"backend": "spring", "max_episode_steps": 8}
+    env, kwargs = "brax/inverted_pendulum", {"backend": "spring", "max_episode_steps": 16}
     if live:
-        env, kwargs = envs.create("inverted_pendulum", episode_length=8, backend="spring"), {}
-    with surefoot.PPO(env, CONFIG, env_kwargs=kwargs) as ppo:
+        env, kwargs = envs.create("inverted_pendulum", episode_length=16, backend="spring"), {}
+    with surefoot.PPO(env, dataclasses.replace(CONFIG, num_envs=32), env_kwargs=kwargs) as ppo:
         batch = ppo.collect(ppo.init())[1]
     np.testing.assert_array_equal(batch.terminated, np.abs(batch.successor[..., 1]) > 0.2)
     assert batch.terminated.any()

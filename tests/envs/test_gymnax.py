@@ -84,6 +84,9 @@ def test_it_learns_catch_and_the_run_resumes_and_evaluates():
     [
         ("gymnax/Breakout-Minatar", {}, "Did you mean Breakout-MinAtar"),
         ("gymnax/Pendulum-v1", {"gravity": 3}, r"'gravity'.*fields of its params are .*\bg\b"),
+        ("gymnax/CartPole-v1", {"gravity": "abc"}, "gravity='abc' must be numbers"),
+        ("gymnax/CartPole-v1", {"gravity": [1, 2]}, r"of shape \(\)"),
+        ("gymnax/CartPole-v1", {"name": "Pendulum-v1"}, "no argument 'name'"),
     ],
 )
 def test_a_wrong_name_is_refused(name, kwargs, message):

@@ -140,6 +140,7 @@ def test_what_cannot_move_to_a_worker_trains_here(capsys):
         ({"seeds": [1, 2], "seed": 4}, "Give only one"),
         ({"seeds": 0}, "at least 1"),
         ({"parallel": 0}, "at least 1"),
+        ({"vectorize": "no"}, "must be a bool"),
         ({"vectorize": True}, "needs PPO on a compiled environment"),
     ],
 )
@@ -243,3 +244,55 @@ def test_meta_training_sweeps_too():
     assert (len(summary["runs"]), len(summary["ranking"])) == (4, 2)
     assert run(["meta-train", *flags.split(), "--seed", "1", "--clip", "0.3", "--out", "one"]) == 0
     assert rows("s/clip=0.3/seed-1") == rows("one")
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_new_length_reaches_every_member_or_none():
+    def interrupt(*_):
+        signal.raise_signal(signal.SIGINT)
+
+    def lengths():
+        return [rows(f"sweep/seed-{seed}")[-1]["step"] for seed in range(2)]
+
+    sweep(Counter, seeds=2)
+    for refused in ({"steps": 640, "vectorize": True}, {"steps": 64, "parallel": 1}):
+        with pytest.raises(InputError):
+            surefoot.resume("sweep", **refused)
+    surefoot.resume("sweep", parallel=1)
+    assert lengths() == [128, 128]
+    with pytest.raises(KeyboardInterrupt):
+        surefoot.resume("sweep", 256, parallel=1, callback=interrupt)
+    assert "2 of the runs stopped short" in surefoot.report("sweep").read_text()
+    assert not surefoot.resume("sweep", parallel=1).caveats
+    assert lengths() == [256, 256]
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_member_that_was_finished_on_its_own_has_not_failed():
+    with pytest.raises(RunError):
+        sweep(Counter, seeds=2, callback=lambda metrics, _: 1 / metrics["seed"] > 9)
+    surefoot.resume("sweep/seed-0")
+    assert "failed" not in surefoot.report("sweep").read_text()
+
+
+@pytest.mark.usefixtures("no_reports")
+def test_a_setting_without_effect_is_named():
+    result = sweep(Match, grid={"curiosity_weight": [0.1, 10], "learning_rate": [0.01, 0.03]})
+    assert [caveat.split()[0] for caveat in result.caveats] == ["curiosity_weight"]
+
+
+@pytest.mark.usefixtures("no_reports")
+@pytest.mark.parametrize("parameter", ["", "worker_index"])
+def test_what_a_worker_would_get_wrong_trains_here(parameter, tmp_path, monkeypatch, capsys):
+    (tmp_path / f"paying{parameter}.py").write_text(
+        "import gymnasium, tasks\n"
+        "PAY = 1\n"
+        f"def make({parameter}):\n"
+        "    return gymnasium.wrappers.TransformReward(tasks.Counter(), lambda _: PAY)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("surefoot.runs.sweep.available_cores", lambda: 2)
+    module = __import__(f"paying{parameter}")
+    module.PAY = 1 if parameter else 100
+    assert sweep(module.make, seeds=2, parallel=None, progress=True).best.mean == 5 * module.PAY
+    assert (parameter or "paying.PAY was changed") in capsys.readouterr().err

@@ -15,6 +15,7 @@ from surefoot.base.paths import user_path, wrap_read_error
 UNNAMED = "(no importable name)"
 _IMPORT_LOCK = threading.RLock()
 """Or another thread would find a module half imported."""
+_IMPORTED_BY_NAME: set[str] = set()
 
 
 def is_code_name(text: str) -> bool:
@@ -79,6 +80,8 @@ def import_source(source: str) -> ModuleType:
             return _import_file(user_path(source).resolve())
     if not all(part.isidentifier() for part in source.split(".")):
         raise InputError(f"{source!r} is neither a module's name nor a file that ends in .py.")
+    if (package := source.partition(".")[0]) not in sys.modules:
+        _IMPORTED_BY_NAME.add(package)
     try:
         return importlib.import_module(source)
     except ModuleNotFoundError as error:
@@ -87,6 +90,11 @@ def import_source(source: str) -> ModuleType:
         raise InputError(
             f"There is no module {source!r}. Install it, or name a file as path/to/file.py:name."
         ) from None
+
+
+def was_imported_by_name(module: ModuleType) -> bool:
+    """Whether it was Surefoot that imported it first, and not a program that might reach in."""
+    return module.__name__.partition(".")[0] in _IMPORTED_BY_NAME
 
 
 def _import_file(path: Path) -> ModuleType:
@@ -102,6 +110,7 @@ def _import_file(path: Path) -> ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None
     assert spec.loader is not None
+    _IMPORTED_BY_NAME.add(name)
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     # The file's neighbours come first while it loads, and stay within reach of its functions.
     folder = str(path.parent)

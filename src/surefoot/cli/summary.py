@@ -70,7 +70,8 @@ def _over_seeds(runs: list[Summary]) -> Iterator[str]:
         each = ", ".join(map(format_number, scores))
         if len(scores) > MAX_VALUES_SHOWN:
             each = f"from {format_number(min(scores))} to {format_number(max(scores))}"
-        yield f"Evaluation return: {mean} ± {margin} (95% interval; {each})"
+        interval = f" ± {margin} (95% interval; {each})" if len(scores) > 1 else ""
+        yield f"Evaluation return: {mean}{interval}"
 
 
 def _where(folder: Path, runs: list[Summary]) -> Iterator[str]:

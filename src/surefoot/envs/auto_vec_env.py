@@ -48,7 +48,8 @@ class AutoVecEnv:
         self._timings: list[tuple[float, float]] = []
         self._history: list[int | np.ndarray] = []
         """Each reset's seed and each step's actions."""
-        self._rewards = np.zeros(self.size)
+        self._totals = np.zeros((3, self.size))
+        """Of the rewards, terminations and truncations so far."""
 
     def reset(self, seed: int) -> Observation:
         if not self._is_settled:
@@ -62,7 +63,7 @@ class AutoVecEnv:
         step = self._envs.step(rows)
         self._timings.append((time.perf_counter() - began, time.thread_time() - busy))
         self._history.append(np.array(rows))
-        self._rewards += step.reward
+        self._totals += step.reward, step.terminated, step.truncated
         try:
             if len(self._timings) == TIMED_STEPS:
                 self._start_workers()
@@ -97,14 +98,15 @@ class AutoVecEnv:
             if self._stepped > START_SECONDS:
                 self._stay("its workers took too long to start")
             return
-        rewards, theirs = np.zeros(self.size), slice(self._own.size, None)
+        totals, theirs = np.zeros_like(self._totals), slice(self._own.size, None)
         for event in self._history:
             if isinstance(event, int):
                 reached = workers.reset(event, workers_only=True)
             else:
                 step = workers.step(event, workers_only=True)
-                reached, rewards = step.obs, rewards + step.reward
-        pairs = (reached.observation, expected.observation), (rewards, self._rewards)
+                reached = step.obs
+                totals += step.reward, step.terminated, step.truncated
+        pairs = (reached.observation, expected.observation), (totals.T, self._totals.T)
         if not all(np.array_equal(a[theirs], b[theirs]) for a, b in pairs):
             self._stay("the same seeds and actions gave other results in a worker")
             return

@@ -3,10 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self, TypeGuard
 
 import gymnasium
@@ -16,7 +14,14 @@ from gymnasium.vector import VectorEnv
 from surefoot.base.arguments import arguments_to_json
 from surefoot.base.errors import InputError, MissingExtraError, did_you_mean
 from surefoot.base.extras import missing_extra
-from surefoot.base.user_code import import_source, importable_name, is_code_name, load_object
+from surefoot.base.module_state import find_changed_constant, is_installed
+from surefoot.base.user_code import (
+    import_source,
+    importable_name,
+    is_code_name,
+    load_object,
+    was_imported_by_name,
+)
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.registry import checked_time_limit, find_jax_port, is_ported
 from surefoot.envs.simulators import adapt_simulator, is_simulator, simulator_spec
@@ -103,13 +108,19 @@ class EnvFactory:
         by_name = self.spec.entry_point if self.spec else self.source
         if not isinstance(by_name, str) or arguments_to_json(self.kwargs) is None:
             return False
+        if self.reason_to_stay() or (module := inspect.getmodule(self.load_source())) is None:
+            return False
+        return is_installed(module) or (self.is_undisturbed and was_imported_by_name(module))
+
+    def reason_to_stay(self) -> str | None:
+        """Why copies that other processes make beside these might go wrong, if they might."""
+        source = self.load_source()
         with contextlib.suppress(TypeError, ValueError):  # Two with one index might share a port.
-            if "worker_index" in inspect.signature(self.load_source()).parameters:
-                return False
-        module = sys.modules.get(by_name.rpartition(":")[0])
-        file = Path(getattr(module, "__file__", None) or "")
-        is_installed = by_name.startswith("surefoot.") or "site-packages" in file.parts
-        return self.is_undisturbed or is_installed
+            if "worker_index" in inspect.signature(source).parameters:
+                return f"{self.label} takes a worker_index"
+        if (module := inspect.getmodule(source)) and (name := find_changed_constant(module)):
+            return f"{name} was changed here, and would not be in a worker"
+        return None
 
     @property
     def is_recordable(self) -> bool:

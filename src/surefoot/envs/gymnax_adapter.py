@@ -7,6 +7,7 @@ import gymnasium
 import jax
 import numpy as np
 
+from surefoot.base.checks import require
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.extras import import_extra
 from surefoot.core.arrays import PyTree
@@ -16,7 +17,7 @@ NO_LIMIT = 2**31 - 1
 _TERMINATED = "terminated"
 
 
-def make(name: str, max_episode_steps: int | None = None, **kwargs: object) -> "GymnaxEnv":
+def make(name: str, max_episode_steps: int | None = None, **kwargs: Any) -> "GymnaxEnv":
     """`kwargs` are fields of the environment's `EnvParams`, or arguments of its constructor."""
     gymnax = import_extra("gymnax", extra="gymnax", purpose=f"gymnax/{name}")
     if name not in (known := gymnax.registered_envs):
@@ -33,6 +34,12 @@ def make(name: str, max_episode_steps: int | None = None, **kwargs: object) -> "
                 f"params are {', '.join(fields)}."
             ) from None
     changes = {key: value for key, value in kwargs.items() if key in fields}
+    for key, value in changes.items():
+        default = getattr(params, key)
+        if np.asarray(default).dtype.kind in "biuf":
+            fits = np.asarray(value).dtype.kind in "biuf" and np.shape(value) == np.shape(default)
+            require(fits, key, value, f"be numbers of shape {np.shape(default)}", default)
+            changes[key] = np.asarray(value) if np.ndim(value) else value
     if max_episode_steps is not None:
         changes["max_steps_in_episode"] = NO_LIMIT if max_episode_steps == -1 else max_episode_steps
     return GymnaxEnv(env, params.replace(**changes))

@@ -97,7 +97,7 @@ class PackedEnv:
         action = self.actions.decode(row, jnp)
         outcome = checked_outcome(env, env.step(as_key(env, key), state, action, params))
         after = self._observe(outcome.state, outcome.observation, length + 1, params)
-        if _signature(after.state) != _signature(env_state):
+        if jax.tree.flatten(_signature(after.state)) != jax.tree.flatten(_signature(env_state)):
             raise InputError(
                 f"{type(env).__name__}.step must return a state with the shapes and dtypes "
                 f"of reset's, {_signature(raw)}, but it returns {_signature(outcome.state)}."

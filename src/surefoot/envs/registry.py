@@ -8,6 +8,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from surefoot.base.checks import whole_number
+from surefoot.base.errors import InputError
 from surefoot.base.user_code import load_object
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.simulators import is_simulator
@@ -87,6 +88,8 @@ def find_jax_port(spec: EnvSpec, kwargs: Mapping[str, object]) -> CompiledEnv | 
     limit = arguments.pop("max_episode_steps", None) or spec.max_episode_steps
     entry_point = str(spec.entry_point)
     if is_simulator(spec):
+        if "name" in kwargs:
+            raise InputError(f"{spec.id} takes no argument 'name'. Its id gives that.")
         return build_compiled(entry_point, max_episode_steps=checked_time_limit(limit), **arguments)
     name = arguments.pop("compiled") if entry_point == _ENTRY_POINT else _JAX_PORTS.get(entry_point)
     if name is None or spec.additional_wrappers:

@@ -134,6 +134,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             evaluation=interval if config.eval_tasks else None,
             displayed={"return_0": "return", "return": "adapted"},
             on_accelerator=self.devices.is_accelerator,
+            reason_to_stay=family.env_factory.reason_to_stay,
         )
 
     @cached_property

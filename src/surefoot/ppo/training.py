@@ -67,7 +67,7 @@ class PPOTraining(Algorithm[AnyState]):
         ray: str | None = None,
     ) -> None:
         self._context, config = context, spec.config
-        factory = self._eval_factory = spec.env.factory(env, env_kwargs)
+        factory = self._factory = self._eval_factory = spec.env.factory(env, env_kwargs)
         if eval_env is not None or spec.eval_env is not None:
             record = spec.eval_env or NO_ENV
             self._eval_factory = record.factory(eval_env, eval_env_kwargs, "eval_env")
@@ -112,6 +112,7 @@ class PPOTraining(Algorithm[AnyState]):
             displayed={"episode_return": "return", "eval_return": "evaluation"},
             can_vectorize=self._ppo.backend == "compiled",
             on_accelerator=self._ppo.devices.is_accelerator,
+            reason_to_stay=self._factory.reason_to_stay,
         )
         return state
 

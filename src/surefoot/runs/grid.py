@@ -37,6 +37,8 @@ class SweepRecord(msgspec.Struct, frozen=True):
 
     kind: str
     members: list[MemberRecord]
+    lengths: dict[str, int] = {}
+    """A new total that `resume` was given, until it has reached every member."""
 
     @classmethod
     def find(cls, folder: Path) -> Self | None:

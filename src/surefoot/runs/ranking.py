@@ -1,7 +1,8 @@
 """What a sweep found: its settings in order of their mean return, and the report on that."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -56,6 +57,8 @@ class SweepResult:
     """What the scores measure."""
     ranking: list[Setting]
     """The best first. A setting with failures comes after those with fewer."""
+    caveats: list[str] = field(default_factory=list)
+    """What to know before trusting the ranking."""
 
     @property
     def best(self) -> Setting:
@@ -82,17 +85,20 @@ class SweepResult:
 def rank(folder: Path, record: SweepRecord, report: Report[Any]) -> SweepResult:
     """By the first of the report's `scores` that any member has logged."""
     present = [each for each in record.members if (folder / each.folder / RECORD).exists()]
-    found = [_scores(folder / each.folder, report) for each in present]
-    logged = (column for column in report.scores if any(column in scores for scores in found))
+    found = [_Log.read(folder / each.folder, record, report) for each in present]
+    logged = (column for column in report.scores if any(column in log.scores for log in found))
     column = next(logged, report.scores[0])
     groups = defaultdict(list)
-    for each, scores in zip(present, found, strict=True):
-        score = None if each.error else scores.get(column)
+    trained = []
+    for each, log in zip(present, found, strict=True):
+        error = None if log.is_complete else each.error  # It may have been resumed on its own.
+        score = None if error else log.scores.get(column)
         settings = {k: tuple(v) if isinstance(v, list) else v for k, v in each.settings.items()}
-        member = Member(folder / each.folder, each.seed, settings, score, each.error)
+        member = Member(folder / each.folder, each.seed, settings, score, error)
         groups[tuple(settings.items())].append(member)
+        trained += [] if error else [(member, log)]
     ranking = sorted(map(_summarize, groups.values()), key=_order)
-    return SweepResult(folder, column.heading, ranking)
+    return SweepResult(folder, column.heading, ranking, list(_caveats(trained)))
 
 
 def build_page(result: SweepResult, report: Report[Any]) -> Page:
@@ -101,7 +107,7 @@ def build_page(result: SweepResult, report: Report[Any]) -> Page:
     paths = [member.path for setting in best for member in setting.members]
     if len(result.ranking) == 1:
         page = report.build(paths)
-        _add_errors(page, result)
+        _add_caveats(page, result)
         return page
     page = Page(f"A sweep of {report.title.format(read_spec(paths[0], report.spec).label)}")
     header, *rows = result.table()
@@ -114,15 +120,44 @@ def build_page(result: SweepResult, report: Report[Any]) -> Page:
     if any(setting.mean is not None for setting in result.ranking):
         note = "A line for each rank: the mean with its interval, and a dot for each seed."
         page.drawings([Drawing(result.metric, note, partial(_paint, result))], large=True)
-    _add_errors(page, result)
+    _add_caveats(page, result)
     every = len(best) == len(result.ranking)
     page.extend(report.build(paths, "The settings" if every else f"The best {len(best)} settings"))
     return page
 
 
-def _scores(path: Path, report: Report[Any]) -> dict[Column, float]:
-    curves = read_curves(path)
-    return {c: c.pick(curves[c.metric].values) for c in report.scores if c.metric in curves}
+class _Log(NamedTuple):
+    """What the ranking takes from a member's metrics."""
+
+    scores: dict[Column, float]
+    is_complete: bool
+    kl_digest: int | None
+    """Runs whose updates were the same agree on it."""
+
+    @classmethod
+    def read(cls, path: Path, sweep: SweepRecord, report: Report[Any]) -> "_Log":
+        curves, spec = read_curves(path), read_spec(path, report.spec).with_overrides(sweep.lengths)
+        scores = {c: c.pick(curves[c.metric].values) for c in report.scores if c.metric in curves}
+        counters = ((curves.get(n.removesuffix("s")), getattr(spec, n)) for n in spec.lengths)
+        is_complete = any(c and total and c.values[-1] >= total for c, total in counters)
+        if is_complete and (evaluations := curves.get(report.scores[0].metric)):
+            is_complete = evaluations.steps[-1] == curves["step"].steps[-1]
+        digest = hash(curves["kl"].values.tobytes()) if "kl" in curves else None
+        return cls(scores, is_complete, digest)
+
+
+def _caveats(trained: list[tuple[Member, _Log]]) -> Iterator[str]:
+    if short := sum(not log.is_complete for _, log in trained):
+        yield f"{short} of the runs stopped short of their length, and count as they stand."
+    for name in trained[0][0].settings if trained else ():
+        digests = defaultdict(list)
+        for member, log in trained:
+            if log.kl_digest is not None:
+                others = (value for key, value in member.settings.items() if key != name)
+                digests[member.seed, *others].append(log.kl_digest)
+        compared = [each for each in digests.values() if len(each) > 1]
+        if compared and all(len(set(each)) == 1 for each in compared):
+            yield f"{name} had no effect on training: its values gave identical updates."
 
 
 def _summarize(members: list[Member]) -> Setting:
@@ -158,7 +193,9 @@ def _paint(result: SweepResult, axes: "Axes") -> None:
     axes.set_ylabel("rank")
 
 
-def _add_errors(page: Page, result: SweepResult) -> None:
+def _add_caveats(page: Page, result: SweepResult) -> None:
+    for caveat in result.caveats:
+        page.paragraph(caveat)
     if failed := [member for member in result.members if member.error]:
         page.heading(f"{format_count(len(failed), 'run')} failed")
         for member in failed[:MAX_ERRORS_SHOWN]:

@@ -20,11 +20,11 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from surefoot.base.checks import whole_number
+from surefoot.base.checks import require, whole_number
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError, RunError, explain_out_of_memory
 from surefoot.base.text import format_count
-from surefoot.runs.algorithm import RunResult
+from surefoot.runs.algorithm import Plan, RunResult
 from surefoot.runs.dispatch import Dispatcher
 from surefoot.runs.files import wrap_os_error
 from surefoot.runs.folder import (
@@ -67,6 +67,9 @@ class SweepOptions:
     def __post_init__(self) -> None:
         if self.parallel is not None:
             object.__setattr__(self, "parallel", whole_number("parallel", self.parallel, least=1))
+        require(
+            self.vectorize in (None, True, False), "vectorize", self.vectorize, "be a bool", True
+        )
         if self.vectorize and self.ray is not None:
             raise InputError("vectorize trains in this process, and ray on a cluster. Choose one.")
 
@@ -140,6 +143,9 @@ class _Sweep:
             self._cluster_cpus = resources.enter_context(connect_to_ray(str(options.ray)))
         elif options.ray is not None:
             overrides = {**overrides, "ray": options.ray}
+        given = (name for name in method.report.spec.lengths if overrides.get(name) is not None)
+        self._lengths = {k: whole_number(k, overrides[k], least=1) for k in given} or record.lengths
+        overrides = {**overrides, **self._lengths}
         self._job = Job(method, overrides, options.callback, len(record.members) <= MAX_REPORTS)
         self._workers: Iterable[Worker] | None = None
         self._at_once = 1
@@ -151,18 +157,23 @@ class _Sweep:
         """Or else how many members train at once in this process."""
         options, job = self._options, self._job
         most = min(options.parallel or len(self.members), len(self.members))
+        if any({"device", "devices"} & member.settings.keys() for member in self.members):
+            if self.is_on_ray:
+                raise InputError(
+                    "On Ray every worker has the same devices. Take them out of the grid."
+                )
+            return
         if self.is_on_ray:
             config = read_record(self._folder / self.members[0].folder)["config"]
-            gpus = int(config["device"] == "gpu")
+            gpus = config.get("devices", 1) if config["device"] == "gpu" else 0
             if config["workers"] is None and job.overrides.get("workers") is None:
                 job = replace(job, overrides={**job.overrides, "workers": 0})  # It has one CPU.
-            room = count_gpu_workers() if gpus else max(self._cluster_cpus, 1)
+            room = max(count_gpu_workers() // gpus if gpus else self._cluster_cpus, 1)
             start = partial(RayWorker, "A worker of the sweep", self._send(job), gpus=gpus)
             self._workers = (start() for _ in range(min(most, options.parallel or room)))
             return
-        with self._interrupts.deferred(), contextlib.closing(self._open(0)) as first:
-            on_accelerator = first.loop is not None and first.loop.plan.on_accelerator
-            can_vectorize = first.loop is not None and first.loop.plan.can_vectorize
+        plan = self._first_plan()
+        on_accelerator, can_vectorize = plan and plan.on_accelerator, plan and plan.can_vectorize
         if options.vectorize and not can_vectorize:
             raise InputError("vectorize needs PPO on a compiled environment. Leave it out.")
         if can_vectorize and (on_accelerator if options.vectorize is None else options.vectorize):
@@ -174,6 +185,9 @@ class _Sweep:
         count = min(most, options.parallel or available_cores())
         if on_accelerator or count == 1 or options.ray is not None:
             return
+        if plan and not options.parallel and (reason := plan.reason_to_stay()):
+            self._notify(f"Training one run at a time, as {reason}. To override, set parallel.")
+            return
         try:
             self._workers = _start_processes(self._send(job), count)
         except InputError as error:
@@ -184,9 +198,15 @@ class _Sweep:
     def run(self, began: float) -> RunResult[SweepResult]:
         shown, folder = self._options.progress, self._folder
         self._bar = Progress(str(folder), 0, len(self.members), shown=shown, unit="runs")
+        if self._lengths != self._record.lengths:
+            msgspec.structs.replace(self._record, lengths=self._lengths).write(folder)
         try:
             with self._bar:
                 self._train()
+        except InputError:
+            if not self._statuses:  # The new length was refused.
+                self._lengths = self._record.lengths
+            raise
         except (KeyboardInterrupt, SystemExit):
             log_message(f"Stopped and saved. To resume: surefoot resume {shlex.quote(str(folder))}")
             raise
@@ -195,6 +215,8 @@ class _Sweep:
                 record = self._record_errors()
         report = self._job.method.report
         result = rank(folder, record, report)
+        for caveat in result.caveats:
+            self._notify(f"warning: {caveat}")
         with warn_if_report_fails(folder):
             build_page(result, report).write(folder / REPORT)
         return RunResult(result, self._summary(result, time.monotonic() - began))
@@ -211,10 +233,17 @@ class _Sweep:
                 runs = [opened.enter_context(contextlib.closing(self._open(i))) for i in indices]
                 train_together(self._job, runs, partial(self._on_status, offset=first))
 
-    def _open(self, index: int) -> MemberRun:
+    def _open(self, index: int, job: Job | None = None) -> MemberRun:
         member = self.members[index]
         path = self._folder / member.folder
-        return MemberRun(self._job, member, path, self._interrupts, self._notify)
+        return MemberRun(job or self._job, member, path, self._interrupts, self._notify)
+
+    def _first_plan(self) -> Plan | None:
+        """It is opened without any new length, which it would keep if the call were refused."""
+        overrides = {k: v for k, v in self._job.overrides.items() if k not in self._lengths}
+        job = replace(self._job, overrides=overrides)
+        with self._interrupts.deferred(), contextlib.closing(self._open(0, job)) as first:
+            return None if first.loop is None else first.loop.plan
 
     def _send(self, job: Job) -> WorkerJob:
         """Refuses what would lose its effect in another process."""
@@ -257,8 +286,9 @@ class _Sweep:
             else m
             for m in self._record.members
         ]
-        record = SweepRecord(self._record.kind, members)
-        if record != self._record:
+        lengths = self._lengths if len(outcomes) < len(self.members) else {}
+        record = SweepRecord(self._record.kind, members, lengths)
+        if record != SweepRecord.find(self._folder):
             record.write(self._folder)
         return record
 
