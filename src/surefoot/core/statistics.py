@@ -10,7 +10,11 @@ from surefoot.core.arrays import Array, namespace
 Valid = Bool[Array, "*batch"] | None
 """False where a sample is padding; None if there is no padding."""
 
-EPSILON = 1e-8
+ROUNDING = 1e-5
+"""A standard deviation below this fraction of the mean may be only float32's rounding error."""
+CONSTANT_VARIANCE = 1e-8
+"""Stands in for the variance of what has never varied."""
+_TINY = 1e-37
 NORM_CLIP = 10.0
 """Normalised observations and rewards are clipped to plus or minus this."""
 
@@ -31,8 +35,9 @@ def standardize(values: Float[Array, "*batch"], valid: Valid = None) -> Float[Ar
     """Zero mean and unit variance. A lone sample is left alone: centring would erase it."""
     xp = namespace(values, valid)
     count = values.size if valid is None else valid.sum(dtype=values.dtype)
-    std = xp.sqrt(masked_variance(values, valid)) + EPSILON
-    return xp.where(count > 1, (values - masked_mean(values, valid)) / std, values)
+    mean = masked_mean(values, valid)
+    std = xp.maximum(xp.sqrt(masked_variance(values, valid) + _TINY), ROUNDING * xp.abs(mean))
+    return xp.where(count > 1, (values - mean) / std, values)
 
 
 def explained_variance(
@@ -41,7 +46,7 @@ def explained_variance(
     """1 for a perfect prediction, 0 for a constant one, and 0 where the target does not vary."""
     xp = namespace(prediction, target, valid)
     total, left = masked_variance(target, valid), masked_variance(target - prediction, valid)
-    return xp.where(total > 0, 1 - left / xp.maximum(total, 1e-20), 0)
+    return xp.where(total > 0, 1 - left / xp.maximum(total, _TINY), 0)
 
 
 class RunningMeanStd(NamedTuple):
@@ -83,7 +88,13 @@ class RunningMeanStd(NamedTuple):
 
     @property
     def std(self) -> Float[Array, "*feature"]:
-        return (self.variance + EPSILON) ** 0.5
+        """Never 0. Its floor is relative to the mean, so that no unit is too small."""
+        xp = namespace(self.variance, self.mean)
+        floor = xp.minimum((ROUNDING * self.mean) ** 2, CONSTANT_VARIANCE)
+        return (
+            xp.where(self.variance > _TINY, xp.maximum(self.variance, floor), CONSTANT_VARIANCE)
+            ** 0.5
+        )
 
     def normalize(self, values: Array) -> Array:
         return self.scale(values - self.mean)

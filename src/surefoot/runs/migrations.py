@@ -18,10 +18,16 @@ _RENAMED_IN_2 = {
     r"^cursor\.ended$": "runner.done",
     r"^cursor\.": "runner.",
 }
+# Version 1 added this to a variance whenever it normalised.
+_EPSILON_IN_1 = np.float32(1e-8)
+_VARIANCE = re.compile(r"(policy|curiosity)\.\w*moments\.variance$")
 
 
 def upgrade_arrays(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.ndarray]:
     if version < 2:
         for pattern, replacement in _RENAMED_IN_2.items():
             arrays = {re.sub(pattern, replacement, name): x for name, x in arrays.items()}
+        arrays = {
+            name: x + _EPSILON_IN_1 if _VARIANCE.match(name) else x for name, x in arrays.items()
+        }
     return arrays
