@@ -84,7 +84,7 @@ def assert_exports(policy, mask=None):
     """Export, and compare with the policy on observations of this test's own."""
     assert surefoot.export(policy, "policy.onnx") <= 1e-5
     observation = sample_batch(policy.observation_space)
-    state = policy.predict(observation)[1]
+    state = policy.predict(observation, action_mask=mask)[1]
     action, following = policy.predict(observation, state, action_mask=mask)
     expected = by_name("action", action) | ({} if state is None else {"next_state": following})
     found = run_onnx("policy.onnx", observation, state=state, mask=mask)

@@ -253,3 +253,61 @@ class Screen(gymnasium.Env):
 
     def step(self, action):
         return self.image, float(action[0]) * (2 * self.side - 1), True, False, {}
+
+
+class Lives(gymnasium.Env):
+    """A game of three lives of four steps, which pays 10 a step."""
+
+    observation_space = Box(0, 12, (1,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        self.time = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        return np.float32([self.time]), 10.0, self.time == 12, False, {"time": self.time}
+
+
+class EpisodicLife(gymnasium.Wrapper):
+    """As Atari's wrappers do, it clips rewards, and ends an episode with each of those lives."""
+
+    last = None
+
+    def reset(self, **options):
+        return self.last or self.env.reset(**options)
+
+    def step(self, action):
+        observation, reward, over, truncated, info = self.env.step(action)
+        self.last = None if over else (observation, {})
+        return observation, min(reward, 1), info["time"] % 4 == 0, truncated, info
+
+
+def game(recorder=gymnasium.wrappers.RecordEpisodeStatistics):
+    return EpisodicLife(recorder(Lives()))
+
+
+class Scale(gymnasium.RewardWrapper):
+    def __init__(self, env, factor=2, offset=0):
+        super().__init__(env)
+        self.factor, self.offset = factor, offset
+
+    def reward(self, reward):
+        return self.factor * reward + self.offset
+
+
+class Shelves(gymnasium.Env):
+    """Pick one of six shelves. Higher ones pay more, and the observation says which are open."""
+
+    observation_space = spaces.Dict(action_mask=Box(0, 1, (6,), np.int8), other=Box(0, 1, (2,)))
+    action_space = Discrete(6)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.open = (self.np_random.permutation(6) < 2).astype(np.int8)
+        return {"action_mask": self.open, "other": np.zeros(2, np.float32)}, {}
+
+    def step(self, action):
+        assert self.open[action]
+        return {"action_mask": self.open, "other": np.zeros(2)}, float(action), True, False, {}

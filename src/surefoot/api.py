@@ -16,6 +16,7 @@ from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.folder import BEST, REPORT, find_runs, is_file, read_model, read_record
 from surefoot.runs.grid import SweepRecord
 from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.notebook import ReportPath
 from surefoot.runs.ranking import build_page, rank
 from surefoot.runs.report import Report
 from surefoot.runs.sweep import SweepOptions, resume_sweep
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from surefoot.core.optimizers import UserOptimizer
     from surefoot.core.trees import ModuleLike
     from surefoot.envs.factory import EnvLike
+    from surefoot.envs.wrappers import Wrappers
 
 
 class Kind(NamedTuple):
@@ -99,6 +101,7 @@ def resume(
     eval_env: "EnvLike | None" = None,
     env_kwargs: Mapping[str, Any] | None = None,
     eval_env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: "Wrappers | None" = None,
     curiosity_model: "ModuleLike | str | None" = None,
     model: "torch.nn.Module | None" = None,
     batches: Iterable[object] | None = None,
@@ -143,6 +146,7 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
     """Write an HTML report on runs, or on folders of runs, and return its path.
 
     It goes into the folder if there is one, and otherwise to `report.html` in the current one.
+    In a notebook, the path shows as the report itself.
     """
     if not paths:
         raise InputError("A report needs at least one run folder.")
@@ -161,7 +165,7 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
         result = rank(folders[0], record, sweep_report)
         if {member.path.resolve() for member in result.members} == runs.keys():
             build_page(result, sweep_report).write(target)
-            return target
+            return ReportPath(target)
     by_kind = defaultdict(list)
     for run in runs.values():
         by_kind[kind_of(run)].append(run)
@@ -169,7 +173,7 @@ def report(*paths: StrPath, out: StrPath | None = None) -> Path:
     for other in others:
         page.extend(other)
     page.write(target)
-    return target
+    return ReportPath(target)
 
 
 def kind_of(run: Path) -> Kind:

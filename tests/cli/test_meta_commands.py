@@ -28,7 +28,7 @@ def test_from_meta_training_to_an_exported_adapted_policy(command):
     adapted = command("adapt", trained["path"], "--updates", 2, "--tasks", 3, "--episodes", 4)
     assert len(adapted["mean_returns"]) == len(adapted["intervals"]) == 3
     report = Path(adapted["path"], "report.html").read_text()
-    assert report.count("<svg") == 1 + 3
+    assert report.count("<svg") == 2 + 3  # Return and success, and each task's trajectories.
     assert command("export", adapted["path"], "policy.onnx")["max_error"] < 1e-5
 
     far = command("adapt", trained["path"], "--task", "30,40", "--episodes", 4, "--out", "far")

@@ -11,7 +11,6 @@ import surefoot
 from surefoot.base import compile_time
 from surefoot.base.compile_time import announce_compilations, compiling, total_compile_seconds
 from surefoot.base.errors import NonFiniteError
-from surefoot.core.layers import ConvNet, _convolve, _convolve_natively
 from surefoot.ppo import blocks
 from surefoot.ppo.update import update
 
@@ -164,11 +163,3 @@ def test_a_long_compilation_is_announced(monkeypatch):
     told = threading.Event()
     with announce_compilations(lambda message: "compiling" in message and told.set()), compiling():
         assert told.wait(30)
-
-
-@pytest.mark.parametrize("shape", [(17, 19, 2), (50, 53, 1)])
-def test_the_native_convolution_equals_the_tiled_one(shape):
-    rng = np.random.default_rng(0)
-    kernel, x = ConvNet.create(rng, shape).kernels[0], rng.random((3, *shape), np.float32)
-    native, tiled = (jax.jit(f)(kernel, x) for f in (_convolve_natively, _convolve))
-    np.testing.assert_allclose(native, tiled, atol=1e-5)

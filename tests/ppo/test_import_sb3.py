@@ -171,3 +171,37 @@ def test_a_cut_file_is_refused():
             surefoot.import_sb3("model.zip")
 
     check()
+
+
+def test_a_dicts_saved_order_and_its_statistics_carry_over():
+    pairs = [("position", Box(-9, 9, (3,))), ("id", Discrete(2)), ("goal", Box(0, 5, (2,)))]
+    env = make_vec_env(lambda: Anything(Dict(pairs), Box(-9, 9, (2,))))
+    vec_normalize = VecNormalize(env, norm_obs_keys=["position", "goal"])
+    model = saved(vec_normalize, policy="MultiInputPolicy", n_steps=64).learn(64)
+    model.save("model.zip")
+    now = Anything(Dict(dict(pairs)), Box(-9, 9, (2,)))  # Sorted.
+    with pytest.raises(ValueError, match="Save them with") as refusal:
+        surefoot.import_sb3("model.zip", env=now)
+    recipe = str(refusal.value).partition("Save them with ")[2].partition(" and pass")[0]
+    exec(recipe, {"np": np, "vec_normalize": vec_normalize})
+    policy = surefoot.import_sb3("model.zip", env=now, statistics="stats.npz")
+    observation = sample_batch(now.observation_space)
+    expected = model.predict(vec_normalize.normalize_obs(observation), deterministic=True)[0]
+    np.testing.assert_allclose(policy.predict(observation)[0], expected, atol=1e-4)
+
+
+def test_a_discrete_start_is_ignored_as_sb3_ignores_it():
+    model = saved(Anything(Discrete(4, start=1), Discrete(3, start=-1)))
+    with pytest.warns(UserWarning, match="ignores the start"):
+        policy = surefoot.import_sb3("model.zip")
+    observation = np.arange(1, 4)
+    expected = model.predict(observation, deterministic=True)[0]
+    assert policy.predict(observation)[0].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("size", [2, 1500])
+def test_action_bounds_are_exact(size):
+    high = np.random.default_rng(0).uniform(1e-3, 1, size) * np.pi
+    saved(Anything(Discrete(2), Box(-high / 3, high, dtype=np.float64)))
+    space = surefoot.import_sb3("model.zip").action_space
+    np.testing.assert_array_equal([space.low, space.high], [-high / 3, high])

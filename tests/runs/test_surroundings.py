@@ -15,7 +15,7 @@ import surefoot
 from surefoot.base.errors import InputError, OutOfMemoryError, explain_out_of_memory
 from surefoot.cli.main import run
 
-from helpers import SMALL_FLAGS, TASKS, rows, same, train
+from helpers import SMALL_FLAGS, TASKS, cli, rows, same, train
 from permissions import restricted
 from tasks import Counter
 
@@ -183,3 +183,17 @@ def test_a_closed_stderr_does_not_end_a_run_from_python(monkeypatch):
         monkeypatch.setattr(sys, "stderr", closed)
     assert run(["train", f"{TASKS}:Counter", "--steps", "128", "--out", "run", *SMALL_FLAGS]) == 0
     assert len(rows("run")) == 2
+
+
+@pytest.mark.slow
+def test_the_command_keeps_compiled_code_for_its_next_run(tmp_path):
+    own = {name: value for name, value in os.environ.items() if not name.startswith("JAX_")}
+    own |= {"XDG_CACHE_HOME": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+
+    def cached_after(*flags):
+        assert not cli("train", "CartPole-v1", "--steps", 128, *flags, env=own).returncode
+        return {path.name for path in tmp_path.glob("surefoot/jax/*-cache")}
+
+    first = cached_after(*SMALL_FLAGS)
+    assert first
+    assert cached_after(*SMALL_FLAGS, "--seed", 1, "--learning-rate", 0.01) == first

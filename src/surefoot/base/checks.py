@@ -2,15 +2,27 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    TypeVar,
+    Union,
+    cast,
+    get_args,
+    get_origin,
+    get_type_hints,
+)
 
 import numpy as np
 
 from surefoot.base.errors import InputError, did_you_mean
+
+ConfigType = TypeVar("ConfigType", bound="Config")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +35,8 @@ class Range:
     below: float | None = None
     example: float = 1
     """What an error suggests for a setting whose default is None."""
+    may_be_empty: bool = False
+    """For a list. Otherwise it may be empty only if its default is."""
 
     def __contains__(self, value: float) -> bool:
         return (
@@ -69,7 +83,8 @@ class Config:
                 continue
             fix = allowed.example if field.default is None else field.default
             if isinstance(value, tuple):
-                holds = all(item in allowed for item in value) and bool(value or not field.default)
+                is_filled = bool(value or not field.default) or allowed.may_be_empty
+                holds = is_filled and all(item in allowed for item in value)
                 require(holds, field.name, value, f"hold one or more numbers {allowed}", fix)
             else:
                 require(value in allowed, field.name, value, f"be {allowed}", fix)
@@ -108,6 +123,24 @@ def check_total(name: str, total: float, done: float) -> None:
             f"{name}={total} is the new total, and must be at least the {done} already taken. "
             f"Try {name}={done + total}."
         )
+
+
+def apply_settings(
+    kind: type[ConfigType],
+    config: ConfigType | None,
+    settings: Mapping[str, Any],
+    *,
+    where: str,
+    preset: Mapping[str, Any] | None = None,
+) -> ConfigType:
+    """A function's `config`, or else `preset`, with the `settings` that it got as keywords."""
+    check_names(settings, kind.names(), where=where)
+    if config is None:
+        return kind(**{**(preset or {}), **settings})
+    if not isinstance(config, kind):
+        name = kind.__name__
+        raise InputError(f"config={config!r:.200} must be a {name}. Try {name}(**settings).")
+    return dataclasses.replace(config, **settings) if settings else config
 
 
 def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> None:

@@ -44,12 +44,16 @@ def read_config_file(path: Path, known: Iterable[str]) -> dict[str, Any]:
     return settings
 
 
-def parse_pairs(pairs: Iterable[str]) -> dict[str, Any]:
-    """Read KEY=VALUE pairs. A value is JSON or a Python literal where it can be, else text."""
+def parse_pairs(pairs: Iterable[str], *, attributes: bool = False) -> dict[str, Any]:
+    """Read KEY=VALUE pairs. A value is JSON or a Python literal where it can be, else text.
+
+    With `attributes`, a key may be dotted and indexed.
+    """
     parsed: dict[str, Any] = {}
     for pair in pairs:
         key, equals, text = pair.partition("=")
-        if not (equals and key.strip().isidentifier()):
+        is_attribute = attributes and re.fullmatch(r"[\w.]+(\[[-\d, ]+\])*", key.strip())
+        if not (equals and (key.strip().isidentifier() or is_attribute)):
             raise InputError(f"{pair!r} must have the form KEY=VALUE, such as g=9.81.")
         key, value = key.strip(), parse_value(text)
         if parsed.get(key, value) != value:

@@ -1,9 +1,11 @@
 """Messages on stderr. A stream that is closed, or cannot encode the text, never ends a run."""
 
 import contextlib
+import inspect
 import io
 import os
 import sys
+import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TextIO
 
@@ -18,6 +20,14 @@ def log_message(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
             print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    """For input that is likely a mistake. Unlike a notice, it is shown by a quiet run too."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("surefoot."):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, stacklevel=level)
 
 
 def ignore_message(message: str) -> None:

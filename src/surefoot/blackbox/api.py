@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from surefoot.base.checks import check_names
+from surefoot.base.checks import apply_settings, check_names, require
 from surefoot.base.paths import StrPath
 from surefoot.blackbox.config import EGLConfig
 from surefoot.blackbox.driver import Minimization
@@ -80,7 +80,7 @@ def minimize(
             as `callback(metrics, result)`. True stops the search.
         warm_start: Earlier evaluations: `(points, values)`, a result, or a run folder.
         on_error: If `fun` raises, "raise" stops the search, and "fail" ranks the point worst.
-        config: The hyperparameters of "egl" and "igl".
+        config: The hyperparameters of "egl" and "igl". Its fields may also be given as keywords.
         out: A new or empty folder, for every evaluation as it arrives and a report.
         plot_evaluations: For 1 or 2 variables, evaluations beyond the budget to draw `fun` with.
         checkpoint_seconds: Evaluations are written at once, and flushed to the disk this often.
@@ -88,7 +88,10 @@ def minimize(
         progress: Whether to show progress on stderr.
     """
     known = inspect.signature(minimize).parameters.keys() - {"scipy"}
-    check_names(scipy.keys() - _SCIPY_OPTIONS, known, where="minimize")
+    check_names(scipy.keys() - _SCIPY_OPTIONS, [*known, *EGLConfig.names()], where="minimize")
+    if settings := {name: scipy[name] for name in EGLConfig.names() if name in scipy}:
+        require(method != "auto", "method", method, f"be egl or igl for {min(settings)}", "egl")
+        config = apply_settings(EGLConfig, config, settings, where="minimize")
     if callable(callback) and "hessp" in scipy:  # SciPy always passes that to its methods.
         callback = _scipy_callback(callback)
     space = Space(x0, bounds, integer, log, scale)

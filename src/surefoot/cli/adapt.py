@@ -10,11 +10,18 @@ import tyro
 from surefoot import api
 from surefoot.base.config_file import parse_pairs, parse_value
 from surefoot.base.user_code import code_name
-from surefoot.cli.common import Group, Output, Pairs, RunCommand, parse_as
+from surefoot.cli.common import (
+    Group,
+    Output,
+    Pairs,
+    RunCommand,
+    WrapperFlag,
+    chosen_wrappers,
+    parse_as,
+)
 from surefoot.cli.origin import Origin
 from surefoot.cli.summary import describe_run
-from surefoot.envs.registry import FAMILIES
-from surefoot.envs.task_distribution import Task, TaskDistribution
+from surefoot.envs.task_distribution import Task, TaskDistribution, draws_tasks
 from surefoot.meta.spec import MetaSpec
 from surefoot.runs.config import RunConfig
 from surefoot.runs.folder import BEST, new_folder
@@ -39,6 +46,8 @@ class Adapt(RunCommand):
     """Adapt to this environment or family, not the run's."""
     env_kwargs: Pairs = ()
     """Keyword arguments for making the environment."""
+    wrapper: WrapperFlag = ()
+    """A wrapper in place of the run's. Repeat it for more, or give none."""
     vary: Pairs = ()
     """Ranges to draw tasks from, in place of the run's."""
     horizon: int | None = None
@@ -47,6 +56,8 @@ class Adapt(RunCommand):
     """A learning rate in place of the policy's own inner one."""
     max_kl: float | None = None
     """The largest KL divergence of an update, in place of the policy's own limits."""
+    info_keys: tuple[str, ...] = ()
+    """The entries of each episode's last info to show. The default is the run's."""
     best: bool = False
     """Start from the policy that did best in validation, not the latest."""
     network: str | None = None
@@ -58,8 +69,10 @@ class Adapt(RunCommand):
     run_config: Group[RunConfig] = RunConfig(checkpoint_seconds=0)
 
     def run(self) -> Output:
-        origin, vary = Origin.of(self.path), parse_pairs(self.vary)
-        family = origin.family(self.env, parse_pairs(self.env_kwargs))
+        origin, vary = Origin.of(self.path), parse_pairs(self.vary, attributes=True)
+        family = origin.family(
+            self.env, parse_pairs(self.env_kwargs), chosen_wrappers(self.wrapper)
+        )
         family = TaskDistribution.of(family.env_factory, vary=vary) if vary else family
         network = origin.network(self.network)
         from surefoot.meta.adaptation import start_adapting
@@ -81,6 +94,7 @@ class Adapt(RunCommand):
                 horizon=self.horizon,
                 learning_rate=self.learning_rate,
                 max_kl=self.max_kl,
+                info_keys=self.info_keys or origin.info_keys,
                 config=self.run_config,
                 callback=self.callback,
             )
@@ -89,11 +103,12 @@ class Adapt(RunCommand):
     def _tasks(self, origin: Origin) -> tuple[Task, int | None]:
         """The task to set, and how many to draw instead."""
         if self.task is not None:
-            task = parse_pairs(self.task.split()) if "=" in self.task else parse_value(self.task)
-            return task, self.tasks
+            if "=" in self.task:
+                return parse_pairs(self.task.split(), attributes=True), self.tasks
+            return parse_value(self.task), self.tasks
         if self.tasks is not None:
             return None, self.tasks
-        if self.vary or (self.env in FAMILIES and not self.env_kwargs):
+        if self.vary or draws_tasks(self.env, self.env_kwargs):
             return None, 1
         if self.env or self.env_kwargs:
             return None, None

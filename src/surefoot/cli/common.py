@@ -72,6 +72,9 @@ _PATH = PrimitiveConstructorSpec(
     str_from_instance=lambda value: [str(value)],
 )
 Pairs = Annotated[tuple[str, ...], tyro.conf.arg(metavar="KEY=VALUE ...")]
+WrapperFlag = Annotated[
+    tuple[str, ...], tyro.conf.UseAppendAction, tyro.conf.arg(metavar="module:Name(KEY=VALUE)")
+]
 Group = Annotated[Parsed, tyro.conf.arg(prefix_name=False), tyro.conf.OmitArgPrefixes]
 """A config whose settings are flags of the command itself."""
 
@@ -111,6 +114,11 @@ def read_settings(
     return file, counts, found
 
 
+def chosen_wrappers(flags: Sequence[str], otherwise: Any = None) -> Any:
+    """`--wrapper none` asks for no wrappers, where there would otherwise be some."""
+    return [] if [flag.lower() for flag in flags] == ["none"] else list(flags) or otherwise
+
+
 def config_flag(arguments: Sequence[str]) -> Path | None:
     """The config file, for a command that needs its settings as defaults before parsing."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
@@ -136,7 +144,7 @@ def parse_as(
 def warn_of_overridden_flags(command: object, arguments: Sequence[str]) -> None:
     """Of a flag that takes one value, the last counts, as in other programs."""
     seen: dict[str, list[str]] = {}
-    adding_up = {"--callback", *_list_flags(type(command))}
+    adding_up = {"--callback", "--wrapper", *_list_flags(type(command))}
     for flag, words in _split_flags(itertools.takewhile("--".__ne__, arguments)):
         value = "=".join(words).split("=")[1:2]
         if flag and flag not in adding_up and seen.get(flag, value) != value:
@@ -148,7 +156,9 @@ def _list_flags(kind: type) -> Iterator[str]:
     for name, hint in get_type_hints(kind).items():
         if isinstance(hint, type) and dataclasses.is_dataclass(hint):
             yield from _list_flags(hint)
-        elif name != "callback" and any(get_origin(x) is tuple for x in (hint, *get_args(hint))):
+        elif name not in ("callback", "wrapper") and any(
+            get_origin(x) is tuple for x in (hint, *get_args(hint))
+        ):
             yield f"--{name.replace('_', '-')}"
 
 

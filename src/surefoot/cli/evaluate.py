@@ -14,7 +14,7 @@ from surefoot.base.config_file import parse_pairs
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.text import format_number, format_table
-from surefoot.cli.common import Command, Output, Pairs, parse_as
+from surefoot.cli.common import Command, Output, Pairs, WrapperFlag, chosen_wrappers, parse_as
 from surefoot.cli.origin import Origin
 from surefoot.envs.factory import EnvFactory
 from surefoot.meta.spec import MetaSpec
@@ -45,6 +45,8 @@ class Evaluate(Command):
     """Use this environment, not the one that the policy was trained on."""
     env_kwargs: Pairs = ()
     """Keyword arguments for making the environment."""
+    wrapper: WrapperFlag = ()
+    """A wrapper in place of the run's. Repeat it for more, or give none."""
     info_keys: tuple[str, ...] = ()
     """The entries of each episode's last info to show. The default is the run's."""
     max_steps: int | None = None
@@ -76,7 +78,7 @@ class Evaluate(Command):
             baseline=self.baseline,
             max_steps=limit if self.max_steps is None else self.max_steps,
         )
-        keys = self.info_keys or config.info_keys
+        keys = self.info_keys or origin.info_keys
         for warning in evaluation_warnings(result, keys, "--max-steps"):
             log_message(warning)
         data = _data(result, keys) | {
@@ -90,7 +92,9 @@ class Evaluate(Command):
         return Output(data, "\n".join(lines))
 
     def _env_factory(self, origin: Origin) -> EnvFactory:
-        family = origin.family(self.env, parse_pairs(self.env_kwargs))
+        family = origin.family(
+            self.env, parse_pairs(self.env_kwargs), chosen_wrappers(self.wrapper)
+        )
         if self.env is not None or origin.spec is None:
             return family.env_factory
         if isinstance(origin.spec, MetaSpec):

@@ -11,7 +11,7 @@ import surefoot
 from surefoot.base.config_file import parse_pairs
 from surefoot.base.errors import InputError
 from surefoot.base.paths import user_path, wrap_read_error
-from surefoot.cli.common import Command, Output, Pairs, parse_as
+from surefoot.cli.common import Command, Output, Pairs, WrapperFlag, chosen_wrappers, parse_as
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +26,8 @@ class ImportSB3(Command):
     """The environment to take the spaces from. Only a Dict observation needs it."""
     env_kwargs: Pairs = ()
     """Keyword arguments for making the environment."""
+    wrapper: WrapperFlag = ()
+    """A wrapper for the environment. Repeat it for more."""
     statistics: Path | None = None
     """An .npz file with the observations' mean and var, for a policy that used VecNormalize."""
     raw_observations: bool = False
@@ -38,7 +40,11 @@ class ImportSB3(Command):
                 raise InputError(f"{out} exists already. Choose another file with --out.")
         statistics = self.statistics or (False if self.raw_observations else None)
         policy = surefoot.import_sb3(
-            self.path, env=self.env, env_kwargs=parse_pairs(self.env_kwargs), statistics=statistics
+            self.path,
+            env=self.env,
+            env_kwargs=parse_pairs(self.env_kwargs),
+            wrappers=chosen_wrappers(self.wrapper),
+            statistics=statistics,
         )
         policy.save(out)
         text = f"Wrote {out}. Give it to evaluate, export or train --init."

@@ -14,7 +14,7 @@ import surefoot
 from surefoot.base.console import log_message, protect_standard_streams
 from surefoot.base.errors import InputError, SurefootError, did_you_mean, explain_out_of_memory
 from surefoot.cli.common import Command, warn_of_overridden_flags
-from surefoot.cli.process import enable_compilation_cache, raise_open_file_limit
+from surefoot.cli.process import enable_compilation_cache, raise_open_file_limit, shorten_warnings
 from surefoot.runs.interrupts import Interrupts
 
 COMMANDS = {
@@ -37,6 +37,7 @@ def main() -> NoReturn:
     sys.path.append(str(Path.cwd()))  # For users' package.module:name.
     enable_compilation_cache()
     raise_open_file_limit()
+    shorten_warnings()
     sys.exit(run(sys.argv[1:]))
 
 

@@ -9,7 +9,15 @@ import tyro
 
 from surefoot.base.checks import convert_fields
 from surefoot.base.config_file import parse_pairs
-from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
+from surefoot.cli.common import (
+    Count,
+    Group,
+    Output,
+    Pairs,
+    chosen_wrappers,
+    parse_as,
+    read_settings,
+)
 from surefoot.cli.training import Training, refuse_flags_in_grid
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.meta.config import MetaConfig
@@ -30,8 +38,8 @@ class MetaTrain(Training):
     """Meta-train a policy with MAML, so that it adapts to a new task in a few episodes."""
 
     family: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="FAMILY")]
-    """navigation, corners, cheetah-direction, cheetah-velocity, ant-direction, your own as
-    file.py:name, or any environment with --vary."""
+    """navigation, corners, cheetah-direction, cheetah-velocity, ant-direction,
+    Meta-World/ML1-reach-v3, your own as file.py:name, or any environment with --vary."""
     iterations: Count = None
     """The number of iterations. The default is the preset's, or 200."""
     steps: Count = None
@@ -39,7 +47,8 @@ class MetaTrain(Training):
     vary: Pairs = ()
     """Ranges of the environment's keyword arguments or attributes, such as g=5,15."""
     config: Path | None = None
-    """A TOML file of settings. It may also hold iterations, steps, seed, [vary], [env_kwargs]."""
+    """A TOML file of settings. It may also hold iterations, steps, seed, wrappers, [vary] and
+    [env_kwargs]."""
     meta: Group[Settings] = Settings()
     tables: tyro.conf.Suppress[dict[str, dict[str, Any]] | None] = None
 
@@ -50,7 +59,12 @@ class MetaTrain(Training):
         tables = self.tables or {}
         kwargs = tables["env_kwargs"] | parse_pairs(self.env_kwargs)
         return MetaSpec.of(
-            TaskDistribution.of(self.family, kwargs, tables["vary"] | parse_pairs(self.vary)),
+            TaskDistribution.of(
+                self.family,
+                kwargs,
+                tables["vary"] | parse_pairs(self.vary, attributes=True),
+                chosen_wrappers(self.wrapper, self.file_wrappers),
+            ),
             config,
             seed=self.seed,
             iterations=self.iterations,
@@ -67,11 +81,18 @@ def parse(arguments: Sequence[str]) -> MetaTrain:
     refuse_flags_in_grid(first, arguments)
     least = {"iterations": 1, "steps": 1, "seed": 0}
     file, counts, tables = read_settings(
-        first.config, MetaConfig.names(), least, "env_kwargs", "vary"
+        first.config, [*MetaConfig.names(), "wrappers"], least, "env_kwargs", "vary"
     )
     if first.iterations is not None or first.steps is not None:
         counts = {name: count for name, count in counts.items() if name == "seed"}
+    wrappers = file.pop("wrappers", None)
     settings = Settings(**preset_or_defaults(first.family).settings | file)
     convert_fields(settings)
-    default = MetaTrain(family=first.family, meta=settings, tables=tables, **counts)  # type: ignore[arg-type]
+    default = MetaTrain(
+        family=first.family,
+        meta=settings,
+        file_wrappers=wrappers,
+        tables=tables,
+        **counts,  # type: ignore[arg-type]
+    )
     return parse_as(MetaTrain, "meta-train", arguments, default=default)

@@ -33,6 +33,12 @@ class Origin(NamedTuple):
             return self.spec.config.horizon
         return self.spec.horizon if isinstance(self.spec, AdaptSpec) else None
 
+    @property
+    def info_keys(self) -> tuple[str, ...]:
+        if isinstance(self.spec, AdaptSpec):
+            return self.spec.info_keys
+        return () if self.spec is None else self.spec.config.info_keys
+
     def network(self, given: str | None) -> str | None:
         return given if self.spec is None else resolve_override(self.spec.network, given, "network")
 
@@ -40,14 +46,24 @@ class Origin(NamedTuple):
         """The task that the run adapted to; None for any other kind of run."""
         return self.spec.first_task() if isinstance(self.spec, AdaptSpec) else None
 
-    def family(self, env: str | None, kwargs: dict[str, Any]) -> TaskDistribution:
-        """`env`; or else the run's own environment, with `kwargs` added to its arguments."""
+    def family(
+        self, env: str | None, kwargs: dict[str, Any], wrappers: list[str] | None
+    ) -> TaskDistribution:
+        """`env`; or else the run's own environment, with `kwargs` added to its arguments.
+
+        Either has the run's wrappers, unless `wrappers` are given.
+        """
         if env is not None:
-            return TaskDistribution.of(env, kwargs)
+            if wrappers is None and self.spec is not None and self.spec.env.wrappers:
+                env_id = TaskDistribution.resolve_id(env)
+                return TaskDistribution.of(self.spec.env.factory(env_id, kwargs))
+            return TaskDistribution.of(env, kwargs, wrappers=wrappers)
         if self.spec is None:
             raise InputError(
                 f"{self.path} is a policy alone, which names no environment. Add --env."
             )
         merged = arguments_from_json(self.spec.env.kwargs or {}) | kwargs
         vary = None if isinstance(self.spec, PPOSpec) else self.spec.vary
-        return TaskDistribution.of(self.spec.env.factory(None, merged or None), vary=vary)
+        return TaskDistribution.of(
+            self.spec.env.factory(None, merged or None, wrappers=wrappers), vary=vary
+        )

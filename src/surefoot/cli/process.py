@@ -3,6 +3,7 @@
 import contextlib
 import os
 import resource
+import warnings
 from pathlib import Path
 
 CACHE_BYTES = 1 << 30
@@ -22,6 +23,11 @@ def enable_compilation_cache() -> None:
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+def shorten_warnings() -> None:
+    """A command's user has no line of their own for Python to quote."""
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
 
 
 def raise_open_file_limit() -> None:

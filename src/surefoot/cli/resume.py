@@ -9,7 +9,7 @@ import tyro
 
 from surefoot import api
 from surefoot.base.errors import NothingToResumeError
-from surefoot.cli.common import Count, Output, SweepCommand, parse_as
+from surefoot.cli.common import Count, Output, SweepCommand, WrapperFlag, chosen_wrappers, parse_as
 from surefoot.cli.summary import describe_run, describe_runs, describe_sweep
 from surefoot.runs.folder import find_runs
 from surefoot.runs.grid import SweepRecord
@@ -37,6 +37,8 @@ class Resume(SweepCommand):
     """The episodes in each evaluation, in place of the run's own; 0 turns evaluation off."""
     env: str | None = None
     """The environment, if the run could not name it or it has moved."""
+    wrapper: WrapperFlag = ()
+    """Each of the wrappers, if the run could not name them or they have moved."""
     eval_env: str | None = None
     """The environment for evaluation, if the run could not name it or it has moved."""
     network: str | None = None
@@ -48,6 +50,7 @@ class Resume(SweepCommand):
 
     def run(self) -> Output:
         flags = {name: value for name, value in vars(self).items() if name not in ("json", "path")}
+        flags["wrappers"] = chosen_wrappers(flags.pop("wrapper"))
         if SweepRecord.find(self.path):
             return describe_sweep(api.resume_folder(self.path, **flags))
         runs, summaries = find_runs(self.path), []

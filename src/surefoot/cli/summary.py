@@ -72,6 +72,7 @@ def _over_seeds(runs: list[Summary]) -> Iterator[str]:
             each = f"from {format_number(min(scores))} to {format_number(max(scores))}"
         interval = f" ± {margin} (95% interval; {each})" if len(scores) > 1 else ""
         yield f"Evaluation return: {mean}{interval}"
+    yield from _success(runs)
 
 
 def _where(folder: Path, runs: list[Summary]) -> Iterator[str]:
@@ -98,20 +99,38 @@ def _training(run: Summary) -> Iterator[str]:
         yield f"Best validation QoE: {format_number(run['validation_qoe'])}"
     elif run.get("eval_return") is not None:
         yield f"Evaluation return: {format_number(run['eval_return'])}"
+    if "eval_success_rates" in run:
+        yield f"Success rate: {', '.join(f'{rate:.0%}' for rate in run['eval_success_rates'])}"
+    else:
+        yield from _success([run])
+
+
+def _success(runs: list[Summary]) -> Iterator[str]:
+    """In the last evaluation; or without one, in the last training episodes."""
+    for key, name in (("eval_success_rate", "Success"), ("success_rate", "Training success")):
+        if rates := [run[key] for run in runs if key in run]:
+            yield f"{name} rate: {sum(rates) / len(rates):.0%}"
+            return
 
 
 def _adaptation(run: Summary) -> Iterator[str]:
     tasks = format_count(run["tasks"], "task")
     yield f"{run['env']}, {tasks}, {run['episodes']} episodes an update"
+    names = list(dict.fromkeys(name for info in run["infos"] for name in info))
     rows = [
         [
             str(update),
             format_number(mean),
             " to ".join(map(format_number, run["intervals"][update])),
+            *(
+                format_number(x) if (x := run["infos"][update].get(n)) is not None else ""
+                for n in names
+            ),
         ]
         for update, mean in enumerate(run["mean_returns"])
     ]
-    yield format_table([["updates", "return", "95% interval"], *rows])
+    extras = (name.removeprefix("info/") if "/" in name else "success" for name in names)
+    yield format_table([["updates", "return", "95% interval", *extras], *rows])
     if run["tasks"] > 1:
         yield "The run holds the policy that was adapted to the first task."
 

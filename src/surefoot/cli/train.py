@@ -9,7 +9,15 @@ import tyro
 
 from surefoot.base.checks import convert_fields
 from surefoot.base.config_file import parse_pairs
-from surefoot.cli.common import Count, Group, Output, Pairs, parse_as, read_settings
+from surefoot.cli.common import (
+    Count,
+    Group,
+    Output,
+    Pairs,
+    chosen_wrappers,
+    parse_as,
+    read_settings,
+)
 from surefoot.cli.training import Training, refuse_flags_in_grid
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.presets import preset_or_defaults
@@ -36,7 +44,7 @@ class Train(Training):
     steps: Count = None
     """The number of environment steps, such as 500k. The default is the preset's, or 200k."""
     config: Path | None = None
-    """A TOML file of PPO settings. It may also hold steps, seed and an [env_kwargs] table."""
+    """A TOML file of PPO settings. It may also hold steps, seed, wrappers and [env_kwargs]."""
     eval_env: str | None = None
     """Another environment for periodic evaluation."""
     eval_env_kwargs: Pairs = ()
@@ -53,6 +61,7 @@ class Train(Training):
         return PPOSpec.of(
             self.env,
             env_kwargs=(self.file_kwargs or {}) | parse_pairs(self.env_kwargs),
+            wrappers=chosen_wrappers(self.wrapper, self.file_wrappers),
             eval_env=self.eval_env,
             eval_env_kwargs=parse_pairs(self.eval_env_kwargs),
             steps=self.steps,
@@ -70,8 +79,17 @@ def parse(arguments: Sequence[str]) -> Train:
     first = parse_as(Train, "train", arguments)
     refuse_flags_in_grid(first, arguments)
     least = {"steps": 1, "seed": 0}
-    file, counts, tables = read_settings(first.config, PPOConfig.names(), least, "env_kwargs")
+    file, counts, tables = read_settings(
+        first.config, [*PPOConfig.names(), "wrappers"], least, "env_kwargs"
+    )
+    wrappers = file.pop("wrappers", None)
     settings = Settings(**preset_or_defaults(first.env).settings | file)
     convert_fields(settings)
-    default = Train(env=first.env, ppo=settings, file_kwargs=tables["env_kwargs"], **counts)  # type: ignore[arg-type]
+    default = Train(
+        env=first.env,
+        ppo=settings,
+        file_wrappers=wrappers,
+        file_kwargs=tables["env_kwargs"],
+        **counts,  # type: ignore[arg-type]
+    )
     return parse_as(Train, "train", arguments, default=default)

@@ -11,7 +11,7 @@ from surefoot import api
 from surefoot.base.checks import Config
 from surefoot.base.config_file import parse_grid
 from surefoot.base.errors import InputError
-from surefoot.cli.common import Output, Pairs, SweepCommand
+from surefoot.cli.common import Output, Pairs, SweepCommand, WrapperFlag
 from surefoot.cli.summary import describe_run, describe_sweep
 from surefoot.runs.folder import new_folder
 from surefoot.runs.grid import expand_grid, list_seeds, settings_of
@@ -35,6 +35,10 @@ class Training(SweepCommand):
     """A run or a policy file to start from."""
     env_kwargs: Pairs = ()
     """Keyword arguments for making the environment."""
+    wrapper: WrapperFlag = ()
+    """A Gymnasium wrapper, with literal arguments. Repeat it for more, the innermost first. By
+    default, Atari and MiniGrid get their standard preprocessing; none turns that off."""
+    file_wrappers: tyro.conf.Suppress[Any] = None
     network: str | None = None
     """Your own Equinox network, as file.py:name."""
     optimizer: str | None = None

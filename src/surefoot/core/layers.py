@@ -15,7 +15,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from surefoot.core.arrays import Array, namespace
-from surefoot.core.devices import targets_accelerator
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "tanh": jnp.tanh,
@@ -140,56 +139,3 @@ def reset_carry(
     carry: Float[Array, "*envs carry"], done: Bool[Array, "*envs"]
 ) -> Float[Array, "*envs carry"]:
     return jnp.where(done[..., None], 0.0, carry)
-
-
-class ConvNet(NamedTuple):
-    """Two strided convolutions and a dense layer, all ReLU, sized as in Mnih et al. 2013."""
-
-    kernels: tuple[Dense, ...]
-    """Weights have shape (height, width, inputs, outputs); the stride is half the height."""
-    output: Dense
-
-    @classmethod
-    def create(cls, rng: np.random.Generator, shape: tuple[int, ...], features: int = 128) -> Self:
-        height, width, channels = shape
-        kernels = []
-        for side, outputs in ((8 if min(height, width) >= 48 else 4, 16), (4, 32)):
-            flat = Dense.create(rng, side * side * channels, outputs)
-            kernels.append(Dense(flat.weight.T.reshape(side, side, channels, outputs), flat.bias))
-            height, width = ((length - side) // (side // 2) + 1 for length in (height, width))
-            channels = outputs
-        return cls(tuple(kernels), Dense.create(rng, height * width * channels, features))
-
-    def __call__(
-        self, image: Float[Array, "*batch height width channels"]
-    ) -> Float[Array, "*batch features"]:
-        x = image.reshape(-1, *image.shape[-3:])
-        convolve = _convolve_natively if targets_accelerator() else _convolve
-        for kernel in self.kernels:
-            x = jax.nn.relu(convolve(kernel, x))
-        return jax.nn.relu(self.output(x.reshape(*image.shape[:-3], -1)))
-
-
-def _convolve_natively(kernel: Dense, x: Float[Array, "batch height width channels"]) -> Array:
-    stride, layout = len(kernel.weight) // 2, ("NHWC", "HWIO", "NHWC")
-    weight = jnp.asarray(kernel.weight, x.dtype)
-    products = jax.lax.conv_general_dilated(
-        jnp.asarray(x), weight, (stride, stride), "VALID", dimension_numbers=layout
-    )
-    return products + kernel.bias
-
-
-def _convolve(kernel: Dense, x: Float[Array, "batch height width channels"]) -> Array:
-    """As one matrix product, since XLA's convolutions on a CPU are ten times slower in a loop.
-
-    The image is cut into tiles of one stride, so that every window is two by two tiles.
-    """
-    stride, outputs = len(kernel.weight) // 2, len(kernel.bias)
-    count, rows, columns = len(x), x.shape[1] // stride, x.shape[2] // stride
-    tiles = x[:, : rows * stride, : columns * stride].reshape(count, rows, stride, columns, -1)
-    tiles = tiles.swapaxes(2, 3).reshape(count, rows, columns, -1)
-    corners = [tiles[:, i : rows - 1 + i, j : columns - 1 + j] for i in (0, 1) for j in (0, 1)]
-    weight = kernel.weight.reshape(2, stride, 2, -1, outputs).swapaxes(1, 2).reshape(-1, outputs)
-    windows = jnp.concatenate(corners, axis=-1)
-    products = windows.reshape(-1, len(weight)) @ weight
-    return products.reshape(*windows.shape[:-1], outputs) + kernel.bias

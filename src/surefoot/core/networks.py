@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from surefoot.core.arrays import Array, PyTree
-from surefoot.core.layers import ACTIVATIONS, LSTM, ConvNet, Dense, dense_stack, reset_carry
+from surefoot.core.convolution import with_fast_convolutions
+from surefoot.core.encoders import Encoder
+from surefoot.core.layers import ACTIVATIONS, LSTM, Dense, dense_stack, reset_carry
 from surefoot.core.trees import ArraysOnly
 
 Carry = Float[Array, "*envs carry"] | None
@@ -31,7 +33,8 @@ class Inputs(NamedTuple):
 class Trunk:
     """Convolutions for images, then an LSTM if it is recurrent, then dense layers."""
 
-    encoders: tuple[ConvNet, ...]
+    encoders: tuple[Encoder, ...]
+    """One for each image; or none, for a critic that reads the actor's."""
     lstm: LSTM | None
     layers: tuple[Dense, ...]
     activation: str = field(metadata={"static": True})
@@ -41,27 +44,26 @@ class Trunk:
         cls,
         rng: np.random.Generator,
         features: int,
-        images: Sequence[tuple[int, ...]] = (),
+        encoders: tuple[Encoder, ...] = (),
         *,
         hidden_sizes: Sequence[int],
         activation: str,
         lstm_size: int = 0,
     ) -> Self:
-        encoders = tuple(ConvNet.create(rng, shape) for shape in images)
-        features += sum(encoder.output.bias.size for encoder in encoders)
+        """`features` counts the encoders' outputs too."""
         lstm = LSTM.create(rng, features, lstm_size) if lstm_size else None
         return cls(
             encoders, lstm, dense_stack(rng, [lstm_size or features, *hidden_sizes]), activation
         )
 
+    def encode(self, inputs: Inputs) -> Float[Array, "*batch features"]:
+        pairs = zip(self.encoders, inputs.images, strict=True)
+        return jnp.concatenate([inputs.vector, *(encoder(x) for encoder, x in pairs)], axis=-1)
+
     def __call__(
-        self, inputs: Inputs, carry: Carry = None, done: Done = None
+        self, x: Float[Array, "*batch features"], carry: Carry = None, done: Done = None
     ) -> tuple[Float[Array, "width samples"], Carry]:
-        """One column of features for each sample, with the batch axes flattened."""
-        encoded = [
-            encoder(image) for encoder, image in zip(self.encoders, inputs.images, strict=True)
-        ]
-        x: Array = jnp.concatenate([inputs.vector, *encoded], axis=-1)
+        """From what `encode` gave, a column for each sample, with the batch axes flattened."""
         if self.lstm is not None and carry is not None:
             x, carry = self.lstm(x, carry, done)
         x = x.reshape(-1, x.shape[-1]).T
@@ -94,9 +96,11 @@ class ActorCritic(NamedTuple):
 
     @classmethod
     def create(
-        cls, rng: np.random.Generator, actor: Trunk, critic: Trunk | None, outputs: int
+        cls, rng: np.random.Generator, actor: Trunk, critic: Trunk | None, inputs: int, outputs: int
     ) -> Self:
-        width, critic_width = (trunk.layers[-1].bias.size for trunk in (actor, critic or actor))
+        """`inputs` is the width of a trunk that has no dense layers."""
+        trunks = actor, critic or actor
+        width, critic_width = (t.layers[-1].bias.size if t.layers else inputs for t in trunks)
         # A small first policy is nearly uniform, whatever it observes.
         return cls(
             Head(actor, Dense.create(rng, width, outputs, gain=0.01)),
@@ -110,13 +114,15 @@ class ActorCritic(NamedTuple):
 
     def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]:
         assert self.actor.trunk is not None
+        x = self.actor.trunk.encode(inputs)
         if self.critic.trunk is None:
-            actor_features, carry = self.actor.trunk(inputs, carry, done)
+            actor_features, carry = self.actor.trunk(x, carry, done)
             critic_features = actor_features
         else:
             halves: Sequence[Carry] = [None, None] if carry is None else jnp.split(carry, 2, -1)
-            actor_features, first = self.actor.trunk(inputs, halves[0], done)
-            critic_features, second = self.critic.trunk(inputs, halves[1], done)
+            actor_features, first = self.actor.trunk(x, halves[0], done)
+            x = self.critic.trunk.encode(inputs) if self.critic.trunk.encoders else x
+            critic_features, second = self.critic.trunk(x, halves[1], done)
             if first is not None and second is not None:
                 carry = jnp.concatenate([first, second], axis=-1)
         batch = inputs.vector.shape[:-1]
@@ -150,10 +156,11 @@ class UserNetwork(ArraysOnly):
         return outputs, value, carry
 
     def _batched(self, inputs: Inputs, carry: Carry) -> tuple[Array, Array, Carry]:
-        call = self._single
+        call = UserNetwork._single
         for _ in range(inputs.vector.ndim - 1):
-            call = jax.vmap(call)
-        return call(inputs, carry)
+            call = jax.vmap(call, (None, 0, 0))
+        results: tuple[Array, Array, Carry] = with_fast_convolutions(call, self, inputs, carry)
+        return results
 
     def _single(self, inputs: Inputs, carry: Carry) -> tuple[Array, Array, Carry]:
         x = inputs if inputs.images else inputs.vector

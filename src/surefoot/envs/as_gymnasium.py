@@ -14,8 +14,7 @@ from surefoot.core.devices import Devices, is_sharding
 from surefoot.core.philox import SHARDABLE_PHILOX
 from surefoot.envs.checks import checked_compiled_reset, checked_outcome
 from surefoot.envs.compiled import CompiledEnv, Outcome
-from surefoot.envs.masks import MASK_KEY
-from surefoot.envs.observations import leaf_array
+from surefoot.envs.observations import MASK_KEY, check_pixels, image_shape, leaf_array
 from surefoot.envs.registry import build_compiled
 from surefoot.envs.spaces import KeyPath, leaves, unflatten
 from surefoot.envs.vec_env import Info
@@ -68,7 +67,10 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
     def _to_numpy(self, observation: PyTree) -> PyTree:
         def convert(path: KeyPath) -> object:
             space = self._leaves[path]
-            array = np.array(leaf_array(observation, path), space.dtype)
+            array = leaf_array(observation, path)
+            if isinstance(space, gymnasium.spaces.Box) and image_shape(space):
+                check_pixels(array, path, space)
+            array = np.array(array, space.dtype)
             return array[()] if isinstance(space, gymnasium.spaces.Discrete) else array
 
         return unflatten(self.observation_space, convert)

@@ -5,28 +5,43 @@ import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeGuard
+from typing import Any, Self, TypeGuard, cast
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, load_env_creator
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers import RecordEpisodeStatistics
 
 from surefoot.base.arguments import arguments_to_json
+from surefoot.base.checks import whole_number
 from surefoot.base.errors import InputError, MissingExtraError, did_you_mean
 from surefoot.base.extras import missing_extra
 from surefoot.base.module_state import find_changed_constant, is_installed
 from surefoot.base.user_code import (
+    UNNAMED,
     import_source,
     importable_name,
     is_code_name,
     load_object,
     was_imported_by_name,
 )
+from surefoot.envs import atari
 from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.episodes import GAME_KEY
+from surefoot.envs.foreign_vectors import ForeignVectorEnv
+from surefoot.envs.packages import ATARI, import_package_of, is_atari, standard_wrappers
 from surefoot.envs.registry import checked_time_limit, find_jax_port, is_ported
-from surefoot.envs.simulators import adapt_simulator, is_simulator, simulator_spec
+from surefoot.envs.simulators import adapt_simulator, is_simulator, unregistered_spec
 from surefoot.envs.spaces import GymEnv, GymVectorEnv
 from surefoot.envs.vec_env import close_on_error
+from surefoot.envs.wrappers import (
+    Wrapper,
+    Wrappers,
+    apply_wrappers,
+    checked_wrappers,
+    parse_wrapper,
+    wrapper_name,
+)
 
 EnvInstance = GymEnv | GymVectorEnv | CompiledEnv
 EnvLike = str | Callable[..., EnvInstance] | EnvInstance
@@ -44,16 +59,30 @@ class EnvFactory:
     """What to call it in messages and reports."""
     name: str | None
     """The name from which a later process can rebuild it with `kwargs`, if it has one."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """The user's, or the standard ones for the id. A run records them."""
     wrapper: Callable[[EnvInstance], EnvInstance] | None = None
-    """A function that is applied to each instance."""
+    """A function that is applied to each instance after those, because a policy needs it."""
     is_undisturbed: bool = False
     """Whether none of the user's other code, such as a callback, runs beside the environment."""
 
     @classmethod
-    def of(cls, env: "EnvLike | Self", kwargs: Mapping[str, object] | None = None) -> Self:
+    def of(
+        cls,
+        env: "EnvLike | Self",
+        kwargs: Mapping[str, object] | None = None,
+        wrappers: Wrappers | None = None,
+    ) -> Self:
+        """Without `wrappers`, an id gets its standard ones."""
         if isinstance(env, EnvFactory):
             return env
-        kwargs, env = dict(kwargs or {}), adapt_simulator(env)
+        factory = cls._unwrapped(adapt_simulator(env), dict(kwargs or {}))
+        if wrappers is None:
+            wrappers = standard_wrappers(factory.spec, factory.kwargs) if factory.spec else ()
+        return dataclasses.replace(factory, wrappers=checked_wrappers(wrappers))
+
+    @classmethod
+    def _unwrapped(cls, env: EnvLike, kwargs: dict[str, object]) -> Self:
         if is_instance(env):
             if kwargs:
                 raise InputError(
@@ -62,7 +91,7 @@ class EnvFactory:
                 )
             spec = getattr(env, "spec", None)
             label = spec.id if spec else type(getattr(env, "unwrapped", env)).__name__
-            if isinstance(env, CompiledEnv):
+            if isinstance(env, CompiledEnv | ForeignVectorEnv):
                 label = str(getattr(env, "label", label))
             return cls(env, kwargs, label, name=None)
         name = importable_name(env)
@@ -89,7 +118,7 @@ class EnvFactory:
 
     @property
     def has_jax_port(self) -> bool:
-        return self.spec is not None and is_ported(self.spec)
+        return self.spec is not None and is_ported(self.spec) and not self.wrappers
 
     @property
     def live(self) -> EnvInstance | None:
@@ -106,11 +135,15 @@ class EnvFactory:
     def is_movable(self) -> bool:
         """Whether a worker's copy will do unasked: no code here can be reaching into this one."""
         by_name = self.spec.entry_point if self.spec else self.source
-        if not isinstance(by_name, str) or arguments_to_json(self.kwargs) is None:
+        if not isinstance(by_name, str) or not self.is_recordable or self.reason_to_stay():
             return False
-        if self.reason_to_stay() or (module := inspect.getmodule(self.load_source())) is None:
-            return False
-        return is_installed(module) or (self.is_undisturbed and was_imported_by_name(module))
+        code = [self.load_source(), *(parse_wrapper(each)[0] for each in self.wrappers)]
+        modules = [inspect.getmodule(getattr(each, "func", each)) for each in code]
+        return all(
+            module
+            and (is_installed(module) or (self.is_undisturbed and was_imported_by_name(module)))
+            for module in modules
+        )
 
     def reason_to_stay(self) -> str | None:
         """Why copies that other processes make beside these might go wrong, if they might."""
@@ -125,12 +158,13 @@ class EnvFactory:
     @property
     def is_recordable(self) -> bool:
         """Whether a run's record says all about it. `runs.launch` looks this up by name."""
-        return self.name is not None and arguments_to_json(self.kwargs) is not None
+        has_names = self.name is not None and UNNAMED not in map(wrapper_name, self.wrappers)
+        return has_names and arguments_to_json(self.kwargs) is not None
 
     def load_source(self) -> Any:
         """The class, function or instance that `source` names."""
         if isinstance(self.source, EnvSpec):
-            entry_point = self.source.entry_point
+            entry_point = self.source.entry_point or self.source.vector_entry_point
             return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
         if isinstance(self.source, str):
             return adapt_simulator(load_object(self.source))
@@ -151,7 +185,22 @@ class EnvFactory:
                     f"{self.label} gave {env!r}. It must give a gymnasium.Env, a Gymnasium vector "
                     "environment, a surefoot.CompiledEnv, or an environment of gymnax or Brax."
                 )
+            if self.wrappers:
+                env = as_gymnasium(env)
+                if is_atari(self.spec) and self.wrappers[0] != ATARI:  # They may hide the score.
+                    env = RecordEpisodeStatistics(cast(GymEnv, env), stats_key=GAME_KEY)
+                env = apply_wrappers(env, self.wrappers)
             return env if self.wrapper is None else self.wrapper(env)
+
+    def make_first(self, indices: range) -> EnvInstance:
+        """All of the copies as one vector environment, if the id is best made so; or the first."""
+        spec, count = self.spec, len(indices)
+        if spec is not None and spec.entry_point is None:
+            return self.make(indices[0], num_envs=self.kwargs.get("num_envs", count))
+        if spec and is_atari(spec) and (self.wrappers, self.wrapper) == ((ATARI,), None):
+            games = atari.make_vector(spec.kwargs | self.kwargs, count) if count > 1 else None
+            return games or self.make(indices[0])
+        return self.make(indices[0])
 
     def make_gymnasium(self, indices: Iterable[int], others: Sequence[GymEnv] = ()) -> list[GymEnv]:
         """Make a single Gymnasium environment for each of `indices`, distinct from `others`."""
@@ -180,9 +229,12 @@ class EnvFactory:
     def _make_registered(self, spec: EnvSpec, kwargs: dict[str, Any], index: int) -> EnvInstance:
         if is_simulator(spec) and (env := find_jax_port(spec, kwargs)):
             return env
-        limit = checked_time_limit(kwargs.pop("max_episode_steps", None))
         try:
             constructor = self.load_source()
+            if spec.entry_point is None:
+                count = whole_number("num_envs", kwargs.pop("num_envs", 1), least=1)
+                return gymnasium.make_vec(spec, count, "vector_entry_point", **kwargs)
+            limit = checked_time_limit(kwargs.pop("max_episode_steps", None))
             kwargs = self._arguments(constructor, spec.kwargs | kwargs, index)
             # Our own checks are cheaper than Gymnasium's, and name the step.
             return gymnasium.make(spec, limit, disable_env_checker=True, **kwargs)
@@ -192,7 +244,7 @@ class EnvFactory:
             raise MissingExtraError(f"{self.label} cannot be made: {error}") from None
         except ImportError as error:
             latest = find_highest_version(spec.namespace, spec.name)
-            if latest == spec.version:
+            if latest in (None, spec.version) or isinstance(error, MissingExtraError):
                 raise
             raise InputError(
                 f"{spec.id} cannot be made: {error} Try {spec.name}-v{latest}."
@@ -247,9 +299,11 @@ def _find_spec(name: str) -> EnvSpec:
         import_source(module)
     if env_id.endswith(".py"):
         raise InputError(f"{name!r} names a file but nothing in it. Try {name}:make_env.")
+    if spec := unregistered_spec(env_id):
+        return spec
     if env_id not in gymnasium.registry:
-        if spec := simulator_spec(env_id):
-            return spec
+        import_package_of(env_id)
+    if env_id not in gymnasium.registry:
         raise InputError(
             f"There is no environment {env_id!r}.{did_you_mean(env_id, gymnasium.registry)} "
             "Name your own as file.py:name, or as module:Id-v0 if importing a module registers it."

@@ -1,18 +1,20 @@
 """A user's Gymnasium vector environment as a `VecEnv`, in any of the three autoreset modes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.checks import checked_batch, checked_call, checked_info
-from surefoot.envs.masks import MASK_KEY, MASK_METHOD, mask_from_info, pack_mask, refuse_late_mask
-from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.episodes import FinalInfoReader, find_recorder
+from surefoot.envs.masks import MASK_METHOD, mask_from_info, pack_mask, refuse_late_mask
+from surefoot.envs.observations import MASK_KEY, ObservationLayout
 from surefoot.envs.spaces import GymVectorEnv
-from surefoot.envs.vec_env import Info, Observation, VecEnvOptions, VecStep, numeric_entries
+from surefoot.envs.vec_env import Info, Observation, VecEnvOptions, VecStep
 
 
 class GymVectorAdapter:
@@ -25,8 +27,9 @@ class GymVectorAdapter:
         self._mode, self._owned = _autoreset_mode(envs), owned
         copies = getattr(envs.unwrapped, "envs", ())
         self.identities = {id(env.unwrapped) for env in (envs, *copies)}
-        self._call = getattr(envs.unwrapped, "call", None)
+        self._call: Any = getattr(envs.unwrapped, "call", None)
         """Calls a method of every environment, in the vector environments that can."""
+        self._final_reader = FinalInfoReader(find_recorder(envs) or self._find_remote_recorder())
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_source: str | None = None
         self._last_masks: np.ndarray | None = None
@@ -59,7 +62,8 @@ class GymVectorAdapter:
         successor = next_rows = np.asarray(self.observations.pack(observation, (self.size,)))
         done_infos = {int(index): _info_of(info, index) for index in np.flatnonzero(done)}
         final_info = {
-            index: numeric_entries(own.get("final_info", own)) for index, own in done_infos.items()
+            index: self._final_reader.read(own.get("final_info", own), truncated[index], own)
+            for index, own in done_infos.items()
         }
         masks = self._masks(info, skip=done)
         if self._mode is AutoresetMode.NEXT_STEP:
@@ -97,6 +101,14 @@ class GymVectorAdapter:
                 f"autoreset mode is SAME_STEP, but info is {info!r:.200}."
             )
         return np.asarray(self.observations.pack(info["final_obs"]))
+
+    def _find_remote_recorder(self) -> bool | None:
+        """Copies in other processes are known by an attribute of each kind of recorder."""
+        is_remote = isinstance(self.envs.unwrapped, AsyncVectorEnv) or hasattr(
+            self.envs.unwrapped, "foreign"
+        )
+        names = ("_stats_key", "results_writer") if is_remote and self._call else ()
+        return any(all(self._call("has_wrapper_attr", name)) for name in names) or None
 
     def _find_mask_source(self, info: Info | list[Info]) -> str | None:
         if MASK_KEY in _info_of(info, 0):

@@ -2,6 +2,7 @@
 
 from gymnasium.vector import VectorEnv
 
+from surefoot.base.checks import require
 from surefoot.base.errors import InputError
 from surefoot.envs.auto_vec_env import AutoVecEnv
 from surefoot.envs.compiled import CompiledEnv
@@ -22,7 +23,10 @@ def make_env(
 ) -> VecEnv | CompiledEnv:
     """A compiled environment if there is one and `backend` allows it, and otherwise a `VecEnv`."""
     first: EnvInstance | None = None
-    if backend != "gymnasium":
+    if factory.wrappers:
+        rule = "leave Gymnasium's wrappers an environment of Gymnasium's"
+        require(backend != "compiled", "backend", backend, rule, "auto")
+    elif backend != "gymnasium":
         if factory.spec is not None:
             first = find_jax_port(factory.spec, factory.kwargs)
         elif factory.live is not None or not worker_config.workers or backend == "compiled":
@@ -58,7 +62,7 @@ def make_vec_env(
                 "instance cannot move to another process. Try workers=0."
             )
         return SubprocVecEnv(factory, indices, options, worker_config)
-    first = factory.make(indices[0]) if first is None else first
+    first = factory.make_first(indices) if first is None else first
     if isinstance(first, CompiledEnv):  # It holds no state, so one serves all and compiles once.
         factory = EnvFactory.of(first)
     env = as_gymnasium(first)

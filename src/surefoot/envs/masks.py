@@ -7,10 +7,10 @@ import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.envs.actions import ActionLayout
+from surefoot.envs.observations import MASK_KEY
 from surefoot.envs.spaces import Array, GymEnv, get_leaf
 from surefoot.envs.vec_env import Info
 
-MASK_KEY = "action_mask"
 MASK_METHOD = "action_masks"
 
 MaskReader = Callable[[Info], object]

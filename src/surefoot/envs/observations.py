@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 
 from surefoot.base.errors import InputError
 from surefoot.envs.spaces import Array, KeyPath, Part, PyTree, dotted, get_leaf, leaves, options
 
+MASK_KEY = "action_mask"
 MIN_IMAGE_SIDE = 16
 MAX_FEATURES = 1_000_000
 
@@ -71,7 +72,10 @@ class ObservationLayout:
             return vector
         rows = [vector.view(np.uint8)] if self.features else []
         for path, leaf in self.image_leaves:
-            image = _checked_leaf(observation, path, leaf, batch, xp).astype(np.uint8)
+            image = _checked_leaf(observation, path, leaf, batch, xp)
+            if xp is np:
+                check_pixels(image, path, leaf)
+            image = image.astype(np.uint8)
             image = image.transpose(*range(len(batch)), *(len(batch) + a for a in image_axes(leaf)))
             rows.append(image.reshape(*batch, -1))
         return xp.concatenate(rows, axis=-1)
@@ -97,6 +101,14 @@ class ObservationLayout:
         path, leaf = self.parts[0]
         shape = leaf_array(observation, path).shape
         return shape[:1] if len(shape) == len(leaf.shape or ()) + 1 else ()
+
+    def mask_columns(self, options: int) -> slice | None:
+        """The features that are an action mask with so many flags, as in RLlib and PettingZoo."""
+        for path, leaf in self.vector_parts:
+            is_flags = isinstance(leaf, Box | MultiBinary) and _feature_count(leaf) == options
+            if path[-1:] == (MASK_KEY,) and is_flags:
+                return self.columns[path]
+        return None
 
     def feature_name(self, index: int) -> str:
         path = next(path for path, columns in self.columns.items() if index < columns.stop)
@@ -136,6 +148,19 @@ def leaf_array(observation: object, path: KeyPath, xp: ModuleType = np) -> Array
             f"{dotted('observation', path)} must be an array of numbers, not {value!r:.200}."
         )
     return array
+
+
+def check_pixels(image: Array, path: KeyPath, leaf: Box) -> None:
+    """Refuse values that a cast to uint8 would turn black or wrap around."""
+    if image.dtype in (np.uint8, bool):
+        return
+    low, high = image.min(), image.max()
+    if not (low > -1 and high < 256) or (high <= 1 and (image % 1).any()):
+        raise InputError(
+            f"{dotted('observation', path)} holds {image.dtype} from {low:.3g} to {high:.3g}, but "
+            f"its space, {leaf}, is an image of bytes. Give pixels from 0 to 255; they are scaled "
+            "to 1 for the network."
+        )
 
 
 def image_axes(leaf: Part) -> tuple[int, ...]:

@@ -20,6 +20,7 @@ from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.masks import pack_mask
 from surefoot.envs.observations import ObservationLayout
+from surefoot.envs.spaces import get_leaf
 from surefoot.envs.vec_env import VecEnvOptions
 
 
@@ -66,6 +67,8 @@ class PackedEnv:
         with compiling():
             traced = jax.jit(program).trace(key, row, params)
             text = traced.lower().as_text()
+            if self.observations.image_leaves:
+                self._check_pixels(key, params)
         self.shapes: EnvState = traced.out_info[0]
         self.info_keys = list(traced.out_info[1].info)
         # Python functions that the program calls back appear in it only by number.
@@ -124,6 +127,14 @@ class PackedEnv:
             table = self.actions.option_table
             sound &= (mask[..., table] & (table >= 0)).any(axis=-1).all(axis=-1)
         return sound
+
+    def _check_pixels(self, key: Array, params: PyTree) -> None:
+        """Tracing shows no values, so look at a first observation if an image is not of bytes."""
+        observe = jax.jit(lambda key, params: self.env.reset(as_key(self.env, key), params)[1])
+        shapes = observe.eval_shape(key, params)
+        dtypes = {get_leaf(shapes, path).dtype for path, _ in self.observations.image_leaves}
+        if dtypes != {np.dtype(np.uint8)}:
+            self.observations.pack(jax.device_get(observe(key, params)))
 
     def _observe(
         self, state: PyTree, observation: PyTree, length: Array, params: PyTree

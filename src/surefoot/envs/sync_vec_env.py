@@ -7,10 +7,11 @@ import numpy as np
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.checks import checked_reset, checked_step
+from surefoot.envs.episodes import FinalInfoReader, find_recorder
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
-from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_all, numeric_entries
+from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_all
 
 
 class SyncVecEnv:
@@ -29,6 +30,7 @@ class SyncVecEnv:
         self._first, self._owned = first, owned
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_readers: list[MaskReader] = []
+        self._final_readers = [FinalInfoReader(find_recorder(env)) for env in envs]
         self._all_valid = np.ones(self.size, bool)
 
     def reset(self, seed: int) -> Observation:
@@ -42,8 +44,13 @@ class SyncVecEnv:
                 masks.append(pack_mask(reader(info), self.actions))
         return Observation(np.array(rows), np.array(masks) if masks else None)
 
-    def step(self, rows: np.ndarray, active: np.ndarray | None = None) -> VecStep:
-        """If `active` is given, only the environments that it marks step, and none is reset."""
+    def step(
+        self, rows: np.ndarray, active: np.ndarray | None = None, is_last: bool = False
+    ) -> VecStep:
+        """If `active` is given, only the environments that it marks step, and none is reset.
+
+        With `is_last`, the caller cuts the episodes here, and so gets each one's `final_info`.
+        """
         pack = self.observations.pack
         actions = self.actions.decode_each(rows)
         successor = np.zeros((self.size, self.observations.size), self.observations.dtype)
@@ -56,12 +63,13 @@ class SyncVecEnv:
             observation, reward, terminated, truncated, info = checked_step(env, actions[index])
             rewards[index] = reward
             successor[index] = pack(observation)  # Before the reset, which may reuse the array.
-            if terminated or truncated:
+            if terminated or truncated or is_last:
                 terminations[index], truncations[index] = terminated, truncated
-                final_info[index] = numeric_entries(info)
+                final_info[index] = self._final_readers[index].read(info, truncated)
                 if active is not None:
                     continue
                 observation, info = checked_reset(env)
+                self._final_readers[index].after_reset(final_info[index])
                 reset_rows[index] = pack(observation)
             if masks is not None:
                 masks[index] = pack_mask(self._mask_readers[index](info), self.actions)
@@ -78,6 +86,7 @@ class SyncVecEnv:
     def take_over_from(self, other: "SyncVecEnv") -> None:
         """Carry on the episodes of `other`, whose first environments are these."""
         self._mask_readers = other._mask_readers[: self.size]
+        self._final_readers = other._final_readers[: self.size]
 
     def close(self) -> None:
         if self._owned:

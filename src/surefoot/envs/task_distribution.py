@@ -20,11 +20,13 @@ import numpy as np
 from surefoot.base.checks import finite_number, require
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.user_code import is_code_name, load_object
+from surefoot.envs.attributes import Attribute, by_entry
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvInstance, EnvLike, as_gymnasium
 from surefoot.envs.registry import FAMILIES, find_jax_port
 from surefoot.envs.spaces import GymEnv, PyTree
 from surefoot.envs.vec_env import close_all
+from surefoot.envs.wrappers import Wrappers
 
 Task = Any
 """Whatever the user's `sample_tasks` returns. None stands for the environment as it was made."""
@@ -51,6 +53,7 @@ class TaskDistribution:
         family: EnvLike | EnvFactory,
         kwargs: Mapping[str, object] | None = None,
         vary: Mapping[str, object] | None = None,
+        wrappers: Wrappers | None = None,
     ) -> Self:
         if not isinstance(vary, Mapping | None):
             raise InputError(f"vary={vary!r} must map names to ranges, such as {{'g': (5, 15)}}.")
@@ -60,7 +63,7 @@ class TaskDistribution:
             suggestion = did_you_mean(family, FAMILIES)
             if suggestion and family not in gymnasium.registry:
                 raise InputError(f"There is no family {family!r}.{suggestion}")
-        factory = EnvFactory.of(family, kwargs)
+        factory = EnvFactory.of(family, kwargs, wrappers)
         short_names = {env_id: name for name, env_id in FAMILIES.items()}
         label = short_names.get(factory.task, factory.label)
         return cls(dataclasses.replace(factory, label=label), ranges)
@@ -100,7 +103,7 @@ class TaskDistribution:
         with contextlib.closing(GymnasiumTasks(self, self.env_factory.make(0))) as tasks:
             if tasks.env.has_wrapper_attr("set_task"):
                 return self
-        return self.of(self.env_factory, vary={name: (x, x) for name, x in task.items()})
+        return self.of(self.env_factory, vary={name: (x, x) for name, x in by_entry(task).items()})
 
     def on_task(self, task: Task) -> EnvFactory:
         """A factory of environments that are set to `task`."""
@@ -118,23 +121,33 @@ class TaskDistribution:
     def jax_port(self, task: Mapping[str, float]) -> CompiledEnv | None:
         """The JAX implementation with `task` as keyword arguments, if there is one."""
         spec = self.env_factory.spec
-        return None if spec is None else find_jax_port(spec, {**self.env_factory.kwargs, **task})
+        if spec is None or self.env_factory.wrappers:
+            return None
+        return find_jax_port(spec, {**self.env_factory.kwargs, **task})
 
-    def sample(self, env: GymEnv | CompiledEnv, count: int, rng: np.random.Generator) -> list[Task]:
-        """Sample tasks uniformly from the ranges, or else with the environment's `sample_tasks`."""
+    def sample(
+        self, env: GymEnv | CompiledEnv, count: int, rng: np.random.Generator, held_out: bool
+    ) -> list[Task]:
+        """Sample tasks uniformly from the ranges, or else with the environment's `sample_tasks`.
+
+        Those that are `held_out` come from its `sample_test_tasks`, if it has that.
+        """
         if self.vary:
             ranges = self.vary.items()
             return [{name: rng.uniform(*bounds) for name, bounds in ranges} for _ in range(count)]
         if not isinstance(env, CompiledEnv):
             self.find_method(env, "set_task")
             env.np_random = rng
-        sampler = self.find_method(env, "sample_tasks")
+        has_test_tasks = held_out and _wrapper_attribute(env, "sample_test_tasks") is not None
+        sampler = self.find_method(
+            env, name := "sample_test_tasks" if has_test_tasks else "sample_tasks"
+        )
         with _seeded_globals(int(rng.integers(2**31))):
             takes_rng = "rng" in inspect.signature(sampler).parameters
             tasks = sampler(count, rng=rng) if takes_rng else sampler(count)
         if isinstance(tasks, Mapping | str) or not hasattr(tasks, "__len__") or len(tasks) != count:
             raise InputError(
-                f"{self.label}.sample_tasks({count}) must return {count} tasks, not {tasks!r:.200}."
+                f"{self.label}.{name}({count}) must return {count} tasks, not {tasks!r:.200}."
             )
         return list(tasks)
 
@@ -145,6 +158,7 @@ class TaskDistribution:
         return method
 
     def checked_task(self, task: Task) -> dict[str, float]:
+        task = by_entry(task) if isinstance(task, Mapping) else task
         complete = isinstance(task, Mapping) and task.keys() == self.vary.keys()
         example = {name: low for name, (low, _) in self.vary.items()}
         require(complete, "task", task, f"give a value to each of {', '.join(self.vary)}", example)
@@ -166,8 +180,8 @@ class CompiledTasks:
         self._distribution, self.env = distribution, env
         self.limit = env.max_episode_steps
 
-    def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        return self._distribution.sample(self.env, count, rng)
+    def sample(self, count: int, rng: np.random.Generator, held_out: bool = False) -> list[Task]:
+        return self._distribution.sample(self.env, count, rng, held_out)
 
     def params(self, task: Task) -> PyTree:
         distribution = self._distribution
@@ -203,14 +217,14 @@ class GymnasiumTasks:
             self.limit = _wrapper_attribute(env, "_max_episode_steps")
             self._varied_kwargs = _keyword_names(factory) & distribution.vary.keys()
             for name in distribution.vary.keys() - self._varied_kwargs:
-                _find_attribute(env, name, self._label)
+                Attribute.find(env, name, self._label)
 
     @property
     def env(self) -> GymEnv:
         return self._envs[0]
 
-    def sample(self, count: int, rng: np.random.Generator) -> list[Task]:
-        return self._distribution.sample(self.env, count, rng)
+    def sample(self, count: int, rng: np.random.Generator, held_out: bool = False) -> list[Task]:
+        return self._distribution.sample(self.env, count, rng, held_out)
 
     def at(self, task: Task, count: int) -> list[GymEnv]:
         """Up to `count` copies, all set to `task`. They still have to be reset."""
@@ -228,8 +242,7 @@ class GymnasiumTasks:
         for env in envs:
             if varied:
                 for name in task.keys() - self._varied_kwargs:
-                    owner, attribute = _find_attribute(env, name, self._label)
-                    setattr(owner, attribute, task[name])
+                    Attribute.find(env, name, self._label).set(task[name])
             elif task is not None:
                 self._distribution.find_method(env, "set_task")(task)
         return envs
@@ -237,6 +250,11 @@ class GymnasiumTasks:
     def close(self) -> None:
         if self._owned:
             close_all(self._envs)
+
+
+def draws_tasks(name: str | None, kwargs: object) -> bool:
+    """Whether `name` stands for a whole family. A built-in one's `kwargs` would set its task."""
+    return str(name).startswith("Meta-World/ML1") or (name in FAMILIES and not kwargs)
 
 
 @contextlib.contextmanager
@@ -270,21 +288,6 @@ def _keyword_names(factory: EnvFactory) -> set[str]:
     else:
         constructor = factory.load_source()
     return {*inspect.signature(constructor).parameters, *factory.kwargs}
-
-
-def _find_attribute(env: GymEnv, name: str, label: str) -> tuple[object, str]:
-    """The object that holds the attribute `name`, which may be dotted, and its last part."""
-    found = getattr(env.unwrapped, "compiled", env.unwrapped)
-    if isinstance(found, CompiledEnv):
-        raise InputError(
-            f"{label} is compiled, so only its keyword arguments can vary, and {name!r} is not one."
-        )
-    for attribute in name.split("."):
-        if not hasattr(found, attribute):
-            suggestion = did_you_mean(attribute, dir(found))
-            raise InputError(f"{label} has no keyword argument or attribute {name!r}.{suggestion}")
-        owner, found = found, getattr(found, attribute)
-    return owner, attribute
 
 
 def _wrapper_attribute(env: GymEnv | CompiledEnv, name: str) -> Any:

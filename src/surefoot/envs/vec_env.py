@@ -40,7 +40,7 @@ class VecStep(NamedTuple):
     valid: np.ndarray
     """False for a step that did not happen. It is also marked truncated."""
     final_info: dict[int, dict[str, float]]
-    """For each environment whose episode ended, the numbers in its last `info`."""
+    """For each environment whose episode ended, the numbers in its last `info`. See `Episode`."""
 
 
 class VecEnv(Protocol):

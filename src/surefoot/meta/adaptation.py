@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,11 @@ from surefoot.base.seeds import rng_for
 from surefoot.base.text import format_number
 from surefoot.base.user_code import UNNAMED, resolve_override
 from surefoot.core.trees import ModuleLike
+from surefoot.envs.episodes import info_metrics, warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
-from surefoot.envs.registry import FAMILIES
-from surefoot.envs.task_distribution import CompiledTasks, Task, TaskDistribution
+from surefoot.envs.idle_settings import warn_of_idle_settings
+from surefoot.envs.task_distribution import CompiledTasks, Task, TaskDistribution, draws_tasks
+from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.inner_loop import InnerLoop
@@ -51,6 +53,14 @@ class Adaptation:
     returns: Float[np.ndarray, "rounds tasks episodes"]
     """Of every episode, before each update and after the last."""
     steps: int
+    infos: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    """For each round, any `success_rate`, and the mean of each of `info_keys` as `info/<key>`."""
+
+    @property
+    def success_rates(self) -> list[float] | None:
+        """The fraction of episodes whose last `info` has a true `is_success` or `success`."""
+        rates = [info.get("success_rate") for info in self.infos]
+        return [rate or 0.0 for rate in rates] if rates.count(None) < len(rates) else None
 
     @property
     def policy(self) -> Policy:
@@ -88,6 +98,8 @@ class Adaptation:
 
     def __repr__(self) -> str:
         means = ", ".join(f"{mean:.4g}" for mean in self.mean_returns)
+        if self.success_rates:
+            means += f"], success_rates=[{', '.join(f'{rate:.3g}' for rate in self.success_rates)}"
         return f"Adaptation(mean_returns=[{means}], tasks={len(self.tasks)})"
 
     @property
@@ -106,9 +118,11 @@ def adapt(
     tasks: int | None = None,
     vary: Mapping[str, tuple[float, float]] | None = None,
     env_kwargs: Kwargs | None = None,
+    wrappers: Wrappers | None = None,
     horizon: int | None = None,
     learning_rate: float | None = None,
     max_kl: float | None = None,
+    info_keys: Sequence[str] = (),
     out: StrPath | None = None,
     callback: CallbackLike | None = None,
     checkpoint_seconds: float = 0.0,
@@ -129,9 +143,11 @@ def adapt(
             built-in family or from `vary`, unless `task` or `env_kwargs` sets it.
         vary: Ranges to draw tasks from, as in `meta_train`.
         env_kwargs: Keyword arguments for making the environment.
+        wrappers: Gymnasium wrappers, as `train` takes them.
         horizon: Cut episodes here. By default where meta-training did.
         learning_rate: In place of the policy's own inner learning rate.
         max_kl: In place of the policy's own caps on how far an update may move it.
+        info_keys: The entries of each episode's last `info` to log.
         out: A new or empty folder for the adapted policy, its metrics and a report.
         callback: Called as `callback(metrics, policy)` after each round of batches; True stops.
         checkpoint_seconds: The time between checkpoints. By default every round is saved.
@@ -140,8 +156,8 @@ def adapt(
         tensorboard: Also write the metrics for TensorBoard, in `out`.
         progress: Whether to show progress on stderr.
     """
-    family = TaskDistribution.of(env, env_kwargs, vary)
-    built_in = isinstance(env, str) and env in FAMILIES and not env_kwargs
+    family = TaskDistribution.of(env, env_kwargs, vary, wrappers)
+    built_in = isinstance(env, str) and draws_tasks(env, env_kwargs)
     drawn = 1 if tasks is None and task is None and (built_in or vary) else tasks
     result = start_adapting(
         policy,
@@ -155,6 +171,7 @@ def adapt(
         horizon=horizon,
         learning_rate=learning_rate,
         max_kl=max_kl,
+        info_keys=info_keys,
         config=RunConfig(
             checkpoint_seconds=checkpoint_seconds, max_seconds=max_seconds, tensorboard=tensorboard
         ),
@@ -180,13 +197,19 @@ def start_adapting(
     if task is not None and fields["tasks"] is not None:
         raise InputError("task names one task, and tasks draws fresh ones. Give only one.")
     count = 1 if fields["tasks"] is None else fields["tasks"]
-    sizes = MetaConfig(episodes=fields["episodes"], tasks=count, horizon=fields["horizon"])
+    sizes = MetaConfig(
+        episodes=fields["episodes"],
+        tasks=count,
+        horizon=fields["horizon"],
+        info_keys=fields["info_keys"],
+    )
     family = family.with_task(task)
     checked: dict[str, Any] = {
         "updates": whole_number("updates", fields["updates"], least=0),
         "seed": whole_number("seed", fields["seed"], least=0),
         "episodes": sizes.episodes,
         "horizon": sizes.horizon,
+        "info_keys": sizes.info_keys,
         "tasks": None if fields["tasks"] is None else sizes.tasks,
     }
     spec = AdaptSpec(
@@ -206,6 +229,7 @@ class State(NamedTuple):
     steps: int
     trajectories: dict[str, np.ndarray]
     """`paths.<task>.before`, `.after` and `.goal`; NaN follows the end of an episode."""
+    infos: list[dict[str, float]]
 
 
 class Adapting(Algorithm[State]):
@@ -222,6 +246,7 @@ class Adapting(Algorithm[State]):
         task: Task = None,
         env: EnvLike | EnvFactory | None = None,
         env_kwargs: Kwargs | None = None,
+        wrappers: Wrappers | None = None,
         network: ModuleLike | str | None = None,
     ) -> None:
         if context.saved is not None:
@@ -233,10 +258,14 @@ class Adapting(Algorithm[State]):
         self._first = Adapter(policy, learning_rate=spec.learning_rate, max_kl=spec.max_kl)  # type: ignore[arg-type]
         config, agent = InnerLoop.of(self._first.policy).config, self._first.policy.agent.spec
         config = dataclasses.replace(config, horizon=spec.horizon or config.horizon)
-        family = spec.family(env, env_kwargs)
+        family = spec.family(env, env_kwargs, wrappers)
+        if context.saved is None:
+            warn_of_idle_settings(family)
         self._sampler = EnvSampler.for_policy(family, config, agent, context.resources)
         rng = rng_for(spec.seed, "tasks to adapt to")
-        self._tasks = [task] if spec.tasks is None else self._sampler.sample_tasks(spec.tasks, rng)
+        self._tasks = (
+            self._sampler.sample_tasks(spec.tasks, rng, held_out=True) if spec.tasks else [task]
+        )
         self._sampler.has_masks(self._tasks[0])  # Refuse a task that cannot be set.
         self._planar = self._sampler.tasks.env.observation_space.shape == (2,)
         self.spec = spec.replace(
@@ -251,20 +280,23 @@ class Adapting(Algorithm[State]):
             total=spec.updates + 1,
             unit="rounds",
             finished="updates",
-            displayed={"return": "return"},
+            displayed={"return": "return", "success_rate": "success"},
         )
 
     def init(self, seed: int) -> State:
         returns = np.zeros((0, len(self._tasks), self.spec.episodes))
-        return State([self._first] * len(self._tasks), returns, 0, self._goals())
+        return State([self._first] * len(self._tasks), returns, 0, self._goals(), [])
 
     def step(self, state: State, progress: float) -> tuple[State, Metrics]:
         spec, update, steps = self.spec, len(state.returns), state.steps
         adapters = [adapter._copy() for adapter in state.adapters]
-        returns, trajectories = [], dict(state.trajectories)
+        returns, infos, trajectories = [], [], dict(state.trajectories)
         for index, (task, adapter) in enumerate(zip(self._tasks, adapters, strict=True)):
             rng = rng_for(spec.seed, "adapting", update, index)
-            batch = self._sampler.rollout(adapter.policy.agent, task, spec.episodes, rng)
+            ((batch, own),) = self._sampler.rollout_each(
+                [(adapter.policy.agent, task, rng)], spec.episodes
+            )
+            infos += own
             returns.append(batch.reward.sum(axis=0, dtype=float))
             steps += int(np.count_nonzero(batch.valid))
             if self._planar and index < PLOTTED_TASKS:
@@ -272,18 +304,24 @@ class Adapting(Algorithm[State]):
                 trajectories[f"paths.{index}.{when}"] = self._points(batch)
             if update < spec.updates:
                 adapter._learn(batch)
-        state = State(adapters, np.concatenate([state.returns, [returns]]), steps, trajectories)
+        logged = info_metrics(infos, spec.info_keys)
+        if not update:
+            warn_of_missing_keys(logged, spec.info_keys)
+        history = np.concatenate([state.returns, [returns]])
+        state = State(adapters, history, steps, trajectories, [*state.infos, logged])
         so_far = self._adaptation(state)
         low, high = so_far.intervals[-1]
         mean, margin = so_far.mean_returns[-1], (high - low) / 2
-        return state, {"step": steps, "update": update, "return": mean, "margin": margin}
+        return state, {"step": steps, "update": update, "return": mean, "margin": margin} | logged
 
     def save(self, state: State) -> Checkpoint:
         """The first task's policy; and while rounds are left, all that they need."""
         saved = self.model(state).to_checkpoint() | Checkpoint(state.trajectories, {})
         if len(state.returns) > self.spec.updates:
             return saved
-        saved |= Checkpoint({"returns": state.returns}, {"adapted": len(state.adapters)})
+        saved |= Checkpoint(
+            {"returns": state.returns}, {"adapted": len(state.adapters), "infos": state.infos}
+        )
         for index, adapter in enumerate(state.adapters):
             saved |= adapter.policy.to_checkpoint().nested(f"task.{index}")
         return saved
@@ -296,7 +334,8 @@ class Adapting(Algorithm[State]):
             policy = Policy.from_checkpoint(saved.part(f"task.{index}"), self._network)
             adapters.append(self._first._copy(policy, returns[:, index].mean(axis=1).tolist()))
         trajectories = {name: x for name, x in saved.arrays.items() if name.startswith("paths.")}
-        return State(adapters, returns, saved.metadata["steps"], trajectories)
+        infos = saved.metadata.get("infos", [{}] * len(returns))
+        return State(adapters, returns, saved.metadata["steps"], trajectories, infos)
 
     def counters(self, state: State) -> dict[str, int]:
         return {"steps": state.steps, "rounds": len(state.returns)}
@@ -309,6 +348,8 @@ class Adapting(Algorithm[State]):
         summary = {
             "mean_returns": result.mean_returns,
             "intervals": result.intervals,
+            "success_rates": result.success_rates,
+            "infos": result.infos,
             "improved": result.improved,
             "warning": result.caveat(),
             "env": self.spec.label,
@@ -319,7 +360,7 @@ class Adapting(Algorithm[State]):
 
     def _adaptation(self, state: State) -> Adaptation:
         policies = [adapter.policy for adapter in state.adapters]
-        return Adaptation(policies, self._tasks, state.returns, state.steps)
+        return Adaptation(policies, self._tasks, state.returns, state.steps, state.infos)
 
     def _goals(self) -> dict[str, np.ndarray]:
         """The tasks that are themselves points in the plane."""

@@ -14,6 +14,7 @@ from surefoot.core.compiler import compiled
 from surefoot.core.optimizers import OptimizerSpec, UserOptimizer
 from surefoot.core.schedules import schedule_fraction
 from surefoot.core.trees import from_arrays, to_arrays
+from surefoot.envs.episodes import mean_entries
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.inner_loop import InnerLoop
 from surefoot.meta.maml import LossMetrics, LossWeights
@@ -154,7 +155,8 @@ class MetaTrainer:
 
     def _sample_tasks(self, purpose: str, number: int, count: int) -> list[TaskSpec]:
         with self.devices.use():
-            tasks = self.sampler.sample_tasks(count, rng_for(self.seed, f"{purpose} tasks", number))
+            rng = rng_for(self.seed, f"{purpose} tasks", number)
+            tasks = self.sampler.sample_tasks(count, rng, held_out=purpose == "validation")
         return [TaskSpec(task, self.seed, purpose, number, i) for i, task in enumerate(tasks)]
 
     def _warm_up_normalizers(self, state: State) -> State:
@@ -215,8 +217,12 @@ def _merged(normalizers: Normalizers, results: list[TaskResult]) -> Normalizers:
 
 
 def _returns(prefix: str, results: list[TaskResult]) -> Metrics:
-    """The mean return after each number of inner steps; the last also as plain `return`."""
-    means = np.mean([result.returns for result in results], axis=0).tolist()
-    return {f"{prefix}return_{k}": mean for k, mean in enumerate(means)} | {
-        f"{prefix}return": means[-1]
-    }
+    """The mean return after each number of inner steps; the last also as plain `return`.
+
+    Likewise any success rate. The entries of `info_keys` are those after the last step.
+    """
+    metrics: Metrics = {}
+    for steps, mean in enumerate(np.mean([result.returns for result in results], axis=0).tolist()):
+        last = {"return": mean} | mean_entries([result.infos[steps] for result in results])
+        metrics |= {f"{k}_{steps}": last[k] for k in ("return", "success_rate") if k in last}
+    return {f"{prefix}{name}": value for name, value in (metrics | last).items()}

@@ -114,6 +114,8 @@ class MetaConfig(RunConfig):
     """The number of iterations between validations; if unset, a tenth of the run."""
     eval_tasks: Annotated[int, Range(at_least=0, at_most=10_000)] = 10
     """The number of held-out tasks in each validation; 0 turns validation off."""
+    info_keys: tuple[str, ...] = ()
+    """The entries of each episode's last info to log, after adapting."""
 
     @classmethod
     def preset(cls, family: str, **changes: Any) -> Self:

@@ -30,6 +30,10 @@ def _add_return_by_update(runs: Sequence[Run[AdaptSpec]]) -> None:
     for _, _, curves in runs:
         if curves:
             curves["return"] = Curve(*(curves[k].values for k in ("update", "return", "margin")))
+            updates = curves["update"]
+            for name in [name for name in curves if name.startswith(("info/", "success_rate"))]:
+                steps, values, _ = curves[name]
+                curves[name] = Curve(np.interp(steps, updates.steps, updates.values), values)
 
 
 def _add_trajectories(page: Page, groups: Groups[AdaptSpec]) -> None:
@@ -67,12 +71,17 @@ REPORT = Report(
         Column("Before adapting", "eval_return_0", last),
         Column("After adapting", "eval_return", last),
         Column("Best after adapting", "eval_return"),
+        Column("Success before", "eval_success_rate_0", last, is_optional=True),
+        Column("Success after", "eval_success_rate", last, is_optional=True),
     ],
     results=[
         Chart("adapting", "Return against updates", "In the last validation.", x="updates"),
         Chart("eval_return", "Held-out tasks, after adapting", "The same tasks each time."),
         Chart("return", "Training tasks, after adapting", "Fresh tasks in each iteration."),
         Chart("return_0", "Training tasks, before adapting", "It need not rise."),
+        Chart("eval_success_rate", "Success on held-out tasks", "After adapting."),
+        Chart("success_rate", "Success on training tasks", "After adapting."),
+        Chart("eval_info/", "", "From the last info of each held-out episode, after adapting."),
     ],
     diagnostics=[
         Chart("step_kl", "Inner step", "How far the first one moves the policy, in KL."),
@@ -96,8 +105,14 @@ ADAPT_REPORT = Report(
         Column("Steps", "step"),
         Column("Return before", "return", first),
         Column("Return after", "return", last),
+        Column("Success before", "success_rate", first, is_optional=True),
+        Column("Success after", "success_rate", last, is_optional=True),
     ],
-    results=[Chart("return", "Return against updates", _INTERVAL, x="updates")],
+    results=[
+        Chart("return", "Return against updates", _INTERVAL, x="updates"),
+        Chart("success_rate", "Success rate", "Of all episodes.", x="updates"),
+        Chart("info/", "", "From the last info of each episode.", x="updates"),
+    ],
     add_curves=_add_return_by_update,
     add_details=_add_trajectories,
 )

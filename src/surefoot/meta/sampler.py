@@ -14,6 +14,7 @@ from surefoot.core.arrays import PyTree
 from surefoot.core.compiler import for_each
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.checks import StepChecker
+from surefoot.envs.episodes import Entries
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.packed import PackedEnv
 from surefoot.envs.previous_step import add_previous_step, has_previous_step
@@ -24,7 +25,7 @@ from surefoot.meta.config import MAX_HORIZON, MetaConfig
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.agent_spec import AgentSpec, space_signature
 from surefoot.ppo.batch import Batch, Row, batch_row
-from surefoot.ppo.compiled_rollout import CompiledCollector, Draws, rollout
+from surefoot.ppo.compiled_rollout import CompiledCollector, Draws, Infos, rollout
 from surefoot.ppo.numpy_inference import make_actor
 
 MAX_COPIES = 20
@@ -33,6 +34,8 @@ SHORTEST = 32
 
 Rollout = tuple[Agent, Task, np.random.Generator]
 """Who acts, on which task, with what random numbers."""
+Episodes = tuple[Batch, list[Entries]]
+"""With the numbers in each one's last `info`."""
 
 _rollout_each = for_each(rollout)
 
@@ -46,7 +49,9 @@ class TaskSampler(Protocol):
     def backend(self) -> str:
         """Either "compiled" or "gymnasium"."""
 
-    def sample_tasks(self, count: int, rng: np.random.Generator) -> list[Task]: ...
+    def sample_tasks(
+        self, count: int, rng: np.random.Generator, held_out: bool = False
+    ) -> list[Task]: ...
 
     def rollout(self, agent: Agent, task: Task, episodes: int, rng: np.random.Generator) -> Batch:
         """One episode a column, padded with zeros."""
@@ -94,23 +99,26 @@ class EnvSampler:
     def backend(self) -> str:
         return "compiled" if isinstance(self.tasks, CompiledTasks) else "gymnasium"
 
-    def sample_tasks(self, count: int, rng: np.random.Generator) -> list[Task]:
-        return self.tasks.sample(count, rng)
+    def sample_tasks(
+        self, count: int, rng: np.random.Generator, held_out: bool = False
+    ) -> list[Task]:
+        return self.tasks.sample(count, rng, held_out)
 
     def rollout(self, agent: Agent, task: Task, episodes: int, rng: np.random.Generator) -> Batch:
-        return self.rollout_each([(agent, task, rng)], episodes)[0]
+        return self.rollout_each([(agent, task, rng)], episodes)[0][0]
 
-    def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Batch]:
+    def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
         """Several tasks of a compiled family are rolled out together, under `vmap`."""
         if isinstance(self.tasks, CompiledTasks):
-            batches = self._rollout_compiled(self.tasks, rows, episodes)
-            return [join_episodes([self._cut(batch)], self._limit) for batch in batches]
+            return [
+                self._join([each]) for each in self._rollout_compiled(self.tasks, rows, episodes)
+            ]
         joined = []
         for agent, task, rng in rows:
             envs = self._copies(self.tasks, task, min(episodes, MAX_COPIES))
             starts = range(0, episodes, len(envs))
             rounds = (self._rollout_gymnasium(agent, envs[: episodes - n], rng) for n in starts)
-            joined.append(join_episodes(list(map(self._cut, rounds)), self._limit))
+            joined.append(self._join(list(rounds)))
         return joined
 
     def has_masks(self, task: Task) -> bool:
@@ -145,14 +153,14 @@ class EnvSampler:
 
     def _rollout_compiled(
         self, tasks: CompiledTasks, rows: Sequence[Rollout], episodes: int
-    ) -> list[Batch]:
+    ) -> list[Episodes]:
         agents, params = [row[0] for row in rows], [tasks.params(row[1]) for row in rows]
         collector = CompiledCollector(self._pack(params[0]), episodes, self.label)
         start = collector.start(0, 0)._replace(carry=agents[0].initial_carry(episodes))
         length = self._limit if self._limit <= 256 else 128
         runners, running = [start] * len(rows), np.ones((len(rows), episodes), bool)
         draws: dict[int, Draws] = {}
-        parts: list[list[Batch]] = [[] for _ in rows]
+        parts: list[list[tuple[Batch, Infos]]] = [[] for _ in rows]
         for _ in range(0, self._limit, length):
             # A task whose episodes have all ended steps along with the others, on its old draws.
             if not (live := np.flatnonzero(running.any(axis=1)).tolist()):
@@ -161,16 +169,18 @@ class EnvSampler:
             arguments = list(zip(params, agents, runners, draws.values(), strict=True))
             results = _rollout_each(collector.env, arguments)
             for i in live:
-                runners[i], part = results[i]
+                runners[i], part, infos = results[i]
                 collector.check(part, 0)
                 earlier_ends = np.cumsum(part.ended, axis=0) - part.ended
-                parts[i].append(part._replace(valid=running[i] & (earlier_ends == 0), memory=None))
+                part = part._replace(valid=running[i] & (earlier_ends == 0), memory=None)
+                parts[i].append((part, infos))
                 running[i] &= ~part.ended.any(axis=0)
-        return [jax.tree.map(lambda *x: np.concatenate(x)[: self._limit], *own) for own in parts]
+        whole = (jax.tree.map(lambda *x: np.concatenate(x)[: self._limit], *own) for own in parts)
+        return [(batch, _last_infos(batch, infos)) for batch, infos in whole]
 
     def _rollout_gymnasium(
         self, agent: Agent, envs: Sequence[gymnasium.Env[Any, Any]], rng: np.random.Generator
-    ) -> Batch:
+    ) -> Episodes:
         vec_env, actions = SyncVecEnv(envs, self._options), agent.spec.actions
         checker = StepChecker(self.label, self.observations, self.actions)
         actor, translate = make_actor(agent), self.actions.translator(actions)
@@ -178,13 +188,19 @@ class EnvSampler:
         checker.check_observation(obs, 0)
         rows: list[Row] = []
         running = np.ones(vec_env.size, bool)
+        infos: dict[int, dict[str, float]] = {}
         while np.count_nonzero(running) and len(rows) < self._limit:
             action, carry = actor(*obs, carry, actions.draw_noise(rng, (vec_env.size,)))
-            step = vec_env.step(translate(action), running)
+            step = vec_env.step(translate(action), running, is_last=len(rows) + 1 == self._limit)
             checker.check_step(step, len(rows) * vec_env.size)
             rows.append(batch_row(obs.observation, obs.action_mask, None, action, step))
             obs, running = step.obs, running & ~(step.terminated | step.truncated)
-        return Batch.stack(rows)
+            infos |= step.final_info
+        return Batch.stack(rows), [infos[index] for index in range(vec_env.size)]
+
+    def _join(self, rounds: Sequence[Episodes]) -> Episodes:
+        batch = join_episodes([self._cut(batch) for batch, _ in rounds], self._limit)
+        return batch, [info for _, infos in rounds for info in infos]
 
     def _cut(self, batch: Batch) -> Batch:
         """End the episodes that are still going."""
@@ -226,6 +242,11 @@ def pad_time(tree: PyTree, length: int) -> PyTree:
         return np.concatenate([x, np.zeros((length - len(x), *x.shape[1:]), x.dtype)])
 
     return jax.tree.map(fit, tree)
+
+
+def _last_infos(batch: Batch, infos: Infos) -> list[Entries]:
+    lasts = enumerate(batch.valid.sum(axis=0) - 1)
+    return [{key: float(x[time, episode]) for key, x in infos.items()} for episode, time in lasts]
 
 
 def _spaces(env: Any) -> tuple[Any, Any]:

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from surefoot.base.arguments import arguments_from_json
-from surefoot.base.checks import whole_number
+from surefoot.base.checks import apply_settings, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import code_name
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.task_distribution import Task, TaskDistribution
+from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.presets import preset_or_defaults
 from surefoot.ppo.spec import EnvRecord, Kwargs
@@ -27,14 +28,16 @@ class TaskRunSpec(RunSpec, kw_only=True, frozen=True):
     def label(self) -> str:
         return self.env.label
 
-    def family(self, env: EnvLike | EnvFactory | None, kwargs: Kwargs | None) -> TaskDistribution:
-        """The run's tasks; `env` and `kwargs` override what it recorded."""
-        factory = self.env.factory(TaskDistribution.resolve_id(env), kwargs)
+    def family(
+        self, env: EnvLike | EnvFactory | None, kwargs: Kwargs | None, wrappers: Wrappers | None
+    ) -> TaskDistribution:
+        """The run's tasks; the arguments override what it recorded."""
+        factory = self.env.factory(TaskDistribution.resolve_id(env), kwargs, wrappers=wrappers)
         return TaskDistribution.of(factory, vary=self.vary)
 
     def with_overrides(self, overrides: Mapping[str, object]) -> Self:
         env = TaskDistribution.resolve_id(overrides.get("env"))
-        moved = self.env.moved_to(env, overrides.get("env_kwargs"))
+        moved = self.env.moved_to(env, overrides.get("env_kwargs"), overrides.get("wrappers"))
         return super().with_overrides(overrides).replace(env=moved)
 
 
@@ -63,10 +66,9 @@ class MetaSpec(TaskRunSpec, kw_only=True, frozen=True):
         init: object = None,
         network: object = None,
         optimizer: object = None,
+        settings: Kwargs | None = None,
     ) -> tuple[Self, dict[str, Any]]:
         """The spec for the arguments of `meta_train`, and the inputs that go with it."""
-        if not isinstance(config, MetaConfig | None):
-            raise InputError(f"config={config!r:.200} must be a surefoot.MetaConfig.")
         factory = family.env_factory
         preset = preset_or_defaults(factory.task)
         spec = cls(
@@ -79,7 +81,9 @@ class MetaSpec(TaskRunSpec, kw_only=True, frozen=True):
             network=code_name(network),
             optimizer=code_name(optimizer),
             init=None if init is None else str(init),
-            config=config or MetaConfig(**preset.settings),
+            config=apply_settings(
+                MetaConfig, config, settings or {}, where="meta_train", preset=preset.settings
+            ),
         )
         inputs = {"env": factory, "init": init, "network": network, "optimizer": optimizer}
         return spec._with_length(iterations, steps), inputs
@@ -120,6 +124,7 @@ class AdaptSpec(TaskRunSpec, kw_only=True, frozen=True):
     horizon: int | None
     learning_rate: float | None
     max_kl: float | None
+    info_keys: tuple[str, ...] = ()
     config: RunConfig = RunConfig(checkpoint_seconds=0)
 
     def first_task(self) -> Task:

@@ -11,12 +11,13 @@ from surefoot.base.seeds import rng_for
 from surefoot.core.devices import Devices
 from surefoot.core.statistics import RunningMeanStd
 from surefoot.core.trees import ModuleLike, Tree
+from surefoot.envs.episodes import info_metrics
 from surefoot.envs.task_distribution import Task, TaskDistribution
 from surefoot.meta.baseline import discounted_returns
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.maml import LossWeights, TaskBatch, TaskLearner
 from surefoot.meta.params import MetaParams, Normalizers
-from surefoot.meta.sampler import EnvSampler, Rollout, TaskSampler, pad_time
+from surefoot.meta.sampler import EnvSampler, Episodes, Rollout, TaskSampler, pad_time
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.policy import Policy
@@ -41,6 +42,8 @@ class TaskResult(NamedTuple):
 
     returns: list[float]
     """The mean return of each batch."""
+    infos: list[dict[str, float]]
+    """For each batch, its success rate and its means of `info_keys`, if it has any."""
     steps: int
     step_kl: list[float]
     """How far each inner step moved the policy."""
@@ -97,7 +100,7 @@ class TaskWorker:
         adapted = [params] * len(tasks)
         batches: list[list[Batch]] = []
         task_batches: list[list[TaskBatch]] = []
-        step_kl = []
+        step_kl, infos = [], []
         for _ in range(config.inner_steps + 1):
             if task_batches:
                 weights = learner.step(*zip(adapted, task_batches[-1], strict=True))
@@ -106,7 +109,9 @@ class TaskWorker:
                 adapted = [params._replace(weights=each) for each in weights]
             agents = map(learner.agent, adapted)
             rows = list(zip(agents, (spec.task for spec in tasks), rngs, strict=True))
-            batches.append(_pad_alike(self._sample(rows, config.episodes)))
+            sampled = self._sample(rows, config.episodes)
+            batches.append(_pad_alike([batch for batch, _ in sampled]))
+            infos.append([info_metrics(each, config.info_keys) for _, each in sampled])
             task_batches.append(learner.prepare(*zip(adapted, batches[-1], strict=True)))
 
         def finish(task: int) -> tuple[list[TaskBatch], TaskResult]:
@@ -114,15 +119,21 @@ class TaskWorker:
             returns = [float(batch.reward.sum(dtype=float)) / config.episodes for batch in own]
             steps = int(sum(np.count_nonzero(batch.valid) for batch in own))
             normalizers = self._measure(params.normalizers, own)
-            result = TaskResult(returns, steps, [each[task] for each in step_kl], normalizers)
+            result = TaskResult(
+                returns,
+                [each[task] for each in infos],
+                steps,
+                [each[task] for each in step_kl],
+                normalizers,
+            )
             return _pad_alike([each[task] for each in task_batches]), result
 
         return [finish(task) for task in range(len(tasks))]
 
-    def _sample(self, rows: Sequence[Rollout], episodes: int) -> list[Batch]:
+    def _sample(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
         if isinstance(self.sampler, EnvSampler):
             return self.sampler.rollout_each(rows, episodes)
-        return [self.sampler.rollout(agent, task, episodes, rng) for agent, task, rng in rows]
+        return [(self.sampler.rollout(agent, task, episodes, rng), []) for agent, task, rng in rows]
 
     def _measure(self, like: Normalizers, batches: list[Batch]) -> Normalizers:
         config, layout = self.learner.config, self._observations

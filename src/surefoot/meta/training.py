@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import cached_property, partial
+from typing import Any
 
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
@@ -12,9 +13,12 @@ from surefoot.base.user_code import UNNAMED, importable_name, resolve, resolve_o
 from surefoot.core.devices import Devices
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
+from surefoot.envs.episodes import warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.idle_settings import warn_of_idle_settings
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.envs.vec_env import VecEnvOptions
+from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.algorithm import MetaTrainer, State
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.report import REPORT
@@ -50,12 +54,14 @@ def meta_train(
     steps: int | None = None,
     vary: Mapping[str, tuple[float, float]] | None = None,
     env_kwargs: Kwargs | None = None,
+    wrappers: Wrappers | None = None,
     init: Policy | StrPath | None = None,
     network: ModuleLike | str | None = None,
     optimizer: UserOptimizer | str | None = None,
     ray: str | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> Policy:
     """Train a policy that `adapt` can fit to a new task of `family` in a few episodes.
 
@@ -69,15 +75,18 @@ def meta_train(
         steps: The length in environment steps, in place of `iterations`.
         vary: Ranges of the environment's keyword arguments or attributes, as `{"g": (5, 15)}`.
         env_kwargs: Keyword arguments for making the environment.
+        wrappers: Gymnasium wrappers, as `train` takes them.
         init: A policy, or the path of one, whose weights and statistics to start from.
         network: Your own Equinox module, or a function `(inputs, outputs, key)` that builds one.
         optimizer: For the outer step: an Optax optimiser, or a function of the learning rate.
         ray: The address of a Ray cluster to work on, or "auto".
         callback: Called as `callback(metrics, policy)` after each iteration; True stops the run.
         progress: Whether to show progress and notices on stderr.
+        settings: Any field of `MetaConfig`, such as `tasks`. They override `config`, or without
+            one the preset.
     """
     spec, inputs = MetaSpec.of(
-        TaskDistribution.of(family, env_kwargs, vary),
+        TaskDistribution.of(family, env_kwargs, vary, wrappers),
         config,
         seed=seed,
         iterations=iterations,
@@ -85,6 +94,7 @@ def meta_train(
         init=init,
         network=network,
         optimizer=optimizer,
+        settings=settings,
     )
     return METHOD.start(spec, out, callback=callback, progress=progress, ray=ray, **inputs).value
 
@@ -100,17 +110,20 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         *,
         env: EnvLike | EnvFactory | None = None,
         env_kwargs: Kwargs | None = None,
+        wrappers: Wrappers | None = None,
         network: ModuleLike | str | None = None,
         optimizer: UserOptimizer | str | None = None,
         init: Policy | StrPath | None = None,
         ray: str | None = None,
     ) -> None:
-        self._context, config, family = context, spec.config, spec.family(env, env_kwargs)
+        self._context, config, family = context, spec.config, spec.family(env, env_kwargs, wrappers)
         network = resolve_override(spec.network, network, "network")
         optimizer = resolve(resolve_override(spec.optimizer, optimizer, "optimizer"))
         self._wants_gpus = config.device == "gpu"
         if ray is not None and self._wants_gpus:  # The actors have them; this machine need not.
             config = dataclasses.replace(config, device="cpu")
+        if context.saved is None:
+            warn_of_idle_settings(family)
         with Devices.find(config.device).use():
             if context.saved is not None:
                 init = Policy.from_checkpoint(context.saved, network)
@@ -132,7 +145,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             total=total,
             unit=unit,
             evaluation=interval if config.eval_tasks else None,
-            displayed={"return_0": "return", "return": "adapted"},
+            displayed={"return_0": "return", "return": "adapted", "success_rate": "success"},
             on_accelerator=self.devices.is_accelerator,
             reason_to_stay=family.env_factory.reason_to_stay,
         )
@@ -145,6 +158,12 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
 
     def init(self, seed: int) -> State:
         return self.start_from(self._initial.agent)
+
+    def step(self, state: State, progress: float) -> tuple[State, Metrics]:
+        state, metrics = super().step(state, progress)
+        if state.iteration == 1:
+            warn_of_missing_keys(metrics, self.config.info_keys)
+        return state, metrics
 
     def restore(self, saved: Checkpoint) -> State:
         return self.restore_with(self._initial, saved)
@@ -163,6 +182,8 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             "eval_return": last.get("eval_return"),
             "eval_returns": [last[name] for name in last if name.startswith("eval_return_")],
         }
+        if rates := [last[name] for name in last if name.startswith("eval_success_rate_")]:
+            summary |= {"eval_success_rate": rates[-1], "eval_success_rates": rates}
         return RunResult(self.model(state), summary)
 
     def _choose_workers(

@@ -14,6 +14,7 @@ from jaxtyping import Bool, Float, Shaped
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, PyTree
 from surefoot.core.distributions import MASKED_LOGIT, Categorical, Gaussian, Joint
+from surefoot.core.encoders import Encoder, create_encoder
 from surefoot.core.networks import ActorCritic, Carry, Done, Inputs, Network, Trunk, UserNetwork
 from surefoot.core.statistics import RunningMeanStd
 from surefoot.core.trees import ModuleLike, build_module
@@ -51,7 +52,8 @@ class Agent:
         done: Done = None,
     ) -> AgentOutput:
         outputs, value, carry = self.network(self.inputs(observation), carry, done)
-        return AgentOutput(self._distribution(outputs, action_mask), value, carry)
+        mask = self.spec.full_mask(observation, action_mask)
+        return AgentOutput(self._distribution(outputs, mask), value, carry)
 
     def inputs(self, observation: Shaped[Array, "*batch packed"]) -> Inputs:
         layout = self.spec.observations
@@ -138,19 +140,19 @@ def _on_leaves(
 
 
 def _built_in_network(spec: AgentSpec, rng: np.random.Generator) -> ActorCritic:
-    def trunk(sizes: tuple[int, ...]) -> Trunk:
-        return Trunk.create(
-            rng,
-            spec.observations.features,
-            spec.observations.image_shapes,
-            hidden_sizes=sizes,
-            activation=spec.activation,
-            lstm_size=spec.lstm_size if spec.recurrent else 0,
-        )
+    layout, lstm_size = spec.observations, spec.lstm_size if spec.recurrent else 0
 
-    actor = trunk(spec.hidden_sizes)
-    critic = None if spec.shared_trunk else trunk(spec.critic_sizes or spec.hidden_sizes)
-    return ActorCritic.create(rng, actor, critic, spec.outputs)
+    def create_encoders() -> tuple[Encoder, ...]:
+        return tuple(create_encoder(rng, spec.cnn, shape) for shape in layout.image_shapes)
+
+    encoders = create_encoders()
+    features = layout.features + sum(encoder.output.bias.size for encoder in encoders)
+    trunk = partial(Trunk.create, rng, features, activation=spec.activation, lstm_size=lstm_size)
+    actor, critic = trunk(encoders, hidden_sizes=spec.hidden_sizes), None
+    if not spec.shared_trunk:
+        own = () if spec.shared_encoder else create_encoders()
+        critic = trunk(own, hidden_sizes=spec.critic_sizes or spec.hidden_sizes)
+    return ActorCritic.create(rng, actor, critic, lstm_size or features, spec.outputs)
 
 
 def _user_network(network: ModuleLike, spec: AgentSpec, rng: np.random.Generator) -> UserNetwork:

@@ -11,12 +11,14 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from surefoot.base.errors import InputError
+from surefoot.core.arrays import Array
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout, image_shape
 from surefoot.envs.spaces import leaves, options, space_from_json, space_to_json
 from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.ppo.config import PPOConfig
 
+IMAGE_SETTINGS = ("cnn", "shared_encoder")
 SHAPE_SETTINGS = (
     "hidden_sizes",
     "critic_sizes",
@@ -27,6 +29,7 @@ SHAPE_SETTINGS = (
     "rescale_actions",
     "recurrent",
     "lstm_size",
+    *IMAGE_SETTINGS,
 )
 """The settings that a set of weights is tied to."""
 
@@ -51,6 +54,11 @@ class AgentSpec:
     rescale_actions: bool
     recurrent: bool
     lstm_size: int
+    # These defaults describe a policy that was saved before the field existed.
+    cnn: str = "small"
+    shared_encoder: bool = False
+    mask_in_observation: bool = False
+    """Whether the agent itself obeys observation["action_mask"]."""
 
     @classmethod
     def of(
@@ -62,7 +70,7 @@ class AgentSpec:
         masked: bool = False,
         custom_network: bool = False,
     ) -> Self:
-        return cls(
+        spec = cls(
             observation_json=json.dumps(space_to_json(observation_space)),
             action_json=json.dumps(space_to_json(action_space)),
             masked=masked,
@@ -70,6 +78,8 @@ class AgentSpec:
             custom_network=custom_network,
             **{name: getattr(config, name) for name in SHAPE_SETTINGS},
         )
+        has_mask = spec.observations.mask_columns(spec.actions.options) is not None
+        return dataclasses.replace(spec, mask_in_observation=has_mask and config.action_masks)
 
     @cached_property
     def observations(self) -> ObservationLayout:
@@ -79,6 +89,14 @@ class AgentSpec:
     def actions(self) -> ActionLayout:
         space = space_from_json(json.loads(self.action_json))
         return ActionLayout(space, rescale=self.rescale_actions)
+
+    def full_mask(self, observation: Array, mask: Array | None) -> Array | None:
+        """`mask`, together with any that the packed `observation` holds."""
+        if not self.mask_in_observation:
+            return mask
+        layout = self.observations
+        observed = layout.vector(observation)[..., layout.mask_columns(self.actions.options)] != 0
+        return observed if mask is None else observed & mask
 
     @property
     def vec_env_options(self) -> VecEnvOptions:

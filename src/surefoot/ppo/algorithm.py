@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from surefoot.base.checks import require, whole_number
+from surefoot.base.checks import apply_settings, require, whole_number
 from surefoot.base.compile_time import total_compile_seconds
-from surefoot.base.console import Notify, log_message
+from surefoot.base.console import Notify, log_message, warn
 from surefoot.base.errors import InputError, NonFiniteError, explain_out_of_memory
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
@@ -30,12 +30,15 @@ from surefoot.core.trees import ModuleLike
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_env
+from surefoot.envs.observations import MASK_KEY
+from surefoot.envs.packages import STANDARD_WRAPPERS
 from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
 from surefoot.envs.vec_env import VecEnv, VecEnvOptions, close_on_error
+from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo import curiosity
 from surefoot.ppo.agent import Agent, create_agent
-from surefoot.ppo.agent_spec import SHAPE_SETTINGS, AgentSpec
+from surefoot.ppo.agent_spec import IMAGE_SETTINGS, SHAPE_SETTINGS, AgentSpec
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.compiled_rollout import CompiledCollector
 from surefoot.ppo.config import PPOConfig
@@ -48,6 +51,7 @@ from surefoot.ppo.update import Hyperparameters, Minibatches, TrainState, update
 from surefoot.runs.metrics import Metrics
 from surefoot.workers.ray import connect_to_ray
 
+MAX_QUIET_PIXELS = 128 * 128
 _VARIANCES = ("the observation variance", "the return variance")
 _CAUSES = (*_VARIANCES, "curiosity_bonus", "policy_loss", "value_loss")
 """They are checked before their effects, so that an error names the first."""
@@ -61,6 +65,8 @@ class State(NamedTuple):
     seed: int
     steps: int
     updates: int
+    collected: Metrics | None = None
+    """What the last rollout logs beyond its batch, until it has been learned from."""
 
 
 class PPO:
@@ -78,18 +84,20 @@ class PPO:
         steps: int | None = None,
         init: Policy | StrPath | None = None,
         env_kwargs: Mapping[str, Any] | None = None,
+        wrappers: Wrappers | None = None,
         network: ModuleLike | str | None = None,
         optimizer: UserOptimizer | str | None = None,
         curiosity_model: ModuleLike | str | None = None,
         ray: str | None = None,
         notify: Notify = log_message,
+        **settings: Any,
     ) -> None:
-        factory = EnvFactory.of(env, env_kwargs)
+        factory = EnvFactory.of(env, env_kwargs, wrappers)
         preset = preset_or_defaults(factory.task)
         self.steps = preset.steps if steps is None else whole_number("steps", steps, least=1)
-        if not isinstance(config, PPOConfig | None):
-            raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
-        self.config = config or PPOConfig(**preset.settings)
+        self.config = apply_settings(
+            PPOConfig, config, settings, where="PPO", preset=preset.settings
+        )
         self._label, self._notify = factory.label, notify
         self._compiled_before = total_compile_seconds()
         self._network, self._curiosity_model = resolve(network), resolve(curiosity_model)
@@ -106,7 +114,10 @@ class PPO:
             with self.devices.first.use():
                 self.collector = self._open(factory)
             self._resources.callback(self.collector.close)
-            self._resolve_num_envs(keep_rollout_size=config is None)
+            self._resolve_hidden_sizes()
+            self._resolve_num_envs(
+                keep_rollout_size=config is None and "rollout_steps" not in settings
+            )
             on_host = self.backend == "gymnasium" and not self.collector.observations.image_leaves
             self.devices = Devices.find(self.config.device, self.config.devices, prefer_cpu=on_host)
 
@@ -152,11 +163,11 @@ class PPO:
         """Collect one rollout with the current policy, as NumPy arrays."""
         rng = rng_for(state.seed, "actions", state.steps)
         with self.devices.use():
-            runner, batch = self.collector.collect(
+            runner, batch, collected = self.collector.collect(
                 state.learner.agent, state.runner, rng, self.config.rollout_steps, state.steps
             )
         steps = state.steps + int(np.count_nonzero(batch.valid))
-        return state._replace(runner=runner, steps=steps), batch
+        return state._replace(runner=runner, steps=steps, collected=collected), batch
 
     @explain_out_of_memory()
     def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
@@ -169,7 +180,8 @@ class PPO:
             else:
                 learner, arrays = update(state.learner, batch, hyperparameters, key)
         measured = {k: x.item() for k, x in (arrays | largest_variances(learner.agent)).items()}
-        state = state._replace(learner=learner, updates=state.updates + 1)
+        measured |= state.collected or {}
+        state = state._replace(learner=learner, updates=state.updates + 1, collected=None)
         return state, self.checked_row(measured, state.steps, state.updates)
 
     def policy(self, state: State) -> Policy:
@@ -265,7 +277,9 @@ class PPO:
         options = VecEnvOptions(config.rescale_actions, config.action_masks)
         env = make_env(factory, range(config.num_envs), options, self.workers, config.backend)
         if not isinstance(env, CompiledEnv):
-            return GymnasiumCollector(env, factory.label)
+            for wrapper in filter(factory.wrappers.__contains__, STANDARD_WRAPPERS):
+                self._notify(STANDARD_WRAPPERS[wrapper])
+            return GymnasiumCollector(env, factory.label, config.info_keys)
         if self.workers.on_ray:
             raise InputError(
                 f"ray puts a Python simulator's copies or a sweep's runs on a cluster, and "
@@ -280,15 +294,23 @@ class PPO:
         elif config.workers:
             self._notify(f"{factory.label} is compiled, so it needs no workers.")
         packed = pack_env(env, options, factory)
-        return CompiledCollector(packed, config.num_envs, factory.label)
+        return CompiledCollector(packed, config.num_envs, factory.label, config.info_keys)
 
     def _resolve_shape(self, spec: AgentSpec) -> None:
-        saved = {name: getattr(spec, name) for name in SHAPE_SETTINGS}
+        unused = () if spec.observations.image_leaves else IMAGE_SETTINGS
+        saved = {name: getattr(spec, name) for name in SHAPE_SETTINGS if name not in unused}
         changes = {name: v for name, v in saved.items() if v != getattr(self.config, name)}
         if changes:
             listed = ", ".join(f"{name}={value!r}" for name, value in changes.items())
             self._notify(f"Keeping the shape of the initial policy: {listed}.")
             self.config = dataclasses.replace(self.config, **changes)
+
+    def _resolve_hidden_sizes(self) -> None:
+        """A preset for images has none, which would leave a linear policy where there is no CNN."""
+        if not (self.config.hidden_sizes or self.collector.observations.image_leaves):
+            sizes = PPOConfig.hidden_sizes
+            self._notify(f"There is no image for a CNN to read, so hidden_sizes={sizes}.")
+            self.config = dataclasses.replace(self.config, hidden_sizes=sizes)
 
     def _resolve_curiosity(self) -> None:
         kind = self.config.curiosity
@@ -319,6 +341,7 @@ class PPO:
         spec = AgentSpec.of(
             observations.space, actions.space, config, masked=masked, custom_network=custom
         )
+        _warn_of_unused_input(spec, config, self._label)
         if source is None:
             rng = rng_for(seed, "weights")
             return create_agent(spec, rng, log_std=config.initial_log_std, network=self._network)
@@ -327,6 +350,29 @@ class PPO:
             self._notify(f"The initial policy's actions are stretched to fit {actions.space}.")
         moments = source.return_moments if config.normalize_rewards else RunningMeanStd.empty()
         return dataclasses.replace(source, return_moments=moments, spec=spec)
+
+
+def _warn_of_unused_input(spec: AgentSpec, config: PPOConfig, label: str) -> None:
+    layout = spec.observations
+    has_key = any(path[-1:] == (MASK_KEY,) for path, _ in layout.parts)
+    if has_key and config.action_masks and not (spec.mask_in_observation or spec.masked):
+        warn(
+            f"observation[{MASK_KEY!r}] of {label} is not obeyed as a mask, as it does not hold "
+            f"{spec.actions.options} flags, one for each option of each discrete choice."
+        )
+    if config.cnn != "small" and (spec.custom_network or not layout.image_leaves):
+        reason = (
+            "with a network of your own"
+            if spec.custom_network
+            else f"as {label} gives no image of uint8"
+        )
+        warn(f"cnn={config.cnn!r} has no effect, {reason}.")
+    for height, width, _ in layout.image_shapes:
+        if height * width > MAX_QUIET_PIXELS:
+            warn(
+                f"{label} gives frames of {height} x {width} pixels, which are slow to learn from. "
+                "Shrink them, as with the wrapper gymnasium.wrappers:ResizeObservation((84, 84))."
+            )
 
 
 def _update_as_in_a_block(

@@ -1,11 +1,14 @@
 """`surefoot.train` and `surefoot.sweep`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.factory import EnvLike
+from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.spec import Kwargs, PPOSpec
@@ -27,6 +30,7 @@ def train(
     eval_env: EnvLike | None = None,
     *,
     env_kwargs: Kwargs | None = None,
+    wrappers: Wrappers | None = None,
     eval_env_kwargs: Kwargs | None = None,
     network: ModuleLike | str | None = None,
     optimizer: UserOptimizer | str | None = None,
@@ -34,6 +38,7 @@ def train(
     ray: str | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> Policy:
     """Train a policy with PPO, and return it as it is after the last update.
 
@@ -47,7 +52,10 @@ def train(
         init: A policy, or the path of one, whose weights and statistics to start from.
         eval_env: Where periodic evaluation runs, if not in copies of `env`.
         env_kwargs: Keyword arguments for making `env`.
-        eval_env_kwargs: The same for `eval_env`; given alone, for evaluation's copies of `env`.
+        wrappers: Gymnasium wrappers, innermost first, for training and evaluation: classes,
+            functions, or text such as "gymnasium.wrappers:FrameStackObservation(stack_size=4)".
+            By default, Atari and MiniGrid get their standard preprocessing.
+        eval_env_kwargs: Keyword arguments for `eval_env`; alone, for evaluation's copies of `env`.
         network: Your own Equinox module, or a function `(inputs, outputs, key)` that builds one.
         optimizer: An Optax optimiser, or a function from a learning rate to one.
         curiosity_model: Your own intrinsic reward model, or a function that builds one.
@@ -55,6 +63,8 @@ def train(
         callback: Called as `callback(metrics, policy)` after each update; True stops the run.
             It may also be a name, `file.py:name`, or a list of callbacks.
         progress: Whether to show progress and notices on stderr.
+        settings: Any field of `PPOConfig`, such as `learning_rate`. They override `config`, or
+            without one the preset.
     """
     spec, inputs = PPOSpec.of(
         env,
@@ -64,6 +74,8 @@ def train(
         steps=steps,
         seed=seed,
         config=config,
+        settings=settings,
+        wrappers=wrappers,
         init=init,
         network=network,
         optimizer=optimizer,
@@ -84,6 +96,7 @@ def sweep(
     init: Policy | StrPath | None = None,
     eval_env: EnvLike | None = None,
     env_kwargs: Kwargs | None = None,
+    wrappers: Wrappers | None = None,
     eval_env_kwargs: Kwargs | None = None,
     network: ModuleLike | str | None = None,
     optimizer: UserOptimizer | str | None = None,
@@ -93,6 +106,7 @@ def sweep(
     ray: str | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> SweepResult:
     """Train each combination of `grid` with each seed, and rank the combinations.
 
@@ -118,6 +132,8 @@ def sweep(
         steps=steps,
         seed=seed,
         config=config,
+        settings=settings,
+        wrappers=wrappers,
         init=init,
         network=network,
         optimizer=optimizer,
@@ -125,7 +141,9 @@ def sweep(
     )
     listed = list_seeds(seeds, spec.seed)
     combinations = expand_grid(PPOConfig, settings_of(spec.config), grid, len(listed))
-    inputs["default_config"] &= not grid
+    if both := sorted(settings.keys() & (grid or {}).keys()):
+        raise InputError(f"{both[0]} is both in the grid and an argument. Give only one.")
+    inputs["default_rollout"] &= not grid
     options = SweepOptions(
         parallel=parallel, vectorize=vectorize, ray=ray, callback=callback, progress=progress
     )

@@ -28,7 +28,7 @@ from surefoot.envs.packed import PackedEnv
 from surefoot.ppo.algorithm import PPO, State, largest_variances
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.compiled_evaluation import CompiledEvaluator, Totals, roll_out
-from surefoot.ppo.compiled_rollout import CompiledCollector, Draws, rollout
+from surefoot.ppo.compiled_rollout import CompiledCollector, Draws, rollout, summarize_infos
 from surefoot.ppo.evaluation import Evaluation
 from surefoot.ppo.rollout import RunnerState
 from surefoot.ppo.update import Hyperparameters, Minibatches, TrainState, update
@@ -85,12 +85,13 @@ def _train_block(
             draws = Draws.on_device(rollout_key, env.actions, shape)
         else:
             draws, key = randomness
-        runner, batch = rollout(env, params, learner.agent, runner, draws)
+        runner, batch, infos = rollout(env, params, learner.agent, runner, draws)
         learner, metrics = update(learner, batch, hyperparameters, key)
         sound = env.is_sound(batch.observation, batch.action_mask, batch.successor, batch.reward)
         faults = ~jnp.all(sound, axis=1)
         first = faults.argmax()
         metrics |= largest_variances(learner.agent) | {"fault": jnp.where(faults[first], first, -1)}
+        metrics |= summarize_infos(infos, batch)
         after = jax.tree.map(lambda new, old: new.astype(old.dtype), (learner, runner), carry)
         first_fault = jax.tree.map(lambda x: x[first][None], batch)
         # An ordered dict, as a plain one would come back from `jit` sorted.
@@ -217,7 +218,8 @@ class Population:
             fault = jax.tree.map(lambda x: x[member, index], block.runners_and_faults[1])
             _collector_of(ppo).check(fault, state.steps + time * ppo.config.num_envs)
         steps, updates = state.steps + size, state.updates + 1
-        metrics = ppo.checked_row(measured, steps, updates)
+        infos = {k: measured.pop(k) for k in list(measured) if k.startswith(("info/", "success_"))}
+        metrics = ppo.checked_row(measured | _collector_of(ppo).info_metrics(infos), steps, updates)
         return StateInBlock(block, member, index, state.seed, steps, updates), metrics
 
     def evaluate(self, member: int, state: StateInBlock) -> Evaluation:

@@ -1,6 +1,7 @@
 """Collecting a rollout from a compiled environment, in one scan."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import jax
@@ -8,20 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Integer
 
-from surefoot.core.arrays import Array, PyTree
+from surefoot.core.arrays import Array, PyTree, namespace
 from surefoot.core.compiler import compiled, to_host
 from surefoot.core.devices import on_shards, targets_accelerator
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.as_gymnasium import KEY_WORDS, draw_keys
 from surefoot.envs.checks import StepChecker
+from surefoot.envs.episodes import SUCCESS_KEYS
 from surefoot.envs.packed import EnvState, PackedEnv
 from surefoot.ppo.agent import Agent, act
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.rollout import RunnerState
+from surefoot.runs.metrics import Metrics
 
 RESET_FRACTION = 1 / 16
 """Of the environments, at most so many are reset in one batch."""
 SMALL_STATE_BYTES = 1024
+
+Infos = dict[str, Float[Array, "time envs"]]
+"""The numbers in each step's `info`."""
 
 
 class Draws(NamedTuple):
@@ -51,8 +57,10 @@ class Draws(NamedTuple):
 class CompiledCollector:
     backend = "compiled"
 
-    def __init__(self, env: PackedEnv, size: int, label: str) -> None:
-        self.env, self.size = env, size
+    def __init__(
+        self, env: PackedEnv, size: int, label: str, info_keys: Sequence[str] = ()
+    ) -> None:
+        self.env, self.size, self._info_keys = env, size, info_keys
         self.observations, self.actions = env.observations, env.actions
         self.checker = StepChecker(label, self.observations, self.actions)
 
@@ -64,11 +72,17 @@ class CompiledCollector:
 
     def collect(
         self, agent: Agent, runner: RunnerState, rng: np.random.Generator, length: int, steps: int
-    ) -> tuple[RunnerState, Batch]:
+    ) -> tuple[RunnerState, Batch, Metrics]:
         draws = Draws.on_host(rng, self.actions, (length, self.size))
-        runner, batch = to_host(rollout(self.env, self.env.env.params, agent, runner, draws))
+        runner, batch, infos = to_host(rollout(self.env, self.env.env.params, agent, runner, draws))
         self.check(batch, steps)
-        return runner, batch
+        return runner, batch, self.info_metrics(summarize_infos(infos, batch))
+
+    def info_metrics(self, summary: Mapping[str, Array | float]) -> Metrics:
+        """The entries of `summarize_infos` that were asked for, if any episode ended."""
+        wanted = ["success_rate", *(f"info/{key}" for key in self._info_keys)]
+        values = {name: float(summary.get(name, math.nan)) for name in wanted}
+        return {name: value for name, value in values.items() if math.isfinite(value)}
 
     def check(self, batch: Batch, steps: int) -> None:
         self.checker.check_rollout(
@@ -82,16 +96,26 @@ class CompiledCollector:
 @compiled
 def rollout(
     env: PackedEnv, params: PyTree, agent: Agent, runner: RunnerState, draws: Draws
-) -> tuple[RunnerState, Batch]:
+) -> tuple[RunnerState, Batch, Infos]:
     """Under several devices, each steps its own share of the environments."""
     scan = on_shards(_scan, in_axes=(None, None, None, 0, 1), out_axes=(0, 1))
-    runner, columns = scan(env, params, agent, runner, draws)
-    return runner, Batch._make([*columns, jnp.ones(draws.noise.shape[:2], bool)])
+    runner, (columns, infos) = scan(env, params, agent, runner, draws)
+    return runner, Batch._make([*columns, jnp.ones(draws.noise.shape[:2], bool)]), infos
+
+
+@np.errstate(invalid="ignore")
+def summarize_infos(infos: Infos, batch: Batch) -> dict[str, Array]:
+    """Means over the last steps of episodes, as `info_metrics` names them; NaN if none ended."""
+    xp, ended = namespace(batch.reward), batch.ended
+    values = {f"info/{key}": x for key, x in infos.items()}
+    if key := next((key for key in SUCCESS_KEYS if key in infos), None):
+        values["success_rate"] = infos[key] != 0
+    return {name: xp.where(ended, x, 0).sum() / ended.sum() for name, x in values.items()}
 
 
 def _scan(
     env: PackedEnv, params: PyTree, agent: Agent, runner: RunnerState, draws: Draws
-) -> tuple[RunnerState, tuple[Array | None, ...]]:
+) -> tuple[RunnerState, tuple[tuple[Array | None, ...], Infos]]:
     """The new state, and the fields of a `Batch` without `valid`."""
 
     def step(runner: RunnerState, draws: PyTree) -> tuple[RunnerState, PyTree]:
@@ -101,12 +125,13 @@ def _scan(
         observation, mask, state = _reset_done(env, params, before, runner.done, reset_keys)
         carry = None if runner.carry is None else where_rows(runner.done, 0.0, runner.carry)
         action, next_carry = act(agent, observation, mask, carry, noise)
-        after, reward, terminated, truncated, _ = jax.vmap(env.step, (0, 0, 0, None))(
+        after, reward, terminated, truncated, info = jax.vmap(env.step, (0, 0, 0, None))(
             step_keys, state, action, params
         )
         row = observation, mask, carry, action, after.observation, reward, terminated, truncated
         done = terminated | truncated
-        return RunnerState(after.observation, after.action_mask, next_carry, after.state, done), row
+        runner = RunnerState(after.observation, after.action_mask, next_carry, after.state, done)
+        return runner, (row, info)
 
     return jax.lax.scan(step, runner, tuple(draws))
 

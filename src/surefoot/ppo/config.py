@@ -91,14 +91,20 @@ class PPOConfig(RunConfig):
     """An update stops at the first minibatch whose KL is over 1.5 times this."""
 
     # The policy
-    hidden_sizes: tuple[Width, ...] = (64, 64)
-    """The widths of the hidden layers."""
+    hidden_sizes: tuple[
+        Annotated[int, Range(at_least=1, at_most=16_384, may_be_empty=True)], ...
+    ] = (64, 64)
+    """The widths of the hidden layers. After the nature or impala CNN there may be none."""
     critic_sizes: tuple[Width, ...] = ()
     """The widths of the critic's hidden layers, if they differ."""
     activation: Literal["tanh", "relu", "elu", "silu"] = "tanh"
     """The activation function of the hidden layers."""
     shared_trunk: bool = False
     """Actor and critic share their hidden layers."""
+    cnn: Literal["small", "nature", "impala"] = "small"
+    """The convolutional network that reads each image, before the hidden layers."""
+    shared_encoder: bool = True
+    """Actor and critic share that network."""
     initial_log_std: Annotated[float, Range(at_least=-20, at_most=20)] = 0.0
     """The log of the initial standard deviation of continuous actions."""
     state_dependent_std: bool = False
@@ -157,7 +163,7 @@ class PPOConfig(RunConfig):
     eval_max_steps: PositiveInt = 10_000
     """An evaluation episode that has not ended is cut here."""
     info_keys: tuple[str, ...] = ()
-    """The entries of each evaluation episode's last info to log."""
+    """The entries of each episode's last info to log, in training and in evaluation."""
 
     @classmethod
     def preset(cls, env: str, **changes: Any) -> Self:
@@ -172,6 +178,8 @@ class PPOConfig(RunConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check_sizes()
+        has_layers = bool(self.hidden_sizes) or self.cnn != "small"
+        require(has_layers, "hidden_sizes", (), "hold one or more numbers", (64, 64))
         workers = self.workers or 0
         rule = f"be at least workers={workers}, as each worker needs an environment"
         require(self.num_envs >= workers, "num_envs", self.num_envs, rule, workers)

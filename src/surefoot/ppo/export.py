@@ -13,14 +13,16 @@ from surefoot.base.paths import StrPath
 from surefoot.core.arrays import PyTree
 from surefoot.core.devices import Devices
 from surefoot.core.distributions import MASKED_LOGIT
+from surefoot.core.encoders import ImpalaNet
 from surefoot.core.layers import LSTM, Dense
 from surefoot.core.networks import ActorCritic, Trunk
 from surefoot.core.onnx import Graph, RunGraph, Tensor, write_onnx
 from surefoot.core.statistics import NORM_CLIP
 from surefoot.envs.actions import ActionLayout, Slot
-from surefoot.envs.observations import image_axes
+from surefoot.envs.observations import MASK_KEY, image_axes
 from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, options, unflatten
 from surefoot.ppo.agent import Agent, bind
+from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.policy import Policy
 
 TOLERANCE = 1e-5
@@ -68,7 +70,7 @@ def _to_onnx(agent: Agent) -> bytes:
     vector = _feature_vector(graph, agent, observation)
     images = _images(agent, observation)
 
-    x = _encoder(graph, actor.trunk, vector, images)
+    x = encoded = _encode(graph, actor.trunk, vector, images)
     next_state: list[Tensor] = []
     state_size = agent.network.memory_size
     if actor.trunk.lstm is not None:
@@ -77,11 +79,13 @@ def _to_onnx(agent: Agent) -> bytes:
         next_state += [x, cell]
         # The critic's half too, so that a state can pass between the graph and `predict`.
         if critic.trunk is not None and critic.trunk.lstm is not None:
-            encoded = _encoder(graph, critic.trunk, vector, images)
+            if critic.trunk.encoders:
+                encoded = _encode(graph, critic.trunk, vector, images)
             next_state += _lstm(graph, critic.trunk.lstm, encoded, state[..., state_size // 2 :])
     for layer in actor.trunk.layers:
         x = _activation(graph, _dense(graph, layer, x), actor.trunk.activation)
-    _action_head(graph, agent.spec.actions, _dense(graph, actor.output, x), agent.spec.masked)
+    masks = _masks(graph, agent.spec, observation)
+    _action_head(graph, agent.spec.actions, _dense(graph, actor.output, x), masks)
     if next_state:
         graph.output("next_state", graph.concatenate(next_state, axis=1), np.float32, [state_size])
     return graph.serialize("policy")
@@ -120,15 +124,30 @@ def _images(agent: Agent, observation: dict[KeyPath, Tensor]) -> list[Tensor]:
     return images
 
 
-def _encoder(graph: Graph, trunk: Trunk, vector: Tensor | None, images: list[Tensor]) -> Tensor:
+def _encode(graph: Graph, trunk: Trunk, vector: Tensor | None, images: list[Tensor]) -> Tensor:
     features = [] if vector is None else [vector]
     for network, x in zip(trunk.encoders, images, strict=True):
-        for weight, bias in network.kernels:
-            kernel, stride = np.transpose(weight, (3, 2, 0, 1)), len(weight) // 2
-            x = graph.node("Relu", graph.node("Conv", x, kernel, bias, strides=[stride, stride]))
+        if isinstance(network, ImpalaNet):
+            x = _impala(graph, network, x)
+        else:
+            for layer in network.kernels:
+                x = graph.node("Relu", _conv(graph, layer, x, strides=[len(layer.weight) // 2] * 2))
         x = x.transpose(0, 2, 3, 1).reshape_rows(network.output.weight.shape[1])
         features.append(graph.node("Relu", _dense(graph, network.output, x)))
     return graph.concatenate(features, axis=1)
+
+
+def _impala(graph: Graph, network: ImpalaNet, x: Tensor) -> Tensor:
+    relu, same = partial(graph.node, "Relu"), partial(_conv, graph, pads=[1] * 4)
+    for first, *blocks in network.stages:
+        x = graph.node("MaxPool", same(first, x), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+        for inner, outer in zip(blocks[::2], blocks[1::2], strict=True):
+            x = x + same(outer, relu(same(inner, relu(x))))
+    return relu(x)
+
+
+def _conv(graph: Graph, layer: Dense, x: Tensor, **attributes: object) -> Tensor:
+    return graph.node("Conv", x, np.transpose(layer.weight, (3, 2, 0, 1)), layer.bias, **attributes)
 
 
 def _lstm(graph: Graph, lstm: LSTM, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -149,13 +168,22 @@ def _activation(graph: Graph, x: Tensor, name: str) -> Tensor:
     return x * graph.sigmoid(x) if name == "silu" else graph.node(name.capitalize(), x)
 
 
-def _action_head(graph: Graph, actions: ActionLayout, outputs: Tensor, masked: bool) -> None:
+def _masks(graph: Graph, spec: AgentSpec, observation: dict[KeyPath, Tensor]) -> list[Tensor]:
+    count, layout = spec.actions.options, spec.observations
+    masks = [graph.input("mask", bool, [count])] if spec.masked and count else []
+    for path, columns in layout.columns.items():
+        if spec.mask_in_observation and columns == layout.mask_columns(count):
+            masks.append(observation[path].reshape_rows(count).astype(bool))
+    return masks
+
+
+def _action_head(graph: Graph, actions: ActionLayout, outputs: Tensor, masks: list[Tensor]) -> None:
     """Declare an output for each part of the action, decoded as `ActionLayout` does."""
     first = actions.continuous
     if actions.options:
         logits = outputs[..., first : first + actions.options]
-        if masked:
-            logits = graph.where(graph.input("mask", bool, [actions.options]), logits, MASKED_LOGIT)
+        for mask in masks:
+            logits = graph.where(mask, logits, MASKED_LOGIT)
         table = actions.option_table
         logits = graph.where(table < 0, MASKED_LOGIT, graph.take(logits, table.clip(0), axis=1))
         choices = graph.argmax(logits, axis=2)
@@ -180,8 +208,9 @@ def _relative_errors(policy: Policy, run_graph: RunGraph) -> Iterator[float]:
     layout, actions = agent.spec.observations, agent.spec.actions
     state = agent.initial_carry(BATCH_SIZE)
     for _ in range(STEPS):
-        observation = _sample_observations(agent, rng)
-        mask = _sample_masks(actions, rng) if agent.spec.masked else None
+        allowed = _sample_masks(actions, rng)
+        observation = _sample_observations(agent, allowed, rng)
+        mask = allowed if agent.spec.masked else None
         inputs = {dotted("obs", path): get_leaf(observation, path) for path, _ in layout.parts}
         outputs = run_graph({**inputs, "state": state, "mask": mask})
 
@@ -221,7 +250,7 @@ def _choice_error(chosen: np.ndarray, logits: np.ndarray, first: int) -> float:
     return float(gap.max()) / max(float(np.abs(logits.max(axis=2)).max()), 1e-30)
 
 
-def _sample_observations(agent: Agent, rng: np.random.Generator) -> PyTree:
+def _sample_observations(agent: Agent, mask: np.ndarray, rng: np.random.Generator) -> PyTree:
     """A batch of observations: half from all over the space, half like those seen in training."""
     layout = agent.spec.observations
     samples = {path: _sample_uniform(part, rng) for path, part in layout.parts}
@@ -231,6 +260,12 @@ def _sample_observations(agent: Agent, rng: np.random.Generator) -> PyTree:
             mean, std = agent.moments.mean[columns], agent.moments.std[columns]
             typical = rng.normal(mean, std, (BATCH_SIZE // 2, len(mean))).reshape(-1, *part.shape)
             samples[path][::2] = np.clip(typical, part.low, part.high)
+        if (
+            agent.spec.mask_in_observation
+            and path[-1:] == (MASK_KEY,)
+            and samples[path].size == mask.size
+        ):
+            samples[path][:] = mask.reshape(samples[path].shape)
     return unflatten(layout.space, samples.__getitem__)
 
 

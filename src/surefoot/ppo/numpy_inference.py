@@ -76,7 +76,7 @@ class NumPyAgent:
         agent = jax.tree.map(np.asarray, agent)
         assert isinstance(agent.network, ActorCritic)
         self._network, self._log_std = agent.network, agent.log_std
-        self._actions = agent.spec.actions
+        self._spec, self._actions = agent.spec, agent.spec.actions
         self._varying_std = agent.spec.state_dependent_std
         self._activation = _ACTIVATIONS[agent.spec.activation]
         table = self._actions.option_table
@@ -90,6 +90,7 @@ class NumPyAgent:
     def act(
         self, x: Array, mask: Array | None, carry: Array | None, noise: Array
     ) -> tuple[np.ndarray, np.ndarray | None]:
+        mask = self._spec.full_mask(x, mask)
         x, _, carry = self._encode(x, carry)
         actor = self._network.actor
         return self._sample(self._mlp(x, actor.trunk, actor.output), mask, noise), carry

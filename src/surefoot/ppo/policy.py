@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Space
 from numpy.typing import ArrayLike
 
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.base.user_code import resolve
@@ -21,6 +22,10 @@ from surefoot.ppo.numpy_inference import Actor, make_actor, values
 from surefoot.ppo.spec import PPOSpec
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 from surefoot.runs.folder import read_model
+
+NO_MASK = (
+    "This policy was trained with action masks, and may choose a forbidden action without one."
+)
 
 
 class Policy:
@@ -70,7 +75,7 @@ class Policy:
         self, obs: PyTree, state: ArrayLike | None = None, episode_start: ArrayLike | None = None
     ) -> Any:
         """The critic's estimate of the discounted return, in the environment's own reward units."""
-        batch, (rows, _, carry) = self._inputs(obs, state, episode_start, None)
+        batch, (rows, _, carry) = self._inputs(obs, state, episode_start, None, acting=False)
         scaled = values(self.agent, rows, carry) * self.agent.return_moments.std
         return scaled.reshape(batch)[()]
 
@@ -128,7 +133,12 @@ class Policy:
         return make_actor(self.agent)
 
     def _inputs(
-        self, obs: PyTree, state: ArrayLike | None, episode_start: ArrayLike | None, mask: PyTree
+        self,
+        obs: PyTree,
+        state: ArrayLike | None,
+        episode_start: ArrayLike | None,
+        mask: PyTree,
+        acting: bool = True,
     ) -> tuple[tuple[int, ...], tuple[np.ndarray, np.ndarray | None, np.ndarray | None]]:
         """The batch shape, and the packed observations, masks and carries with one batch axis."""
         observations, actions = self.agent.spec.observations, self.agent.spec.actions
@@ -140,8 +150,11 @@ class Policy:
             raise InputError(f"{name} is not finite, so there is no action to give.")
         if mask is not None:
             mask = pack_mask(mask, actions, batch).reshape(len(rows), -1)
-            if blocked(mask, actions).any():
-                raise InputError("action_mask allows no action. It must allow at least one.")
+        mask = self.agent.spec.full_mask(rows, mask) if acting else None
+        if mask is not None and blocked(mask, actions).any():
+            raise InputError("action_mask allows no action. It must allow at least one.")
+        if acting and mask is None and self.agent.spec.masked:
+            warn(f"{NO_MASK} Pass action_mask=..., as the environment gives it.")
         return batch, (rows, mask, self._carry(len(rows), state, episode_start))
 
     def _carry(

@@ -47,6 +47,21 @@ _MINATAR = {
     "activation": "relu",
     "normalize_observations": False,
 }
+# After RL Baselines3 Zoo's settings for Atari (Raffin 2020). The wrapper clips the rewards.
+_ATARI = {
+    "rollout_steps": 128,
+    "minibatch_size": 256,
+    "epochs": 4,
+    "learning_rate": 2.5e-4,
+    "learning_rate_schedule": "linear",
+    "clip": 0.1,
+    "entropy_weight": 0.01,
+    "cnn": "nature",
+    "hidden_sizes": (),
+    "normalize_rewards": False,
+    "eval_episodes": 8,
+    "eval_max_steps": 27_000,
+}
 _BRAX = {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 256, "epochs": 8}
 
 PRESETS = {
@@ -76,6 +91,7 @@ PRESETS = {
         f"gymnax/{game}-MinAtar": Preset(5_000_000, _MINATAR)
         for game in ("Asterix", "Breakout", "Freeway", "SpaceInvaders")
     },
+    "ALE/*": Preset(10_000_000, _ATARI),
     "brax/hopper": Preset(1_000_000, _MUJOCO | _BRAX),
     "brax/halfcheetah": Preset(
         500_000,
@@ -96,11 +112,17 @@ PRESETS = {
 
 
 def find_preset(env: str) -> Preset:
-    if env not in PRESETS:
+    if _key(env) not in PRESETS:
         hint = did_you_mean(env, PRESETS) or f" There are presets for {', '.join(PRESETS)}."
         raise InputError(f"There is no preset for {env!r}.{hint} Other tasks use PPOConfig().")
-    return PRESETS[env]
+    return PRESETS[_key(env)]
 
 
 def preset_or_defaults(env: str) -> Preset:
-    return PRESETS.get(env, Preset(DEFAULT_STEPS, {}))
+    return PRESETS.get(_key(env), Preset(DEFAULT_STEPS, {}))
+
+
+def _key(env: str) -> str:
+    """An id may come after the module that registers it."""
+    env = env.rpartition(":")[2]
+    return "ALE/*" if env.startswith("ALE/") or "NoFrameskip-v" in env else env

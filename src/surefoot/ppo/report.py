@@ -13,6 +13,7 @@ REPORT = Report(
         Column("Last training return", "episode_return", last),
         Column("Best evaluation", "eval_return"),
         Column("Last evaluation", "eval_return", last),
+        Column("Success rate", "eval_success_rate", last, is_optional=True),
     ],
     scores=[
         Column("Evaluation return", "eval_return", last),
@@ -22,7 +23,9 @@ REPORT = Report(
         Chart("eval_return", "Evaluation return", "Deterministic actions, on fixed episodes."),
         Chart("episode_return", "Training return", "Sampled actions, in the episodes trained on."),
         Chart("eval_success_rate", "Success rate", "The fraction of evaluation episodes."),
+        Chart("success_rate", "Training success rate", "The fraction of the episodes trained on."),
         Chart("eval_info/", "", "From the last info of each evaluation episode."),
+        Chart("info/", "", "From the last info of each training episode."),
     ],
     diagnostics=[
         Chart("episode_length", "Episode length", "In steps, during training."),

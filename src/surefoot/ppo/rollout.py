@@ -1,5 +1,6 @@
 """Collecting a rollout from environments that are stepped from Python."""
 
+from collections.abc import Sequence
 from time import perf_counter
 from typing import NamedTuple
 
@@ -11,11 +12,13 @@ from surefoot.base.seeds import derive_seed
 from surefoot.core.arrays import Array, PyTree
 from surefoot.core.networks import Carry
 from surefoot.envs.checks import StepChecker
+from surefoot.envs.episodes import Entries, EpisodeTracker, info_metrics
 from surefoot.envs.subproc_vec_env import Group, SubprocVecEnv
 from surefoot.envs.vec_env import VecEnv, VecStep
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch, Row, batch_row
 from surefoot.ppo.numpy_inference import Actor, make_actor
+from surefoot.runs.metrics import Metrics
 
 
 class RunnerState(NamedTuple):
@@ -35,22 +38,50 @@ class GymnasiumCollector:
 
     backend = "gymnasium"
 
-    def __init__(self, envs: VecEnv, label: str) -> None:
-        self.envs, self.size = envs, envs.size
+    def __init__(self, envs: VecEnv, label: str, info_keys: Sequence[str] = ()) -> None:
+        self.envs, self.size, self._info_keys = envs, envs.size, info_keys
         self.observations, self.actions = envs.observations, envs.actions
         self._checker = StepChecker(label, self.observations, self.actions)
+        self._tracker = EpisodeTracker(self.size)
+        self._endings: list[tuple[int, int, Entries]] = []
         self._turns = 1
         """How often the actor can run within a step of the environments, at little cost."""
 
     def start(self, seed: int, steps: int) -> RunnerState:
         first = self.envs.reset(derive_seed(seed, "training", steps))
         self._checker.check_observation(first, steps)
+        self._tracker = EpisodeTracker(self.size)
         return RunnerState(first.observation, first.action_mask)
 
     def collect(
         self, agent: Agent, runner: RunnerState, rng: np.random.Generator, length: int, steps: int
+    ) -> tuple[RunnerState, Batch, Metrics]:
+        """The metrics are those that the batch cannot give: true scores, and `info_keys`."""
+        self._endings = []
+        runner, batch = self._collect(make_actor(agent), runner, rng, length, steps)
+        if agent.spec.mask_in_observation:
+            masks = agent.spec.full_mask(batch.observation, batch.action_mask)
+            self._checker.check_rollout(
+                batch.observation, masks, batch.successor, batch.reward, steps
+            )
+        episodes = self._tracker.add(batch.reward, batch.valid, self._endings)
+        metrics: Metrics = dict(info_metrics([each.info for each in episodes], self._info_keys))
+        if len(episodes) < len(self._endings) or any(each.is_recorded for each in episodes):
+            score, length = np.mean([each[:2] for each in episodes] or [(0, 0)], axis=0).tolist()
+            metrics |= {
+                "episodes": len(episodes),
+                "episode_return": score,
+                "episode_length": length,
+            }
+        return runner, batch, metrics
+
+    def close(self) -> None:
+        self.envs.close()
+
+    def _collect(
+        self, actor: Actor, runner: RunnerState, rng: np.random.Generator, length: int, steps: int
     ) -> tuple[RunnerState, Batch]:
-        actor, rows = make_actor(agent), []
+        rows = []
         noises = self.actions.draw_noise(rng, (length, self.size))
         if (
             isinstance(envs := self.envs, SubprocVecEnv)
@@ -67,13 +98,15 @@ class GymnasiumCollector:
             acting, stepping = acting + acted - began, stepping + perf_counter() - acted
             self._checker.check_step(step, steps + time * self.size)
             rows.append(batch_row(observation, mask, carry, action, step))
+            if step.final_info:
+                self._note_endings(step, time)
             observation, mask = step.obs
             carry = _carry_after(step, next_carry)
         self._turns = max(int(stepping / acting / 2), 1)
         return RunnerState(observation, mask, carry), Batch.stack(rows)
 
-    def close(self) -> None:
-        self.envs.close()
+    def _note_endings(self, step: VecStep, time: int, first: int = 0) -> None:
+        self._endings += [(time, first + i, info) for i, info in sorted(step.final_info.items())]
 
     def _collect_in_turns(
         self,
@@ -101,6 +134,7 @@ class GymnasiumCollector:
                     )
                     self._checker.check_step(step, steps + (time - 1) * self.size, own.start)
                     rows[number].append(batch_row(observation, mask, carry, action, step))
+                    self._note_endings(step, time - 1, own.start)
                     for whole, part in zip(
                         now, (*step.obs, _carry_after(step, after)), strict=True
                     ):

@@ -1,10 +1,9 @@
-"""Converting a Stable-Baselines3 MLP policy to a `Policy`, without opening its pickles."""
+"""Converting a Stable-Baselines3 MLP policy to a `Policy`, without loading its pickles."""
 
 import contextlib
 import dataclasses
 import io
 import json
-import math
 import pickle
 import re
 import zipfile
@@ -15,28 +14,28 @@ from typing import Any, Literal, cast
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from numpy.typing import DTypeLike
+from gymnasium.spaces import Box, Dict, MultiBinary
 
-from surefoot.base.console import log_message
+from surefoot.base.console import log_message, warn
 from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
 from surefoot.base.paths import StrPath, user_path, wrap_read_error
 from surefoot.core.layers import ACTIVATIONS, Dense
 from surefoot.core.networks import ActorCritic, Head
-from surefoot.core.statistics import RunningMeanStd
+from surefoot.core.statistics import NORM_CLIP, RunningMeanStd
 from surefoot.core.trees import to_arrays
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_vec_env
+from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.vec_env import VecEnvOptions
+from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo.agent import Agent, create_agent
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
+from surefoot.ppo.sb3_spaces import Settings, counted_from_zero, read_space, saved_key_order
 
 Activation = Literal["tanh", "relu", "elu", "silu"]
-Settings = dict[str, Any]
-"""The zip's JSON. Beside each pickled object, SB3 lists its attributes as text, which we read."""
 Weights = dict[str, np.ndarray]
 
 MAX_BYTES = 1 << 30
@@ -46,6 +45,11 @@ _MLP_WEIGHT = re.compile(
     r"log_std|(mlp_extractor\.(policy|value)_net\.\d+|action_net|value_net)\.(weight|bias)"
 )
 _SAVE_STATISTICS = "np.savez('stats.npz', **vars(vec_normalize.obs_rms))"
+_SAVE_DICT_STATISTICS = (
+    "np.savez('stats.npz', **{f'{key}.{name}': x for key, rms in vec_normalize.obs_rms.items() "
+    "for name, x in vars(rms).items()})"
+)
+_SB3_EPSILON = 1e-8
 
 
 def import_sb3(
@@ -53,6 +57,7 @@ def import_sb3(
     *,
     env: EnvLike | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Wrappers | None = None,
     statistics: StrPath | bool | None = None,
 ) -> Policy:
     """The policy in a zip that PPO, A2C or MaskablePPO saved with an MLP. Nothing in it is run.
@@ -61,12 +66,18 @@ def import_sb3(
         path: The zip file.
         env: The environment to take the spaces from. Only a Dict observation needs it.
         env_kwargs: Keyword arguments for making `env`.
+        wrappers: Wrappers for `env`, as `train` takes them.
         statistics: For a policy trained under `VecNormalize`, an `.npz` file with the
             observations' `mean` and `var`; or False if only rewards were normalised.
     """
     data, weights = _read_archive(user_path(path))
     actor, critic = _layers(weights, "policy", "action_net"), _layers(weights, "value", "value_net")
-    moments = _read_statistics(data, statistics)
+    spaces = list(map(counted_from_zero, _spaces(data, env, env_kwargs, wrappers)))
+    layout = ObservationLayout(spaces[0])
+    if layout.image_leaves or actor[0].weight.shape[1] != layout.features:
+        raise _misfit(*spaces)
+    actor[0], critic[0] = (_in_environment_order(net[0], data, layout) for net in (actor, critic))
+    moments = _read_statistics(data, statistics, layout)
     config = PPOConfig(
         hidden_sizes=tuple(len(layer.bias) for layer in actor[:-1]),
         critic_sizes=tuple(len(layer.bias) for layer in critic[:-1]),
@@ -77,7 +88,8 @@ def import_sb3(
     if config.critic_sizes == config.hidden_sizes:
         config = dataclasses.replace(config, critic_sizes=())
     masked = "maskable" in str(data.get("policy_class", {}).get("__module__"))
-    spec = AgentSpec.of(*_spaces(data, env, env_kwargs), config, masked=masked)
+    spec = AgentSpec.of(spaces[0], spaces[1], config, masked=masked)
+    spec = dataclasses.replace(spec, mask_in_observation=spec.mask_in_observation and masked)
     if isinstance(spec.actions.space, MultiBinary) and not masked:
         # SB3 has one logit a bit. Ours has one for each value, and that of 0 can stay 0.
         bits = np.arange(len(actor[-1].bias))
@@ -90,12 +102,16 @@ def import_sb3(
     )
     log_std = _log_std(weights) if "log_std" in weights else template.log_std
     agent = dataclasses.replace(template, network=network, log_std=log_std, moments=moments)
-    if spec.observations.image_leaves or _shapes(agent) != _shapes(template):
-        raise InputError(
-            f"The weights or statistics do not fit an MLP from {spec.observations.space} to "
-            f"{spec.actions.space}. Images cannot be imported."
-        )
+    if _shapes(agent) != _shapes(template):
+        raise _misfit(*spaces)
     return Policy(agent)
+
+
+def _misfit(observations: Space[Any], actions: Space[Any]) -> InputError:
+    return InputError(
+        f"The weights or statistics do not fit an MLP from {observations} to {actions}. Images "
+        "cannot be imported."
+    )
 
 
 def _with_layers(head: Head, layers: list[Dense]) -> Head:
@@ -146,21 +162,40 @@ def _log_std(weights: Weights) -> np.ndarray:
 
 
 def _spaces(
-    data: Settings, env: EnvLike | None, env_kwargs: Mapping[str, Any] | None
+    data: Settings,
+    env: EnvLike | None,
+    env_kwargs: Mapping[str, Any] | None,
+    wrappers: Wrappers | None,
 ) -> tuple[Space[Any], Space[Any]]:
     if env is None:
-        return _read_space(data, "observation"), _read_space(data, "action")
+        if env_kwargs or wrappers:
+            raise InputError(
+                "env_kwargs and wrappers apply to an env. Name one, or leave them out."
+            )
+        return read_space(data, "observation"), read_space(data, "action")
     options = VecEnvOptions(rescale_actions=False, action_masks=False)
-    envs = make_vec_env(EnvFactory.of(env, env_kwargs), range(1), options)
+    envs = make_vec_env(EnvFactory.of(env, env_kwargs, wrappers), range(1), options)
     with contextlib.closing(envs):
         return envs.observations.space, envs.actions.space
 
 
-def _read_statistics(data: Settings, source: StrPath | bool | None) -> RunningMeanStd | None:
+def _in_environment_order(layer: Dense, data: Settings, layout: ObservationLayout) -> Dense:
+    """A first layer, with its inputs in the order that the Dict's keys have here."""
+    if not isinstance(layout.space, Dict):
+        return layer
+    columns = np.arange(layout.features)
+    saved = [columns[layout.columns[key,]] for key in saved_key_order(data, layout.space)]
+    return layer._replace(weight=layer.weight[:, np.argsort(np.concatenate(saved))])
+
+
+def _read_statistics(
+    data: Settings, source: StrPath | bool | None, layout: ObservationLayout
+) -> RunningMeanStd | None:
+    recipe = _SAVE_DICT_STATISTICS if isinstance(layout.space, Dict) else _SAVE_STATISTICS
     if source is None and data.get("_last_original_obs") is not None:
         raise InputError(
             "This policy was trained under VecNormalize, whose statistics are in a pickle that "
-            f"Surefoot does not open. Save them with {_SAVE_STATISTICS} and pass --statistics "
+            f"Surefoot does not open. Save them with {recipe} and pass --statistics "
             "stats.npz; or, if only rewards were normalised, --raw-observations (statistics=False)."
         )
     if source is None or isinstance(source, bool):
@@ -169,15 +204,33 @@ def _read_statistics(data: Settings, source: StrPath | bool | None) -> RunningMe
         file = user_path(source).open("rb")
     try:
         with file, np.load(file) as saved:
-            arrays = saved.get("count", 1e6), saved["mean"].ravel(), saved["var"].ravel()
-        moments = RunningMeanStd(*(np.asarray(array, np.float32) for array in arrays))
-        if not (np.isfinite(moments.mean).all() and (moments.variance >= 0).all()):
+            arrays = _join_by_key(saved, layout) if isinstance(layout.space, Dict) else dict(saved)
+        variance = arrays["var"].ravel()
+        if not (np.isfinite(arrays["mean"]).all() and (variance >= 0).all()):
             raise ValueError("they must be finite, and no variance negative")
+        fields = arrays.get("count", 1e6), arrays["mean"].ravel(), variance + _SB3_EPSILON
+        return RunningMeanStd(*(np.asarray(array, np.float32) for array in fields))
     except (*_PARSE_ERRORS, KeyError) as error:
         raise InputError(
-            f"Cannot read mean and var from {source}: {error}. Make it with {_SAVE_STATISTICS}."
+            f"Cannot read mean and var from {source}: {error}. Make it with {recipe}."
         ) from None
-    return moments
+
+
+def _join_by_key(saved: Mapping[str, np.ndarray], layout: ObservationLayout) -> Weights:
+    """A key without statistics was not among `norm_obs_keys`."""
+    mean, variance, counts = np.zeros(layout.features), np.ones(layout.features), []
+    for (key, *_), part in layout.vector_parts:
+        columns = layout.columns[key,]
+        if f"{key}.mean" in saved:
+            size = columns.stop - columns.start
+            mean[columns] = saved[f"{key}.mean"].reshape(size)
+            variance[columns] = saved[f"{key}.var"].reshape(size)
+            counts.append(saved.get(f"{key}.count", 1e6))
+        elif isinstance(part, Box) and np.abs([part.low, part.high]).max() > NORM_CLIP:
+            warn(f"observation.{key} was not normalised, but is clipped to ±{NORM_CLIP:g} here.")
+    if not counts:
+        raise ValueError("it has no KEY.mean for any key of the observation")
+    return {"mean": mean, "var": variance, "count": np.asarray(counts[0])}
 
 
 def _read_archive(path: Path) -> tuple[Settings, Weights]:
@@ -207,29 +260,6 @@ def _read_archive(path: Path) -> tuple[Settings, Weights]:
         ) from None
 
 
-def _read_space(data: Settings, role: Literal["observation", "action"]) -> Space[Any]:
-    fields = data.get(f"{role}_space") or {}
-    try:
-        kind = re.findall(r"\w+", fields[":type:"])[-1]
-        shape = tuple(int(n) for n in _parse_array(fields.get("_shape", fields.get("shape"))))
-        if kind == "Box":
-            low = _parse_array(fields["low"], shape, fields["dtype"])
-            high = _parse_array(fields["high"], shape, fields["dtype"])
-            return Box(low, high, shape, fields["dtype"])
-        if kind == "Discrete":
-            return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
-        if kind == "MultiDiscrete":
-            return MultiDiscrete(_parse_array(fields["nvec"], shape, int))
-        if kind == "MultiBinary":
-            return MultiBinary(shape[0] if len(shape) == 1 else shape)
-    except (KeyError, IndexError, TypeError, ValueError):
-        pass
-    raise InputError(
-        f"The {role} space cannot be read from the file's JSON alone. Name the environment: "
-        "env=... in Python, or --env."
-    )
-
-
 def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     # Unpacking and packing again puts the files in a folder.
     members = {Path(info.filename).name: info for info in archive.infolist() if not info.is_dir()}
@@ -238,16 +268,3 @@ def _read_member(archive: zipfile.ZipFile, name: str) -> bytes:
     if members[name].file_size > MAX_BYTES:
         raise InputError(f"{name} in {archive.filename} is over 1 GiB, the limit.")
     return archive.read(members[name])
-
-
-def _parse_array(
-    printed: object, shape: tuple[int, ...] | None = None, dtype: DTypeLike = float
-) -> np.ndarray:
-    """An array from its printed form. NumPy shortens long ones, which is fine if all are equal."""
-    words = re.split(r"[\s,\[\]()]+", str(printed))
-    values = np.array([float(word) for word in words if word not in ("", "...")])
-    if shape is None:
-        return values
-    if len(values) != math.prod(shape) and len(set(values)) == 1:
-        return np.full(shape, values[0]).astype(dtype)
-    return values.reshape(shape).astype(dtype)

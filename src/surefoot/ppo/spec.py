@@ -7,10 +7,12 @@ from typing import Any, ClassVar, Self
 import msgspec
 
 from surefoot.base.arguments import arguments_from_json, arguments_to_json
-from surefoot.base.checks import whole_number
+from surefoot.base.checks import apply_settings, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import UNNAMED, code_name, resolve_override
 from surefoot.envs.factory import EnvFactory, EnvLike, is_instance
+from surefoot.envs.simulators import adapt_simulator
+from surefoot.envs.wrappers import Wrappers, wrapper_name
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.presets import preset_or_defaults
 from surefoot.runs.spec import RunSpec
@@ -24,16 +26,31 @@ class EnvRecord(msgspec.Struct, frozen=True):
     """What a later process can rebuild it from; None if nothing."""
     kwargs: dict[str, Any] | None
     """As `arguments_to_json` gives them; None if they have no such form."""
+    wrappers: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, factory: EnvFactory) -> Self:
-        return cls(factory.label, factory.name, arguments_to_json(factory.kwargs))
+        return cls(
+            factory.label,
+            factory.name,
+            arguments_to_json(factory.kwargs),
+            tuple(map(wrapper_name, factory.wrappers)),
+        )
 
     def factory(
-        self, given: EnvLike | EnvFactory | None, kwargs: Kwargs | None, argument: str = "env"
+        self,
+        given: EnvLike | EnvFactory | None,
+        kwargs: Kwargs | None,
+        argument: str = "env",
+        wrappers: Wrappers | None = None,
     ) -> EnvFactory:
-        """`given` and `kwargs`, or else what the run recorded for them."""
-        env = resolve_override(self.name or UNNAMED, given, argument)
+        """`given`, `kwargs` and `wrappers`, or else what the run recorded for them."""
+        env = adapt_simulator(resolve_override(self.name or UNNAMED, given, argument))
+        if wrappers is None and UNNAMED in self.wrappers and not isinstance(env, EnvFactory):
+            raise InputError(
+                "One of this run's wrappers had no importable name, so pass them all again: "
+                "wrappers=[...] in Python, or --wrapper file.py:name."
+            )
         takes_nothing = inspect.isfunction(env) and not inspect.signature(env).parameters
         if kwargs is None and not (
             takes_nothing or is_instance(env) or isinstance(env, EnvFactory)
@@ -44,20 +61,25 @@ class EnvRecord(msgspec.Struct, frozen=True):
                     "again."
                 )
             kwargs = arguments_from_json(self.kwargs)
-        return EnvFactory.of(env, kwargs)
+        return EnvFactory.of(env, kwargs, self.wrappers if wrappers is None else wrappers)
 
-    def moved_to(self, given: Any, kwargs: Any, argument: str = "env") -> "EnvRecord":
+    def moved_to(
+        self, given: Any, kwargs: Any, wrappers: Any, argument: str = "env"
+    ) -> "EnvRecord":
         """The record after `resume` was given these. It keeps what they have no name for."""
-        if given is None and kwargs is None:
+        if given is None and kwargs is None and wrappers is None:
             return self
-        new = EnvRecord.of(self.factory(given, kwargs, argument))
+        new = EnvRecord.of(self.factory(given, kwargs, argument, wrappers))
+        if UNNAMED in new.wrappers:
+            new = msgspec.structs.replace(new, wrappers=self.wrappers)
         if new.name == self.name:
-            return EnvRecord(self.label, self.name, new.kwargs) if self.name else self
+            return msgspec.structs.replace(new, label=self.label) if self.name else self
         return new if new.name else self
 
     def __str__(self) -> str:
         kwargs = arguments_from_json(self.kwargs or {})
-        return f"{self.label} {kwargs}" if kwargs else self.label
+        label = f"{self.label} {kwargs}" if kwargs else self.label
+        return f"{label} in {', '.join(self.wrappers)}" if self.wrappers else label
 
 
 NO_ENV = EnvRecord("", None, {})
@@ -91,17 +113,17 @@ class PPOSpec(RunSpec, kw_only=True, frozen=True):
         seed: int,
         config: PPOConfig | None,
         init: object,
+        wrappers: Wrappers | None = None,
+        settings: Kwargs | None = None,
         **code: object,
     ) -> tuple[Self, dict[str, Any]]:
         """The spec for the arguments of `train`, and the inputs that go with it."""
-        factory, eval_factory = EnvFactory.of(env, env_kwargs), None
+        factory, eval_factory = EnvFactory.of(env, env_kwargs, wrappers), None
         if eval_env is not None and (eval_env is not env or eval_env_kwargs or env_kwargs):
-            eval_factory = EnvFactory.of(eval_env, eval_env_kwargs)
+            eval_factory = EnvFactory.of(eval_env, eval_env_kwargs, wrappers)
         elif eval_env_kwargs:
-            eval_factory = EnvFactory.of(env, {**factory.kwargs, **eval_env_kwargs})
-        if not isinstance(config, PPOConfig | None):
-            raise InputError(f"config={config!r} must be a PPOConfig. Try PPOConfig(**settings).")
-        preset = preset_or_defaults(factory.task)
+            eval_factory = EnvFactory.of(env, {**factory.kwargs, **eval_env_kwargs}, wrappers)
+        preset, settings = preset_or_defaults(factory.task), settings or {}
         spec = cls(
             env=EnvRecord.of(factory),
             eval_env=None if eval_factory is None else EnvRecord.of(eval_factory),
@@ -109,11 +131,12 @@ class PPOSpec(RunSpec, kw_only=True, frozen=True):
             steps=preset.steps if steps is None else whole_number("steps", steps, least=1),
             backend="auto",
             init=None if init is None else str(init),
-            config=config or PPOConfig(**preset.settings),
+            config=apply_settings(PPOConfig, config, settings, where="PPO", preset=preset.settings),
             **{name: code_name(code[name]) for name in cls.code},  # type: ignore[arg-type]
         )
         inputs = {"env": factory, "eval_env": eval_factory, "init": init}
-        return spec, inputs | code | {"default_config": config is None}
+        default_rollout = config is None and "rollout_steps" not in settings
+        return spec, inputs | code | {"default_rollout": default_rollout}
 
     @property
     def label(self) -> str:
@@ -124,7 +147,12 @@ class PPOSpec(RunSpec, kw_only=True, frozen=True):
         for name, record in (("env", self.env), ("eval_env", self.eval_env or NO_ENV)):
             if record is NO_ENV and name not in overrides:
                 continue
-            moved = record.moved_to(overrides.get(name), overrides.get(f"{name}_kwargs"), name)
+            moved = record.moved_to(
+                overrides.get(name),
+                overrides.get(f"{name}_kwargs"),
+                overrides.get("wrappers"),
+                name,
+            )
             if moved != record:
                 changes[name] = moved
         return super().with_overrides(overrides).replace(**changes)

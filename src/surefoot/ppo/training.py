@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
+import msgspec
 import numpy as np
 
 from surefoot.base.paths import StrPath
@@ -15,10 +16,12 @@ from surefoot.core.arrays import PyTree
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike, from_arrays, to_arrays
 from surefoot.envs.compiled import CompiledEnv
+from surefoot.envs.episodes import warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_env, make_vec_env
 from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.algorithm import PPO, State
 from surefoot.ppo.blocks import Member, Population, StateInBlock
@@ -35,6 +38,7 @@ from surefoot.ppo.report import REPORT
 from surefoot.ppo.spec import NO_ENV, Kwargs, PPOSpec
 from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.grid import settings_of
 from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 
@@ -46,7 +50,7 @@ AnyState = State | StateInBlock
 
 
 class PPOTraining(Algorithm[AnyState]):
-    """`default_config` says that the user gave none, so it may adapt to the number of copies."""
+    """`default_rollout` says that the user left its length open, to suit the number of copies."""
 
     spec: PPOSpec
 
@@ -57,31 +61,37 @@ class PPOTraining(Algorithm[AnyState]):
         *,
         env: EnvLike | EnvFactory | None = None,
         env_kwargs: Kwargs | None = None,
+        wrappers: Wrappers | None = None,
         eval_env: EnvLike | EnvFactory | None = None,
         eval_env_kwargs: Kwargs | None = None,
         network: ModuleLike | str | None = None,
         optimizer: UserOptimizer | str | None = None,
         curiosity_model: ModuleLike | str | None = None,
         init: Policy | StrPath | None = None,
-        default_config: bool = False,
+        default_rollout: bool = False,
         ray: str | None = None,
     ) -> None:
         self._context, config = context, spec.config
-        factory = self._factory = self._eval_factory = spec.env.factory(env, env_kwargs)
+        factory = self._factory = self._eval_factory = spec.env.factory(
+            env, env_kwargs, wrappers=wrappers
+        )
         if eval_env is not None or spec.eval_env is not None:
-            record = spec.eval_env or NO_ENV
-            self._eval_factory = record.factory(eval_env, eval_env_kwargs, "eval_env")
+            record = spec.eval_env or msgspec.structs.replace(NO_ENV, wrappers=spec.env.wrappers)
+            self._eval_factory = record.factory(eval_env, eval_env_kwargs, "eval_env", wrappers)
         elif eval_env_kwargs is not None:
-            self._eval_factory = spec.env.factory(env, factory.kwargs | dict(eval_env_kwargs))
+            self._eval_factory = spec.env.factory(
+                env, factory.kwargs | dict(eval_env_kwargs), wrappers=wrappers
+            )
         network = resolve_override(spec.network, network, "network")
         if context.saved is not None:
             init = Policy.from_checkpoint(context.saved, network)
             config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
         alone = not context.has_callback
         self._eval_factory = dataclasses.replace(self._eval_factory, is_undisturbed=alone)
+        settings = {k: v for k, v in settings_of(config).items() if k != "rollout_steps"}
         ppo = PPO(
             dataclasses.replace(factory, is_undisturbed=alone),
-            None if default_config else config,
+            None if default_rollout else config,
             steps=spec.steps,
             init=init,
             network=network,
@@ -91,12 +101,15 @@ class PPOTraining(Algorithm[AnyState]):
             ),
             ray=ray,
             notify=context.notify,
+            **settings if default_rollout else {},
         )
         self._ppo = context.resources.enter_context(ppo)
         self.spec = spec.replace(config=ppo.config, backend=ppo.backend)
         if isinstance(init, Policy) and init.agent.spec.custom_network and network is None:
             self.spec = self.spec.replace(network=UNNAMED)
         self._warned: set[str] = set()
+        self._unchecked_keys = () if config.eval_episodes else config.info_keys
+        """Evaluation says which of them are missing, if there is any."""
         self._evaluator: CompiledEvaluator | None = None
         self._population: Population | None = None
         self._place = 0
@@ -109,7 +122,11 @@ class PPOTraining(Algorithm[AnyState]):
             config=config,
             total=self.spec.steps,
             evaluation=evaluation,
-            displayed={"episode_return": "return", "eval_return": "evaluation"},
+            displayed={
+                "episode_return": "return",
+                "eval_return": "evaluation",
+                "eval_success_rate" if evaluation else "success_rate": "success",
+            },
             can_vectorize=self._ppo.backend == "compiled",
             on_accelerator=self._ppo.devices.is_accelerator,
             reason_to_stay=self._factory.reason_to_stay,
@@ -117,6 +134,13 @@ class PPOTraining(Algorithm[AnyState]):
         return state
 
     def step(self, state: AnyState, progress: float) -> tuple[AnyState, Metrics]:
+        state, metrics = self._update(state)
+        if self._unchecked_keys and metrics["episodes"]:
+            warn_of_missing_keys(metrics, self._unchecked_keys)
+            self._unchecked_keys = ()
+        return state, metrics
+
+    def _update(self, state: AnyState) -> tuple[AnyState, Metrics]:
         if isinstance(state, State) and self._population is None:
             if self._ppo.backend == "gymnasium":
                 return self._ppo.update(*self._ppo.collect(state))
@@ -163,6 +187,10 @@ class PPOTraining(Algorithm[AnyState]):
     def result(self, state: AnyState, ending: Ending) -> RunResult[Policy]:
         eval_return = ending.last_metrics.get("eval_return")
         summary = {"backend": self.spec.backend, "eval_return": eval_return}
+        rates = ("eval_success_rate", "success_rate")
+        summary |= {
+            name: ending.last_metrics[name] for name in rates if name in ending.last_metrics
+        }
         return RunResult(self.model(state), summary)
 
     def _roll_out(self, state: AnyState) -> Evaluation:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from surefoot.base.checks import check_names, whole_number
+from surefoot.base.checks import apply_settings, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.extras import missing_extra
 from surefoot.base.paths import StrPath, user_path
@@ -76,13 +76,10 @@ def prune(
         settings: Any field of `PruneConfig`, such as `macs`, `seconds`, `finetune_seconds`,
             `search` and `round_to`. They override `config`.
     """
-    check_names(settings, PruneConfig.names(), where="prune")
-    if not isinstance(config, PruneConfig | None):
-        raise InputError(f"config={config!r:.200} must be a surefoot.pruning.PruneConfig.")
     check_model(model)
     if params is not None:
         settings["params"] = params
-    config = dataclasses.replace(config, **settings) if config else PruneConfig(**settings)
+    config = apply_settings(PruneConfig, config, settings, where="prune")
     functions = {"forward": forward, "loss": loss, "score": score, "cost": cost}
     spec = new_spec(config, seed, ignored_names(model, ignore), None, functions)
     inputs = {"model": model, "batches": batches, "validation": validation} | functions

@@ -1,4 +1,4 @@
-"""Progress on stderr: a live bar on a terminal, plain lines otherwise."""
+"""Progress: a live bar on a terminal or in a notebook, and otherwise plain lines on stderr."""
 
 import contextlib
 import sys
@@ -6,11 +6,12 @@ import time
 from typing import TYPE_CHECKING, Self, TextIO, cast
 
 from surefoot.base.console import log_message
+from surefoot.runs.notebook import NotebookBar, in_notebook
 
 if TYPE_CHECKING:
     import rich.progress
 
-PLAIN_SECONDS = 5.0
+PLAIN_SECONDS, NOTEBOOK_SECONDS = 5.0, 0.25
 
 
 class Progress:
@@ -22,9 +23,13 @@ class Progress:
         self._status = ""
         self._started = self._printed = time.monotonic()
         self._bar: "rich.progress.Progress | None" = None
+        self._cell: NotebookBar | None = None
+        self._interval = NOTEBOOK_SECONDS if in_notebook() else PLAIN_SECONDS
 
     def __enter__(self) -> Self:
-        if self._shown and _stderr_is_terminal():
+        if self._shown and in_notebook():
+            self._cell = NotebookBar(self._label, self._done / self._total)
+        elif self._shown and _stderr_is_terminal():
             self._bar = _make_bar()
             self._task = self._bar.add_task(
                 self._label, completed=int(self._done), total=self._total, status=""
@@ -37,7 +42,7 @@ class Progress:
         if self._bar is not None:
             total = max(done, self._total)
             self._bar.update(self._task, completed=done, total=total, status=self._tail())
-        elif self._shown and time.monotonic() - self._printed >= PLAIN_SECONDS:
+        elif self._shown and time.monotonic() - self._printed >= self._interval:
             self._print()
 
     def __exit__(self, *_: object) -> None:
@@ -58,7 +63,11 @@ class Progress:
 
     def _print(self) -> None:
         self._printed, self._last_printed = time.monotonic(), self._done
-        log_message(f"{self._label}  {min(self._done / self._total, 1):.0%}  {self._tail()}")
+        fraction = min(self._done / self._total, 1)
+        if self._cell is not None:
+            self._cell.update(fraction, self._tail())
+        else:
+            log_message(f"{self._label}  {fraction:.0%}  {self._tail()}")
 
 
 def _stderr_is_terminal() -> bool:

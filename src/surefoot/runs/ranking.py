@@ -12,9 +12,10 @@ import numpy as np
 from surefoot.base.text import format_count, format_number, format_table
 from surefoot.runs.charts import COLORS
 from surefoot.runs.curves import read_curves
-from surefoot.runs.folder import RECORD
+from surefoot.runs.folder import RECORD, REPORT
 from surefoot.runs.grid import Settings, SweepRecord, describe
 from surefoot.runs.intervals import mean_and_margin
+from surefoot.runs.notebook import ReportPath
 from surefoot.runs.page import Drawing, Page
 from surefoot.runs.report import Column, Report
 from surefoot.runs.spec import read_spec
@@ -80,6 +81,9 @@ class SweepResult:
 
     def __repr__(self) -> str:
         return format_table(self.table())
+
+    def _repr_html_(self) -> str | None:
+        return ReportPath(self.path, REPORT)._repr_html_()
 
 
 def rank(folder: Path, record: SweepRecord, report: Report[Any]) -> SweepResult:

@@ -40,6 +40,8 @@ class Column(NamedTuple):
     heading: str
     metric: str
     pick: Callable[[np.ndarray], float] = np.max
+    is_optional: bool = False
+    """Whether it is left out where no run has the metric."""
 
 
 class Chart(NamedTuple):
@@ -95,9 +97,10 @@ class Report(Generic[Spec]):
         groups = group_by_settings(runs)
         labels = ", ".join(dict.fromkeys(run.spec.label for run in runs))
         page = Page(title or self.title.format(labels))
-        if self.columns:
-            rows = [[name, *_summary(group, self.columns)] for name, group in groups.items()]
-            page.table(["Run", "Seeds", *(column.heading for column in self.columns)], rows)
+        logged = {name for run in runs for name in run.curves}
+        if columns := [c for c in self.columns if c.metric in logged or not c.is_optional]:
+            rows = [[name, *_summary(group, columns)] for name, group in groups.items()]
+            page.table(["Run", "Seeds", *(column.heading for column in columns)], rows)
         if len(runs) > len(groups):
             page.paragraph(
                 "Runs that differ only in their seed are averaged; ± and shading give the 95% "
@@ -154,7 +157,7 @@ def _summary(runs: Sequence[Run[Spec]], columns: Iterable[Column]) -> Iterator[s
     seeds = [run.spec.seed for run in runs]
     is_long_range = len(seeds) > 5 and seeds == list(range(seeds[0], seeds[-1] + 1))
     yield f"{seeds[0]} to {seeds[-1]}" if is_long_range else ", ".join(map(str, seeds))
-    for _, metric, pick in columns:
+    for _, metric, pick, _ in columns:
         values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
         if not values:
             yield "none"

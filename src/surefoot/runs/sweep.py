@@ -51,7 +51,7 @@ from surefoot.workers.threads import available_cores
 MAX_REPORTS = 64
 """In a larger sweep, a member's own report is left to `surefoot report`."""
 FILES_PER_MEMBER = 3
-_ONLY_AT_START = ("init", "default_config")
+_ONLY_AT_START = ("init", "default_rollout")
 
 
 @dataclass(frozen=True, kw_only=True)

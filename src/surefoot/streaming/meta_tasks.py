@@ -54,7 +54,9 @@ class TraceTasks:
         self._collector = collector
         self._groups = groups
 
-    def sample_tasks(self, count: int, rng: np.random.Generator) -> list[TraceTask]:
+    def sample_tasks(
+        self, count: int, rng: np.random.Generator, held_out: bool = False
+    ) -> list[TraceTask]:
         chosen = np.resize(rng.permutation(len(self._groups)), count)
         return [TraceTask(self._groups[i], np.exp(0.4 * rng.standard_normal())) for i in chosen]
 

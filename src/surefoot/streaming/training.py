@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from surefoot.base.checks import whole_number
+from surefoot.base.checks import apply_settings, whole_number
 from surefoot.base.errors import InputError, NonFiniteError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
@@ -58,6 +58,7 @@ def train(
     player: PlayerConfig | None = None,
     callback: CallbackLike | None = None,
     progress: bool = True,
+    **settings: Any,
 ) -> StreamPolicy:
     """Train a bitrate controller, and return the one that did best on held-out traces.
 
@@ -71,7 +72,9 @@ def train(
         player: The settings of the simulated player and of its QoE.
         callback: Called as `callback(metrics, policy)` after each update; True stops the run.
         progress: Whether to show progress and notices on stderr.
+        settings: Any field of `StreamConfig`, such as `learning_rate`. They override `config`.
     """
+    config = apply_settings(StreamConfig, config, settings, where="train")
     several = isinstance(video, list | tuple) and bool(video) and not isinstance(video[0], Real)
     sources: Any = video if several else [video]
     videos = [read_video(source) for source in sources]
@@ -84,12 +87,10 @@ def new_spec(
     traces: Sequence[Trace],
     videos: Sequence[Video],
     player: PlayerConfig | None,
-    config: StreamConfig | None,
+    config: StreamConfig,
     steps: int | None,
     seed: int,
 ) -> StreamSpec:
-    if not isinstance(config := config or StreamConfig(), StreamConfig):
-        raise InputError(f"config={config!r:.200} must be a StreamConfig.")
     steps = DEFAULT_STEPS[config.network] if steps is None else steps
     return StreamSpec(
         traces=TracesRecord.of(traces),

@@ -1,0 +1,138 @@
+"""Whole episodes with their true scores, as `info["episode"]` gives them.
+
+Wrappers may clip rewards, and end an episode at each lost life. A recorder beneath them, such as
+Gymnasium's `RecordEpisodeStatistics` or Stable-Baselines3's `Monitor`, still sees the whole game.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from surefoot.base.console import warn
+from surefoot.envs.spaces import Array
+from surefoot.envs.vec_env import Info, numeric_entries
+
+SUCCESS_KEYS = ("is_success", "success")
+GAME_KEY = "game"
+"""Where a recorder that Surefoot adds reports, as Gymnasium's refuses a key that is taken."""
+_SCORE, _LENGTH, _GOES_ON = _PRIVATE = "episode: r", "episode: l", "episode: goes on"
+
+Entries = dict[str, float]
+"""The numbers in an episode's last `info`."""
+
+
+class Episode(NamedTuple):
+    score: float
+    length: int
+    info: Entries
+    is_recorded: bool = False
+    """Whether the score is a recorder's, rather than the sum of the rewards."""
+
+    @classmethod
+    def ended_by(cls, entries: Entries, rewards: float, steps: int) -> "Episode | None":
+        """From a `VecStep.final_info`, and the sums since the last; None if only a life ended."""
+        if _GOES_ON in entries:
+            return None
+        if _SCORE not in entries:
+            return cls(float(rewards), int(steps), entries)
+        info = {key: value for key, value in entries.items() if key not in _PRIVATE}
+        return cls(entries[_SCORE], int(entries[_LENGTH] or steps), info, True)
+
+
+class FinalInfoReader:
+    """Gives one environment's `VecStep.final_info`, with private entries for `Episode`."""
+
+    def __init__(self, recorder: Any = None) -> None:
+        self._recorder, self._expects_scores = recorder, recorder is not None
+        self._recorded_steps = 0
+
+    def read(self, info: Info, truncated: bool, outer: Info | None = None) -> Entries:
+        """`outer` is where a vector environment's own recorder reports."""
+        entries = numeric_entries(info)
+        for statistics in (info.get(GAME_KEY), info.get("episode"), (outer or {}).get("episode")):
+            if isinstance(statistics, dict) and "r" in (found := numeric_entries(statistics)):
+                self._expects_scores = True
+                return entries | {_SCORE: found["r"], _LENGTH: found.get("l", 0)}
+        if self._expects_scores and not truncated:
+            entries[_GOES_ON], self._recorded_steps = 1, self._count_recorded_steps()
+        return entries
+
+    def after_reset(self, entries: Entries) -> None:
+        """If the reset reached the recorder, then a wrapper above it ended the whole episode."""
+        if _GOES_ON in entries and self._count_recorded_steps() < self._recorded_steps:
+            del entries[_GOES_ON]
+
+    def _count_recorded_steps(self) -> int:
+        own = getattr(self._recorder, "__dict__", {})
+        return len(own["rewards"]) if "rewards" in own else own.get("episode_lengths", 0)
+
+
+def find_recorder(env: object) -> object | None:
+    """The outermost wrapper, of `env` or of a vector's first copy, that reports whole episodes."""
+    for layer in _layers(env):
+        names = {kind.__name__ for kind in type(layer).__mro__}
+        if names & {"RecordEpisodeStatistics", "Monitor"} and not hasattr(layer, "num_envs"):
+            if vars(layer).get("_stats_key", "episode") in ("episode", GAME_KEY):
+                return layer
+        elif vars(layer).get("records_episodes") or hasattr(type(layer), "records_episodes"):
+            return layer
+    return None
+
+
+def _layers(env: Any) -> Iterator[Any]:
+    seen = set()
+    while hasattr(env, "__dict__") and id(env) not in seen:
+        seen.add(id(env))
+        yield env
+        own = vars(env)
+        copies = own["envs"] if isinstance(own.get("envs"), list) else []
+        env = next(
+            (own[k] for k in ("env", "venv", "foreign") if k in own), next(iter(copies), None)
+        )
+
+
+class EpisodeTracker:
+    """Follows the episodes of some environments from one rollout to the next."""
+
+    def __init__(self, size: int) -> None:
+        self._before = np.zeros((2, size))
+        """The rewards and the steps of each episode in progress, before this rollout."""
+
+    def add(
+        self, reward: Array, valid: Array, endings: Sequence[tuple[int, int, Entries]]
+    ) -> list[Episode]:
+        """The episodes that finished. Each of `endings` has a time, a copy and its final info."""
+        sums, episodes = np.cumsum([reward, valid], axis=1, dtype=float), []
+        for time, index, entries in endings:
+            totals = self._before[:, index] + sums[:, time, index]
+            if episode := Episode.ended_by(entries, *totals):
+                episodes.append(episode)
+                self._before[:, index] -= totals
+        self._before += sums[:, -1]
+        return episodes
+
+
+def success_rate(infos: Sequence[Mapping[str, float]]) -> float | None:
+    """The fraction of last `infos` with a true `is_success` or `success`, if any has the key."""
+    key = next((key for key in SUCCESS_KEYS if any(key in info for info in infos)), None)
+    return None if key is None else sum(bool(info.get(key)) for info in infos) / len(infos)
+
+
+def mean_entries(infos: Sequence[Mapping[str, float]]) -> Entries:
+    """The mean of each number, over the `infos` that have it."""
+    keys = dict.fromkeys(key for info in infos for key in info)
+    return {key: float(np.mean([info[key] for info in infos if key in info])) for key in keys}
+
+
+def info_metrics(infos: Sequence[Mapping[str, float]], keys: Sequence[str]) -> dict[str, float]:
+    """`success_rate`, and `info/<key>` for each of `keys`, where the episodes have them."""
+    rate, means = success_rate(infos), mean_entries(infos) if keys else {}
+    chosen = {f"info/{key}": means[key] for key in keys if np.isfinite(means.get(key, np.nan))}
+    return chosen if rate is None else {"success_rate": rate} | chosen
+
+
+def warn_of_missing_keys(metrics: Mapping[str, object], keys: Sequence[str]) -> None:
+    for key in keys:
+        if f"info/{key}" not in metrics:
+            warn(f"No episode ended with a number under info[{key!r}], so it is not logged.")
