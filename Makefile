@@ -3,6 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BENCH := .venv-bench
 BRAX := .venv-brax
+RECIPES := .venv-recipes
 GPU := .venv-gpu
 # Name another interpreter to skip the set-up, if it has JAX for the GPU and the dev extra.
 GPU_SETUP := $(if $(GPU_PYTHON),,$(GPU)/.installed)
@@ -19,9 +20,12 @@ demo: $(VENV)/.with-video
 test: $(VENV)/.with-dev
 	$(BIN)/pytest -q -n 2 -m "not slow"
 
-test-slow: $(VENV)/.with-dev $(BRAX)/.installed
-	$(BIN)/pytest -q -n 2 -m slow
-	SUREFOOT_REQUIRE_BRAX=1 $(BRAX)/bin/pytest -q -n 2 tests/envs/test_brax.py tests/envs/test_gymnax.py
+test-slow: $(VENV)/.with-dev $(BRAX)/.installed $(RECIPES)/.installed
+	SUREFOOT_REQUIRE_PACKAGES="ale_py gymnax minigrid" $(BIN)/pytest -q -n 2 -m slow
+	SUREFOOT_REQUIRE_PACKAGES=brax $(BRAX)/bin/pytest -q -n 2 \
+		tests/envs/test_brax.py tests/envs/test_gymnax.py tests/test_recipes.py::test_brax
+	SUREFOOT_REQUIRE_PACKAGES="envpool gymnasium_robotics highway_env metaworld mlflow" \
+		$(RECIPES)/bin/pytest -q -n 2 tests/test_recipes.py
 
 test-gpu: $(GPU_SETUP)
 	SUREFOOT_REQUIRE_GPU=1 $(GPU_PYTHON) -m pytest -q -m gpu tests/devices
@@ -56,6 +60,13 @@ $(GPU)/.installed: pyproject.toml constraints.txt
 $(BRAX)/.installed: pyproject.toml constraints-brax.txt
 	test -x $(BRAX)/bin/pip || $(PYTHON) -m venv $(BRAX)
 	$(BRAX)/bin/pip install -q -c constraints-brax.txt -e ".[brax,gymnax]" \
+		beartype hypothesis pytest pytest-xdist
+	touch $@
+
+$(RECIPES)/.installed: pyproject.toml constraints-recipes.txt
+	test -x $(RECIPES)/bin/pip || $(PYTHON) -m venv $(RECIPES)
+	$(RECIPES)/bin/pip install -q -c constraints-recipes.txt -e ".[metaworld]" \
+		alembic envpool gymnasium-robotics highway-env mlflow-skinny sqlalchemy \
 		beartype hypothesis pytest pytest-xdist
 	touch $@
 

@@ -13,7 +13,7 @@ from surefoot.envs.factory import EnvFactory
 from surefoot.envs.packed import pack_env
 from surefoot.envs.vec_env import VecEnvOptions
 
-if not os.environ.get("SUREFOOT_REQUIRE_BRAX"):
+if "brax" not in os.environ.get("SUREFOOT_REQUIRE_PACKAGES", ""):
     pytest.importorskip("brax")
 
 from brax import envs
