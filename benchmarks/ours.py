@@ -21,7 +21,9 @@ def speed(
 ) -> dict[str, float]:
     """Steps a second of `train` with its run folder, after the update that compiles."""
     base = preset_or_defaults(env).settings if preset else LIKE_SB3
-    return _timed(env, seed, updates, surefoot.PPOConfig(eval_episodes=0, **base | settings))[1]
+    return _timed(env, seed, updates, surefoot.PPOConfig(**base | settings | {"eval_episodes": 0}))[
+        1
+    ]
 
 
 def _timed(env: Any, seed: int, updates: int, config: Any) -> tuple[Any, dict[str, float]]:

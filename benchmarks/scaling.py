@@ -85,7 +85,7 @@ def memory(bench: Bench) -> Iterator[Row]:
 
 def minatar(bench: Bench) -> Iterator[Row]:
     yield "Surefoot steps/s", "rejax steps/s", "Ratio", "Surefoot's returns", "rejax's returns"
-    job = {"updates": 20 if bench.quick else 200, "learning_rate": 2e-3, **MINATAR}
+    job = {"updates": 20 if bench.quick else 200, "learning_rate": 3e-4, **MINATAR}
     runners = {
         "ours": ("ours.like_rejax", job | {"env": "gymnax/Breakout-MinAtar"}),
         "rejax": ("peers.rejax_speed", job | {"env": "Breakout-MinAtar", "evaluate": True}),
