@@ -17,8 +17,9 @@ demo: $(VENV)/.with-video
 	$(BIN)/surefoot evaluate $$run --video; \
 	$(BIN)/surefoot report $$run
 
+# Compiling is most of these tests' time, so only the slow ones run optimised machine code.
 test: $(VENV)/.with-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: $(VENV)/.with-dev $(BRAX)/.installed $(RECIPES)/.installed
 	SUREFOOT_REQUIRE_PACKAGES="ale_py gymnax minigrid" $(BIN)/pytest -q -n 2 -m slow
