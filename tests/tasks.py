@@ -267,7 +267,8 @@ class Lives(gymnasium.Env):
 
     def step(self, action):
         self.time += 1
-        return np.float32([self.time]), 10.0, self.time == 12, False, {"time": self.time}
+        info = {"time": self.time, "lives": 3 - self.time // 4, "game": {"r": 1, "l": 1}}
+        return np.float32([self.time]), 10.0, self.time == 12, False, info
 
 
 class EpisodicLife(gymnasium.Wrapper):

@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecFrameStack
 
 import surefoot
 from surefoot.envs import atari
+from surefoot.envs.episodes import Episode
 from surefoot.envs.factory import EnvFactory
 from surefoot.envs.make import make_vec_env
 from surefoot.envs.packages import ATARI
@@ -26,7 +27,7 @@ def first_game(envs):
     """The rewards that learning sees in the first copy's first game, and each life's last info."""
     rng, rewards, lives = np.random.default_rng(0), [], []
     envs.reset(0)
-    while not lives or "episode: r" not in lives[-1]:
+    while not lives or Episode.ended_by(lives[-1], 0, 0) is None:
         step = envs.step(envs.actions.draw_uniform(rng, envs.size, None))
         rewards.append(step.reward[0])
         lives += [step.final_info[0]] if 0 in step.final_info else []
@@ -41,9 +42,10 @@ def test_lives_are_episodes_and_the_score_is_the_games(copies):
     rewards, lives = first_game(envs)
     envs.close()
     assert (len(lives), set(rewards)) == (3, {0, 1})
-    assert lives[-1]["episode: l"] == len(rewards)
-    assert lives[-1]["episode: r"] % 5 == 0  # An invader is worth 5 points or more.
-    assert lives[-1]["episode: r"] >= 5 * sum(rewards) > 0
+    game = Episode.ended_by(lives[-1], 0, 0)
+    assert game.length == len(rewards)
+    assert game.score % 5 == 0  # An invader is worth 5 points or more.
+    assert game.score >= 5 * sum(rewards) > 0
 
 
 def test_one_game_and_the_vector_show_the_same_frames():

@@ -17,7 +17,7 @@ from surefoot.cli.main import run
 from compiled_tasks import Walk
 from families import Bandit, meta_train
 from helpers import SMALL_FLAGS, TASKS, first_rollout, rows, train
-from tasks import Anything, Counter, Lives, game
+from tasks import Anything, Counter, Lives, Scale, game
 
 GAMES = {
     "gymnasium": game,
@@ -59,8 +59,28 @@ class GivesUp(gymnasium.Wrapper):
 @pytest.mark.parametrize("outer", [GivesUp, lambda env: TimeLimit(env, 3)])
 @pytest.mark.parametrize("recorder", [RecordEpisodeStatistics, Monitor])
 def test_an_episode_that_ends_above_the_recorder_still_counts(outer, recorder):
-    train(Lives, 64, out="run", wrappers=[recorder, outer], eval_episodes=1)
+    train(Lives, 64, out="run", wrappers=[recorder, Scale, outer], eval_episodes=1)
     assert [rows("run")[0][key] for key in ("episode_return", "eval_return")] == [30, 30]
+
+
+def test_in_a_vector_it_counts_with_a_warning():
+    def make():
+        return TerminateAtTheLimit(TimeLimit(RecordEpisodeStatistics(Counter(9)), 3))
+
+    with pytest.warns(UserWarning, match=r"ended without info\['episode'\]"):
+        train(SyncVectorEnv([make] * 4), 64, out="run")
+    assert rows("run")[0]["episode_return"] == 3
+
+
+class TerminateAtTheLimit(gymnasium.Wrapper):
+    def step(self, action):
+        observation, reward, _, truncated, info = self.env.step(action)
+        return observation, reward, truncated, False, info
+
+
+def test_a_recorder_is_not_known_by_its_name():
+    train(Counter, 64, out="run", wrappers=[type("Monitor", (gymnasium.Wrapper,), {})])
+    assert rows("run")[0]["episode_return"] == 5
 
 
 def test_sb3s_vector_keeps_time_limits_and_masks_and_stays_open():

@@ -1,17 +1,20 @@
 """Nothing is recast or ignored in silence, and no magnitude is assumed."""
 
+import dataclasses
 import warnings
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.vector import SyncVectorEnv
 from gymnasium.wrappers import TransformObservation
 
 import surefoot
 from surefoot.base.errors import InputError, RunError
 from surefoot.cli.main import run
 from surefoot.core.statistics import RunningMeanStd, explained_variance, standardize
+from surefoot.envs.idle_settings import warn_of_idle_settings
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.runs.migrations import upgrade_arrays
 
@@ -66,6 +69,7 @@ def test_pixels_that_a_cast_would_spoil_are_refused():
         with pytest.raises(InputError, match="is an image of bytes"):
             policy.predict(np.full((16, 16, 1), value))
     assert policy.value(np.full((16, 16, 1), 200.5)) == policy.value(np.full((16, 16, 1), 200))
+    assert policy.value(np.full((16, 16, 1), 0.9)) == policy.value(np.zeros((16, 16, 1)))  # A fade.
     for backend in ("compiled", "gymnasium"):
         with pytest.raises(InputError, match="from 0.5 to 0.5"):  # noqa: RUF043
             train(CompiledScreen, backend=backend)
@@ -90,6 +94,25 @@ def test_a_mask_in_the_observation_is_obeyed_everywhere():
         train(lambda: Anything(Dict(action_mask=Box(0, 0, (2,))), Discrete(2)))
     with pytest.warns(UserWarning, match="does not hold 3 flags"):
         first_rollout(lambda: Anything(Dict(action_mask=Box(0, 1, (2,))), Discrete(3)))
+
+
+class SoldOut(Shelves):
+    def step(self, action):
+        observation, *rest = super().step(action)
+        return observation | {"action_mask": np.zeros(6, np.int8)}, *rest
+
+
+def test_an_episodes_last_mask_may_allow_nothing():
+    class Lenient(SoldOut):
+        def step(self, action):
+            return super().step(self.open.argmax())
+
+    assert train(SyncVectorEnv([SoldOut] * 4), 64).agent.spec.mask_in_observation
+    unmasked = train(Lenient, 64, action_masks=False).agent
+    spec = dataclasses.replace(unmasked.spec, action_masks=True)  # As release 1 saved it.
+    with pytest.warns(UserWarning, match="learned without obeying"):
+        policy = train(Lenient, 64, init=surefoot.Policy(dataclasses.replace(unmasked, spec=spec)))
+    assert not policy.agent.spec.mask_in_observation
 
 
 def test_a_masked_policy_warns_without_a_mask():
@@ -131,6 +154,21 @@ def test_a_task_setting_that_changes_nothing_is_named():
         surefoot.adapt(policy, "CartPole-v1", 0, 2, task={"masscart": 5})
     flags = ["--updates", "0", "--episodes", "2", "--vary", "action_space.n[0]=1,2"]
     assert run(["adapt", "meta", *flags]) == 2
+
+
+def test_jax_attributes_vary_and_a_range_may_end_where_the_environment_fails():
+    class Heavy(Counter):
+        mass, gains = jnp.float32(1), jnp.ones(2)
+
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, float(self.gains[1]) / float(self.mass), *rest
+
+    family = TaskDistribution.of(Heavy, vary={"mass": (0, 2), "gains[1]": (1, 2)})
+    with warnings.catch_warnings(action="error"):
+        warn_of_idle_settings(family)
+    env = family.on_task({"mass": 0.5, "gains[1]": 3}).make(0)
+    assert env.step(0)[1] == 6
 
 
 def test_settings_are_keywords_on_top_of_the_preset_or_the_config():

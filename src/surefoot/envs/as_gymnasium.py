@@ -32,6 +32,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
         self.action_space = compiled.action_space
         self.state: PyTree = None
         self._leaves = dict(leaves(self.observation_space, "observation"))
+        self._bright: set[KeyPath] = set()
         self._host = Devices.host()
         self._params = self._host.put(compiled.params)
         self._jitted = _Jitted(id(compiled), compiled)
@@ -69,7 +70,7 @@ class AsGymnasium(gymnasium.Env[Any, Any]):
             space = self._leaves[path]
             array = leaf_array(observation, path)
             if isinstance(space, gymnasium.spaces.Box) and image_shape(space):
-                check_pixels(array, path, space)
+                check_pixels(array, path, space, self._bright)
             array = np.array(array, space.dtype)
             return array[()] if isinstance(space, gymnasium.spaces.Discrete) else array
 

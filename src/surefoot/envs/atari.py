@@ -51,10 +51,10 @@ class _Lives:
     def __init__(self, actions: Sequence[str], count: int) -> None:
         self._fire = actions.index("FIRE") if "FIRE" in actions else None
         self._lives, self._fresh = np.zeros(count, int), np.ones(count, bool)
-        self._scores, self._lengths = np.zeros(count), np.zeros(count, int)
+        self.scores, self.lengths = np.zeros(count), np.zeros(count, int)
 
     def start(self, lives: Any) -> None:
-        self._lives[:], self._fresh[:], self._scores[:], self._lengths[:] = lives, True, 0, 0
+        self._lives[:], self._fresh[:], self.scores[:], self.lengths[:] = lives, True, 0, 0
 
     def actions(self, chosen: Any) -> Any:
         """Games such as Breakout wait for FIRE, which a greedy policy might never press."""
@@ -63,8 +63,8 @@ class _Lives:
     def record(self, reward: Any, over: Any, lives: Any) -> tuple[np.ndarray, Info]:
         """Where a life was lost in a game that goes on, and the statistics so far."""
         lost = np.logical_not(over) & (lives < self._lives) & (lives > 0)
-        statistics = {"r": self._scores + reward, "l": self._lengths + 1}
-        self._scores, self._lengths = (np.where(over, 0, x) for x in statistics.values())
+        statistics = {"r": self.scores + reward, "l": self.lengths + 1}
+        self.scores, self.lengths = (np.where(over, 0, x) for x in statistics.values())
         self._lives[:], self._fresh = lives, lost | over
         return lost, statistics
 
@@ -79,6 +79,15 @@ class _OneGame(gymnasium.Wrapper[Any, Any, Any, Any]):
             env.get_wrapper_attr("get_action_meanings")() if is_discrete else [], 1
         )
         self._going_on: tuple[Any, Info] | None = None
+
+    @property
+    def episode_returns(self) -> float:
+        """Of the game so far, as in Gymnasium's `RecordEpisodeStatistics`."""
+        return float(self._lives.scores[0])
+
+    @property
+    def episode_lengths(self) -> int:
+        return int(self._lives.lengths[0])
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, Info]:
         """After a lost life the game goes on, unless there is a seed."""
@@ -118,7 +127,7 @@ class _Games(VectorWrapper):
         lost, statistics = self._lives.record(reward, over, info["lives"])
         if over.any():
             last = np.where(over[:, None, None, None], info["final_obs"], observation)
-        info = {"final_obs": last, "episode": statistics, "_episode": over}
+        info = {"final_obs": last, "lives": info["lives"], "episode": statistics, "_episode": over}
         return observation, np.sign(reward), terminated | lost, truncated, info
 
 

@@ -50,6 +50,8 @@ class Attribute(NamedTuple):
         old = getattr(self.owner, self.name)
         if not self.entry:
             setattr(self.owner, self.name, value)
+        elif hasattr(old, "at"):  # JAX's arrays cannot be changed.
+            setattr(self.owner, self.name, old.at[self.entry].set(value))
         elif not isinstance(old, np.ndarray):
             new = np.array(list(old), object)
             new[self.entry] = value
@@ -78,7 +80,7 @@ def by_entry(task: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _shape(value: Any) -> tuple[int, ...]:
-    if isinstance(value, np.ndarray):
-        return value.shape
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return tuple(shape)
     is_list = isinstance(value, Sized) and not isinstance(value, str | Mapping)
     return np.array(list(value), object).shape if is_list else ()

@@ -7,6 +7,7 @@ Gymnasium's `RecordEpisodeStatistics` or Stable-Baselines3's `Monitor`, still se
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 
 from surefoot.base.console import warn
@@ -14,7 +15,7 @@ from surefoot.envs.spaces import Array
 from surefoot.envs.vec_env import Info, numeric_entries
 
 SUCCESS_KEYS = ("is_success", "success")
-GAME_KEY = "game"
+GAME_KEY = "surefoot_episode"
 """Where a recorder that Surefoot adds reports, as Gymnasium's refuses a key that is taken."""
 _SCORE, _LENGTH, _GOES_ON = _PRIVATE = "episode: r", "episode: l", "episode: goes on"
 
@@ -37,47 +38,66 @@ class Episode(NamedTuple):
         if _SCORE not in entries:
             return cls(float(rewards), int(steps), entries)
         info = {key: value for key, value in entries.items() if key not in _PRIVATE}
-        return cls(entries[_SCORE], int(entries[_LENGTH] or steps), info, True)
+        return cls(entries[_SCORE], int(entries[_LENGTH]), info, True)
 
 
 class FinalInfoReader:
-    """Gives one environment's `VecStep.final_info`, with private entries for `Episode`."""
+    """Gives one environment's `VecStep.final_info`, with private entries for `Episode`.
 
-    def __init__(self, recorder: Any = None) -> None:
-        self._recorder, self._expects_scores = recorder, recorder is not None
-        self._recorded_steps = 0
+    A vector environment's recorders cannot be followed through their resets, so it only says that
+    it `has_recorder`. There, an episode goes on if `info` says that lives are left.
+    """
+
+    def __init__(self, recorder: object = None, *, has_recorder: bool = False) -> None:
+        self._recorder, self._expects_scores = recorder, has_recorder
 
     def read(self, info: Info, truncated: bool, outer: Info | None = None) -> Entries:
         """`outer` is where a vector environment's own recorder reports."""
         entries = numeric_entries(info)
         for statistics in (info.get(GAME_KEY), info.get("episode"), (outer or {}).get("episode")):
-            if isinstance(statistics, dict) and "r" in (found := numeric_entries(statistics)):
+            found = numeric_entries(statistics) if isinstance(statistics, dict) else {}
+            if "r" in found and "l" in found:
                 self._expects_scores = True
-                return entries | {_SCORE: found["r"], _LENGTH: found.get("l", 0)}
-        if self._expects_scores and not truncated:
-            entries[_GOES_ON], self._recorded_steps = 1, self._count_recorded_steps()
+                return entries | {_SCORE: found["r"], _LENGTH: found["l"]}
+        if so_far := _recorded_so_far(self._recorder):
+            return entries | {_SCORE: so_far[0], _LENGTH: so_far[1], _GOES_ON: 1}
+        if self._expects_scores and not truncated and entries.get("lives", 0) > 0:
+            return entries | {_GOES_ON: 1}
+        if self._expects_scores and outer is not None:
+            warn(
+                "An episode ended without info['episode'], which others have, so its return is "
+                "the sum of its rewards. Let no wrapper above the recorder end an episode."
+            )
         return entries
 
     def after_reset(self, entries: Entries) -> None:
         """If the reset reached the recorder, then a wrapper above it ended the whole episode."""
-        if _GOES_ON in entries and self._count_recorded_steps() < self._recorded_steps:
+        so_far = _recorded_so_far(self._recorder)
+        if so_far and _GOES_ON in entries and so_far[1] < entries[_LENGTH]:
             del entries[_GOES_ON]
-
-    def _count_recorded_steps(self) -> int:
-        own = getattr(self._recorder, "__dict__", {})
-        return len(own["rewards"]) if "rewards" in own else own.get("episode_lengths", 0)
 
 
 def find_recorder(env: object) -> object | None:
     """The outermost wrapper, of `env` or of a vector's first copy, that reports whole episodes."""
     for layer in _layers(env):
-        names = {kind.__name__ for kind in type(layer).__mro__}
-        if names & {"RecordEpisodeStatistics", "Monitor"} and not hasattr(layer, "num_envs"):
-            if vars(layer).get("_stats_key", "episode") in ("episode", GAME_KEY):
-                return layer
-        elif vars(layer).get("records_episodes") or hasattr(type(layer), "records_episodes"):
+        own = vars(layer)
+        if (
+            own.get("records_episodes")
+            or hasattr(type(layer), "records_episodes")
+            or {"rewards", "results_writer"} <= own.keys()  # Stable-Baselines3's Monitor.
+            or (own.get("_stats_key") in ("episode", GAME_KEY) and not hasattr(layer, "num_envs"))
+        ):
             return layer
     return None
+
+
+def _recorded_so_far(recorder: Any) -> tuple[float, int] | None:
+    """The score and the length of the episode in progress."""
+    if recorder is None:
+        return None
+    if "results_writer" in vars(recorder):
+        return float(sum(recorder.rewards)), len(recorder.rewards)
+    return np.asarray(recorder.episode_returns).item(), int(recorder.episode_lengths)
 
 
 def _layers(env: Any) -> Iterator[Any]:
@@ -85,6 +105,8 @@ def _layers(env: Any) -> Iterator[Any]:
     while hasattr(env, "__dict__") and id(env) not in seen:
         seen.add(id(env))
         yield env
+        if isinstance(env, gymnasium.Env) and not isinstance(env, gymnasium.Wrapper):
+            return  # Whatever it holds is its own affair.
         own = vars(env)
         copies = own["envs"] if isinstance(own.get("envs"), list) else []
         env = next(

@@ -29,7 +29,8 @@ class GymVectorAdapter:
         self.identities = {id(env.unwrapped) for env in (envs, *copies)}
         self._call: Any = getattr(envs.unwrapped, "call", None)
         """Calls a method of every environment, in the vector environments that can."""
-        self._final_reader = FinalInfoReader(find_recorder(envs) or self._find_remote_recorder())
+        has_recorder = find_recorder(envs) is not None or self._has_remote_recorder()
+        self._final_reader = FinalInfoReader(has_recorder=has_recorder)
         self._wants_masks = options.action_masks and self.actions.options > 0
         self._mask_source: str | None = None
         self._last_masks: np.ndarray | None = None
@@ -102,13 +103,13 @@ class GymVectorAdapter:
             )
         return np.asarray(self.observations.pack(info["final_obs"]))
 
-    def _find_remote_recorder(self) -> bool | None:
+    def _has_remote_recorder(self) -> bool:
         """Copies in other processes are known by an attribute of each kind of recorder."""
         is_remote = isinstance(self.envs.unwrapped, AsyncVectorEnv) or hasattr(
             self.envs.unwrapped, "foreign"
         )
         names = ("_stats_key", "results_writer") if is_remote and self._call else ()
-        return any(all(self._call("has_wrapper_attr", name)) for name in names) or None
+        return any(all(self._call("has_wrapper_attr", name)) for name in names)
 
     def _find_mask_source(self, info: Info | list[Info]) -> str | None:
         if MASK_KEY in _info_of(info, 0):

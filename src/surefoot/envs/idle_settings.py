@@ -17,7 +17,7 @@ PROBE_STEPS = (2, 300)
 
 
 def warn_of_idle_settings(distribution: TaskDistribution) -> None:
-    """Roll out the ends of each range with the same seed and actions, and compare.
+    """Roll out near both ends of each range with the same seed and actions, and compare.
 
     A single value is compared with the environment as it is made. An instance is left alone.
     """
@@ -26,17 +26,27 @@ def warn_of_idle_settings(distribution: TaskDistribution) -> None:
     for name, bounds in distribution.vary.items() if factory.makes_copies else ():
         groups[without_index(name)][name] = bounds
     for name, vary in groups.items():
-        low, high = ({key: bounds[end] for key, bounds in vary.items()} for end in (0, 1))
-        tasks = None if low == high else low, high
-        if all(
-            len({_outcomes(factory, vary, task, steps) for task in tasks}) == 1
-            for steps in PROBE_STEPS
-        ):
+        if _is_idle(factory, vary):
             warn(
                 f"Setting {name} changed nothing that {distribution.label} did in "
                 f"{PROBE_STEPS[-1]} steps of random actions. Check that the environment reads it "
                 "after it is made, and does not overwrite it on reset."
             )
+
+
+def _is_idle(factory: EnvFactory, vary: dict[str, tuple[float, float]]) -> bool:
+    low, high = (
+        {key: a if a == b else a + part * (b - a) for key, (a, b) in vary.items()}
+        for part in (0.1, 0.9)
+    )
+    tasks = None if low == high else low, high
+    try:
+        return all(
+            len({_outcomes(factory, vary, task, steps) for task in tasks}) == 1
+            for steps in PROBE_STEPS
+        )
+    except Exception:  # If the run meets the same fault, it says so in its own terms.
+        return False
 
 
 def _outcomes(

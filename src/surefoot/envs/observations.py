@@ -55,6 +55,7 @@ class ObservationLayout:
             if isinstance(leaf, Discrete | MultiDiscrete)
         }
         """For each feature of a discrete leaf: the choice it reads and the value it marks."""
+        self._bright: set[KeyPath] = set()
         self._flat_shape = space.shape if isinstance(space, Box) and len(space.shape) == 1 else ()
 
     def pack(self, observation: PyTree, batch: tuple[int, ...] = (), xp: ModuleType = np) -> Array:
@@ -74,7 +75,7 @@ class ObservationLayout:
         for path, leaf in self.image_leaves:
             image = _checked_leaf(observation, path, leaf, batch, xp)
             if xp is np:
-                check_pixels(image, path, leaf)
+                check_pixels(image, path, leaf, self._bright)
             image = image.astype(np.uint8)
             image = image.transpose(*range(len(batch)), *(len(batch) + a for a in image_axes(leaf)))
             rows.append(image.reshape(*batch, -1))
@@ -150,17 +151,23 @@ def leaf_array(observation: object, path: KeyPath, xp: ModuleType = np) -> Array
     return array
 
 
-def check_pixels(image: Array, path: KeyPath, leaf: Box) -> None:
-    """Refuse values that a cast to uint8 would turn black or wrap around."""
+def check_pixels(image: Array, path: KeyPath, leaf: Box, bright: set[KeyPath]) -> None:
+    """Refuse values that a cast to uint8 would turn black or wrap around.
+
+    `bright` collects the images that have passed 1, so that their dark frames are known as such.
+    """
     if image.dtype in (np.uint8, bool):
         return
     low, high = image.min(), image.max()
-    if not (low > -1 and high < 256) or (high <= 1 and (image % 1).any()):
+    is_from_0_to_1 = high <= 1 and path not in bright and (image % 1).any()
+    if is_from_0_to_1 or not (low > -1 and high < 256):
         raise InputError(
             f"{dotted('observation', path)} holds {image.dtype} from {low:.3g} to {high:.3g}, but "
             f"its space, {leaf}, is an image of bytes. Give pixels from 0 to 255; they are scaled "
             "to 1 for the network."
         )
+    if high > 1:
+        bright.add(path)
 
 
 def image_axes(leaf: Part) -> tuple[int, ...]:

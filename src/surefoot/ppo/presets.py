@@ -47,7 +47,7 @@ _MINATAR = {
     "activation": "relu",
     "normalize_observations": False,
 }
-# After RL Baselines3 Zoo's settings for Atari (Raffin 2020). The wrapper clips the rewards.
+# After RL Baselines3 Zoo's settings for Atari (Raffin 2020).
 _ATARI = {
     "rollout_steps": 128,
     "minibatch_size": 256,
@@ -58,7 +58,6 @@ _ATARI = {
     "entropy_weight": 0.01,
     "cnn": "nature",
     "hidden_sizes": (),
-    "normalize_rewards": False,
     "eval_episodes": 8,
     "eval_max_steps": 27_000,
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -60,7 +60,8 @@ class GymnasiumCollector:
         self._endings = []
         runner, batch = self._collect(make_actor(agent), runner, rng, length, steps)
         if agent.spec.mask_in_observation:
-            masks = agent.spec.full_mask(batch.observation, batch.action_mask)
+            masks: Any = agent.spec.full_mask(batch.observation, batch.action_mask)
+            masks = masks | ~batch.valid[..., None]  # A filler step sees an episode's last mask.
             self._checker.check_rollout(
                 batch.observation, masks, batch.successor, batch.reward, steps
             )
