@@ -1,10 +1,10 @@
 """Both sides of the Atari benchmarks. Each function runs in a process of its own."""
 
-import os
 import time
 from typing import Any
 
 import numpy as np
+from peers import use_cores
 
 GAME = "ALE/Breakout-v5"
 ROLLOUT, MINIBATCH, EPOCHS = 8 * 128, 256, 4
@@ -14,12 +14,11 @@ LAST_GAMES = 100
 def _sb3_model(seed: int) -> Any:
     """RL Baselines3 Zoo's settings. Its wrapper skips the frames, so the game must not."""
     import ale_py  # noqa: F401  It registers the ids.
-    import torch
     from stable_baselines3 import PPO
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import VecFrameStack
 
-    torch.set_num_threads(len(os.sched_getaffinity(0)))
+    use_cores()
     return PPO(
         "CnnPolicy",
         VecFrameStack(make_atari_env(GAME, 8, seed, env_kwargs={"frameskip": 1}), 4),

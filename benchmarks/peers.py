@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 
-def _use_cores() -> None:
+def use_cores() -> None:
     import torch
 
     torch.set_num_threads(len(os.sched_getaffinity(0)))
@@ -22,7 +22,7 @@ def _speed(
 ) -> dict[str, float]:
     from stable_baselines3.common.env_util import make_vec_env
 
-    _use_cores()
+    use_cores()
     model = algorithm(
         policy,
         make_vec_env(env, settings["num_envs"], seed=seed),
@@ -95,7 +95,7 @@ def sb3_cartpole(seed: int, stop_early: bool) -> dict[str, float]:
     from stable_baselines3.common.env_util import make_vec_env
     from stable_baselines3.common.evaluation import evaluate_policy
 
-    _use_cores()
+    use_cores()
     model = PPO(
         "MlpPolicy",
         make_vec_env("CartPole-v1", 8, seed=100 * seed),

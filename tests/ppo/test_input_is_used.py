@@ -14,8 +14,8 @@ import surefoot
 from surefoot.base.errors import InputError, RunError
 from surefoot.cli.main import run
 from surefoot.core.statistics import RunningMeanStd, explained_variance, standardize
-from surefoot.envs.idle_settings import warn_of_idle_settings
 from surefoot.envs.task_distribution import TaskDistribution
+from surefoot.envs.unused_settings import warn_of_unused_settings
 from surefoot.runs.migrations import upgrade_arrays
 
 from families import meta_train
@@ -166,7 +166,7 @@ def test_jax_attributes_vary_and_a_range_may_end_where_the_environment_fails():
 
     family = TaskDistribution.of(Heavy, vary={"mass": (0, 2), "gains[1]": (1, 2)})
     with warnings.catch_warnings(action="error"):
-        warn_of_idle_settings(family)
+        warn_of_unused_settings(family)
     env = family.on_task({"mass": 0.5, "gains[1]": 3}).make(0)
     assert env.step(0)[1] == 6
 

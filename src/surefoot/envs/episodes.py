@@ -15,7 +15,7 @@ from surefoot.envs.spaces import Array
 from surefoot.envs.vec_env import Info, numeric_entries
 
 SUCCESS_KEYS = ("is_success", "success")
-GAME_KEY = "surefoot_episode"
+STATS_KEY = "surefoot_episode"
 """Where a recorder that Surefoot adds reports, as Gymnasium's refuses a key that is taken."""
 _SCORE, _LENGTH, _GOES_ON = _PRIVATE = "episode: r", "episode: l", "episode: goes on"
 
@@ -54,7 +54,7 @@ class FinalInfoReader:
     def read(self, info: Info, truncated: bool, outer: Info | None = None) -> Entries:
         """`outer` is where a vector environment's own recorder reports."""
         entries = numeric_entries(info)
-        for statistics in (info.get(GAME_KEY), info.get("episode"), (outer or {}).get("episode")):
+        for statistics in (info.get(STATS_KEY), info.get("episode"), (outer or {}).get("episode")):
             found = numeric_entries(statistics) if isinstance(statistics, dict) else {}
             if "r" in found and "l" in found:
                 self._expects_scores = True
@@ -85,7 +85,7 @@ def find_recorder(env: object) -> object | None:
             own.get("records_episodes")
             or hasattr(type(layer), "records_episodes")
             or {"rewards", "results_writer"} <= own.keys()  # Stable-Baselines3's Monitor.
-            or (own.get("_stats_key") in ("episode", GAME_KEY) and not hasattr(layer, "num_envs"))
+            or (own.get("_stats_key") in ("episode", STATS_KEY) and not hasattr(layer, "num_envs"))
         ):
             return layer
     return None

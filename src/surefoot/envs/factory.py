@@ -27,7 +27,7 @@ from surefoot.base.user_code import (
 )
 from surefoot.envs import atari
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.episodes import GAME_KEY
+from surefoot.envs.episodes import STATS_KEY
 from surefoot.envs.foreign_vectors import ForeignVectorEnv
 from surefoot.envs.packages import ATARI, import_package_of, is_atari, standard_wrappers
 from surefoot.envs.registry import checked_time_limit, find_jax_port, is_ported
@@ -188,7 +188,7 @@ class EnvFactory:
             if self.wrappers:
                 env = as_gymnasium(env)
                 if is_atari(self.spec) and self.wrappers[0] != ATARI:  # They may hide the score.
-                    env = RecordEpisodeStatistics(cast(GymEnv, env), stats_key=GAME_KEY)
+                    env = RecordEpisodeStatistics(cast(GymEnv, env), stats_key=STATS_KEY)
                 env = apply_wrappers(env, self.wrappers)
             return env if self.wrapper is None else self.wrapper(env)
 

@@ -24,7 +24,7 @@ def make_env(
     """A compiled environment if there is one and `backend` allows it, and otherwise a `VecEnv`."""
     first: EnvInstance | None = None
     if factory.wrappers:
-        rule = "leave Gymnasium's wrappers an environment of Gymnasium's"
+        rule = "be auto or gymnasium with wrappers, as they cannot be compiled"
         require(backend != "compiled", "backend", backend, rule, "auto")
     elif backend != "gymnasium":
         if factory.spec is not None:

@@ -103,12 +103,12 @@ class ObservationLayout:
         shape = leaf_array(observation, path).shape
         return shape[:1] if len(shape) == len(leaf.shape or ()) + 1 else ()
 
-    def mask_columns(self, options: int) -> slice | None:
-        """The features that are an action mask with so many flags, as in RLlib and PettingZoo."""
+    def find_mask(self, options: int) -> KeyPath | None:
+        """The leaf that is an action mask with so many flags, as in RLlib and PettingZoo."""
         for path, leaf in self.vector_parts:
             is_flags = isinstance(leaf, Box | MultiBinary) and _feature_count(leaf) == options
             if path[-1:] == (MASK_KEY,) and is_flags:
-                return self.columns[path]
+                return path
         return None
 
     def feature_name(self, index: int) -> str:

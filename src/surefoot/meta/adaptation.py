@@ -20,8 +20,8 @@ from surefoot.base.user_code import UNNAMED, resolve_override
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.episodes import info_metrics, warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
-from surefoot.envs.idle_settings import warn_of_idle_settings
 from surefoot.envs.task_distribution import CompiledTasks, Task, TaskDistribution, draws_tasks
+from surefoot.envs.unused_settings import warn_of_unused_settings
 from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.config import MetaConfig
@@ -260,7 +260,7 @@ class Adapting(Algorithm[State]):
         config = dataclasses.replace(config, horizon=spec.horizon or config.horizon)
         family = spec.family(env, env_kwargs, wrappers)
         if context.saved is None:
-            warn_of_idle_settings(family)
+            warn_of_unused_settings(family)
         self._sampler = EnvSampler.for_policy(family, config, agent, context.resources)
         rng = rng_for(spec.seed, "tasks to adapt to")
         self._tasks = (

@@ -9,7 +9,7 @@ from surefoot.base.checks import (
     Positive,
     PositiveInt,
     Range,
-    check_names,
+    apply_settings,
     require,
 )
 from surefoot.meta.presets import find_preset
@@ -120,8 +120,8 @@ class MetaConfig(RunConfig):
     @classmethod
     def preset(cls, family: str, **changes: Any) -> Self:
         """The tuned settings for a built-in family, with `changes` applied."""
-        check_names(changes, cls.names(), where="MetaConfig")
-        return cls(**(find_preset(family).settings | changes))
+        preset = find_preset(family).settings
+        return apply_settings(cls, None, changes, where="MetaConfig", preset=preset)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -188,7 +188,7 @@ class EnvSampler:
         checker.check_observation(obs, 0)
         rows: list[Row] = []
         running = np.ones(vec_env.size, bool)
-        infos: dict[int, dict[str, float]] = {}
+        infos: dict[int, Entries] = {}
         while np.count_nonzero(running) and len(rows) < self._limit:
             action, carry = actor(*obs, carry, actions.draw_noise(rng, (vec_env.size,)))
             step = vec_env.step(translate(action), running, is_last=len(rows) + 1 == self._limit)

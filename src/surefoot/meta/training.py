@@ -15,8 +15,8 @@ from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.episodes import warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
-from surefoot.envs.idle_settings import warn_of_idle_settings
 from surefoot.envs.task_distribution import TaskDistribution
+from surefoot.envs.unused_settings import warn_of_unused_settings
 from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.algorithm import MetaTrainer, State
@@ -123,7 +123,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         if ray is not None and self._wants_gpus:  # The actors have them; this machine need not.
             config = dataclasses.replace(config, device="cpu")
         if context.saved is None:
-            warn_of_idle_settings(family)
+            warn_of_unused_settings(family)
         with Devices.find(config.device).use():
             if context.saved is not None:
                 init = Policy.from_checkpoint(context.saved, network)

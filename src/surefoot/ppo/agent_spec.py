@@ -14,7 +14,7 @@ from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.observations import ObservationLayout, image_shape
-from surefoot.envs.spaces import leaves, options, space_from_json, space_to_json
+from surefoot.envs.spaces import KeyPath, leaves, options, space_from_json, space_to_json
 from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.ppo.config import PPOConfig
 
@@ -78,7 +78,7 @@ class AgentSpec:
             custom_network=custom_network,
             **{name: getattr(config, name) for name in SHAPE_SETTINGS},
         )
-        has_mask = spec.observations.mask_columns(spec.actions.options) is not None
+        has_mask = spec.observations.find_mask(spec.actions.options) is not None
         return dataclasses.replace(spec, mask_in_observation=has_mask and config.action_masks)
 
     @cached_property
@@ -90,12 +90,18 @@ class AgentSpec:
         space = space_from_json(json.loads(self.action_json))
         return ActionLayout(space, rescale=self.rescale_actions)
 
+    @cached_property
+    def mask_path(self) -> KeyPath | None:
+        """The leaf of the observation that the agent obeys as a mask."""
+        options = self.actions.options
+        return self.observations.find_mask(options) if self.mask_in_observation else None
+
     def full_mask(self, observation: Array, mask: Array | None) -> Array | None:
         """`mask`, together with any that the packed `observation` holds."""
-        if not self.mask_in_observation:
+        if self.mask_path is None:
             return mask
         layout = self.observations
-        observed = layout.vector(observation)[..., layout.mask_columns(self.actions.options)] != 0
+        observed = layout.vector(observation)[..., layout.columns[self.mask_path]] != 0
         return observed if mask is None else observed & mask
 
     @property

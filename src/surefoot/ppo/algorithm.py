@@ -349,7 +349,10 @@ class PPO:
         if config.rescale_actions and actions.space != source.spec.actions.space:
             self._notify(f"The initial policy's actions are stretched to fit {actions.space}.")
         if spec.mask_in_observation and not source.spec.mask_in_observation:
-            warn(f"This policy learned without obeying observation[{MASK_KEY!r}], and goes on so.")
+            warn(
+                f"This policy learned without obeying observation[{MASK_KEY!r}], so its actions "
+                "are not masked now either."
+            )
             spec = dataclasses.replace(spec, mask_in_observation=False)
         moments = source.return_moments if config.normalize_rewards else RunningMeanStd.empty()
         return dataclasses.replace(source, return_moments=moments, spec=spec)

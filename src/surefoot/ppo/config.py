@@ -12,14 +12,15 @@ from surefoot.base.checks import (
     PositiveInt,
     Range,
     Seconds,
-    check_names,
+    apply_settings,
     require,
 )
 from surefoot.ppo.presets import find_preset
 from surefoot.runs.config import RunConfig
 
 Schedule = Literal["constant", "linear", "cosine"]
-Width = Annotated[int, Range(at_least=1, at_most=16_384)]
+MAX_WIDTH = 16_384
+Width = Annotated[int, Range(at_least=1, at_most=MAX_WIDTH)]
 
 MAX_ROLLOUT_SIZE = 1 << 24
 
@@ -92,7 +93,7 @@ class PPOConfig(RunConfig):
 
     # The policy
     hidden_sizes: tuple[
-        Annotated[int, Range(at_least=1, at_most=16_384, may_be_empty=True)], ...
+        Annotated[int, Range(at_least=1, at_most=MAX_WIDTH, may_be_empty=True)], ...
     ] = (64, 64)
     """The widths of the hidden layers. After the nature or impala CNN there may be none."""
     critic_sizes: tuple[Width, ...] = ()
@@ -168,8 +169,8 @@ class PPOConfig(RunConfig):
     @classmethod
     def preset(cls, env: str, **changes: Any) -> Self:
         """The tuned settings for a known task, with `changes` applied."""
-        check_names(changes, cls.names(), where="PPOConfig")
-        return cls(**find_preset(env).settings | changes)
+        preset = find_preset(env).settings
+        return apply_settings(cls, None, changes, where="PPOConfig", preset=preset)
 
     @property
     def rollout_size(self) -> int:

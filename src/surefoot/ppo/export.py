@@ -19,7 +19,7 @@ from surefoot.core.networks import ActorCritic, Trunk
 from surefoot.core.onnx import Graph, RunGraph, Tensor, write_onnx
 from surefoot.core.statistics import NORM_CLIP
 from surefoot.envs.actions import ActionLayout, Slot
-from surefoot.envs.observations import MASK_KEY, image_axes
+from surefoot.envs.observations import image_axes
 from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, options, unflatten
 from surefoot.ppo.agent import Agent, bind
 from surefoot.ppo.agent_spec import AgentSpec
@@ -169,11 +169,10 @@ def _activation(graph: Graph, x: Tensor, name: str) -> Tensor:
 
 
 def _masks(graph: Graph, spec: AgentSpec, observation: dict[KeyPath, Tensor]) -> list[Tensor]:
-    count, layout = spec.actions.options, spec.observations
+    count = spec.actions.options
     masks = [graph.input("mask", bool, [count])] if spec.masked and count else []
-    for path, columns in layout.columns.items():
-        if spec.mask_in_observation and columns == layout.mask_columns(count):
-            masks.append(observation[path].reshape_rows(count).astype(bool))
+    if spec.mask_path is not None:
+        masks.append(observation[spec.mask_path].reshape_rows(count).astype(bool))
     return masks
 
 
@@ -260,11 +259,7 @@ def _sample_observations(agent: Agent, mask: np.ndarray, rng: np.random.Generato
             mean, std = agent.moments.mean[columns], agent.moments.std[columns]
             typical = rng.normal(mean, std, (BATCH_SIZE // 2, len(mean))).reshape(-1, *part.shape)
             samples[path][::2] = np.clip(typical, part.low, part.high)
-        if (
-            agent.spec.mask_in_observation
-            and path[-1:] == (MASK_KEY,)
-            and samples[path].size == mask.size
-        ):
+        if path == agent.spec.mask_path:
             samples[path][:] = mask.reshape(samples[path].shape)
     return unflatten(layout.space, samples.__getitem__)
 

@@ -24,7 +24,6 @@ class Progress:
         self._started = self._printed = time.monotonic()
         self._bar: "rich.progress.Progress | None" = None
         self._cell: NotebookBar | None = None
-        self._interval = NOTEBOOK_SECONDS if in_notebook() else PLAIN_SECONDS
 
     def __enter__(self) -> Self:
         if self._shown and in_notebook():
@@ -39,10 +38,11 @@ class Progress:
 
     def advance(self, done: float, status: str) -> None:
         self._done, self._status = done, status
+        interval = PLAIN_SECONDS if self._cell is None else NOTEBOOK_SECONDS
         if self._bar is not None:
             total = max(done, self._total)
             self._bar.update(self._task, completed=done, total=total, status=self._tail())
-        elif self._shown and time.monotonic() - self._printed >= self._interval:
+        elif self._shown and time.monotonic() - self._printed >= interval:
             self._print()
 
     def __exit__(self, *_: object) -> None:

@@ -16,7 +16,7 @@ PROBE_STEPS = (2, 300)
 """Most settings show at once, so a slow simulator is spared the longer rollout."""
 
 
-def warn_of_idle_settings(distribution: TaskDistribution) -> None:
+def warn_of_unused_settings(distribution: TaskDistribution) -> None:
     """Roll out near both ends of each range with the same seed and actions, and compare.
 
     A single value is compared with the environment as it is made. An instance is left alone.
@@ -26,7 +26,7 @@ def warn_of_idle_settings(distribution: TaskDistribution) -> None:
     for name, bounds in distribution.vary.items() if factory.makes_copies else ():
         groups[without_index(name)][name] = bounds
     for name, vary in groups.items():
-        if _is_idle(factory, vary):
+        if _has_no_effect(factory, vary):
             warn(
                 f"Setting {name} changed nothing that {distribution.label} did in "
                 f"{PROBE_STEPS[-1]} steps of random actions. Check that the environment reads it "
@@ -34,7 +34,7 @@ def warn_of_idle_settings(distribution: TaskDistribution) -> None:
             )
 
 
-def _is_idle(factory: EnvFactory, vary: dict[str, tuple[float, float]]) -> bool:
+def _has_no_effect(factory: EnvFactory, vary: dict[str, tuple[float, float]]) -> bool:
     low, high = (
         {key: a if a == b else a + part * (b - a) for key, (a, b) in vary.items()}
         for part in (0.1, 0.9)
