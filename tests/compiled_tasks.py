@@ -38,3 +38,20 @@ class CountedResets(Walk):
     def reset(self, key, params):
         jax.debug.callback(self.resets.append, jax.random.key_data(key))
         return super().reset(key, params)
+
+
+class Push(surefoot.CompiledEnv):
+    """One step, which pays 1 and `gain` times the action."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Box(-1, 1, (1,))
+    max_episode_steps = 1
+
+    def __init__(self, gain=1.0):
+        self.params = np.float32(gain)
+
+    def reset(self, key, params):
+        return jnp.zeros(1), jnp.zeros(1)
+
+    def step(self, key, state, action, params):
+        return surefoot.Outcome(state, state, 1 + params * action[0], True)

@@ -65,7 +65,7 @@ _NOT_A_POLICY = {
 
 
 def load(path: StrPath, network: "ModuleLike | str | None" = None, *, best: bool = False) -> Any:
-    """A run's latest policy, its `best` one in evaluation, or a file from `Policy.save`.
+    """The policy that a run has reached, its `best` in evaluation, or one from `Policy.save`.
 
     No code is run or imported, so a network of your own has to be passed again. A streaming run
     gives a `StreamPolicy`, and always its best.
@@ -186,7 +186,7 @@ def require_artifact(kind: Kind, path: Path, *wanted: str) -> None:
 
 
 def read_policy(path: Path, *, best: bool = False) -> Checkpoint:
-    """A policy file; or a run's latest or `best` policy. A controller is always its run's best."""
+    """A policy file; or a run's policy, or its `best`. A controller is always its run's best."""
     if not is_file(path):
         require_artifact(kind := kind_of(path), path, "policy", "controller")
         best = (path / BEST).exists() if kind.artifact == "controller" else best

@@ -36,7 +36,7 @@ class Evaluate(Command):
     seed: int = 0
     """The random seed, which picks the episodes."""
     best: bool = False
-    """Take the policy that did best in periodic evaluation, not the latest."""
+    """Take the policy that did best in periodic evaluation, even if the run ended on another."""
     deterministic: bool = True
     """Take deterministic (greedy) actions, rather than sample them."""
     baseline: bool = True

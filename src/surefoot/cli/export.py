@@ -22,7 +22,7 @@ class Export(Command):
     file: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE.onnx")]
     """Where to write it."""
     best: bool = False
-    """Take the policy that did best in periodic evaluation, not the latest."""
+    """Take the policy that did best in periodic evaluation, even if the run ended on another."""
 
     def run(self) -> Output:
         pruned = not is_file(self.path) and api.kind_of(self.path).artifact == "model"

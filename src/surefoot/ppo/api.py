@@ -40,7 +40,9 @@ def train(
     progress: bool = True,
     **settings: Any,
 ) -> Policy:
-    """Train a policy with PPO, and return it as it is after the last update.
+    """Train a policy with PPO, and return it.
+
+    That is the last one; or the best in evaluation, if a larger evaluation confirms it.
 
     Args:
         env: A Gymnasium id, `file.py:name`, `package.module:name`, a factory, or an

@@ -163,6 +163,8 @@ class PPOConfig(RunConfig):
     """The number of episodes in each evaluation; 0 turns evaluation off."""
     eval_max_steps: PositiveInt = 10_000
     """An evaluation episode that has not ended is cut here."""
+    end_on_best: bool = True
+    """End on the best policy in evaluation, not the last, if a larger evaluation confirms it."""
     info_keys: tuple[str, ...] = ()
     """The entries of each episode's last info to log, in training and in evaluation."""
 

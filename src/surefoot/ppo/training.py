@@ -4,17 +4,20 @@ import contextlib
 import dataclasses
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 import msgspec
 import numpy as np
 
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import derive_seed
+from surefoot.base.text import format_count, format_number
 from surefoot.base.user_code import UNNAMED, resolve_override
 from surefoot.core.arrays import PyTree
 from surefoot.core.optimizers import UserOptimizer
-from surefoot.core.trees import ModuleLike, from_arrays, to_arrays
+from surefoot.core.trees import ModuleLike, from_arrays, stack, to_arrays
 from surefoot.envs.compiled import CompiledEnv
 from surefoot.envs.episodes import warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
@@ -22,10 +25,11 @@ from surefoot.envs.make import make_env, make_vec_env
 from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
 from surefoot.envs.wrappers import Wrappers
+from surefoot.ppo.agent import Agent
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.algorithm import PPO, State
 from surefoot.ppo.blocks import Member, Population, StateInBlock
-from surefoot.ppo.compiled_evaluation import CompiledEvaluator
+from surefoot.ppo.compiled_evaluation import CompiledEvaluator, roll_out
 from surefoot.ppo.evaluation import (
     Evaluation,
     evaluation_warnings,
@@ -39,12 +43,17 @@ from surefoot.ppo.spec import NO_ENV, Kwargs, PPOSpec
 from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.grid import settings_of
+from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 
 MIN_EVAL_INTERVAL = 20_000
 EVAL_FRACTION = 0.1
 """About how many steps evaluation takes for each one of training."""
+NEGLIGIBLE_GAP = 0.02
+"""A last evaluation within this fraction of the best is not worth a larger one."""
+MAX_FINAL_ROUNDS = 5
+"""The larger evaluation has at most this many times `eval_episodes`, for each policy."""
 
 AnyState = State | StateInBlock
 
@@ -111,6 +120,7 @@ class PPOTraining(Algorithm[AnyState]):
         self._unchecked_keys = () if config.eval_episodes else config.info_keys
         """Evaluation says which of them are missing, if there is any."""
         self._evaluator: CompiledEvaluator | None = None
+        self._new_evaluator: Callable[[int], CompiledEvaluator] | None = None
         self._population: Population | None = None
         self._place = 0
 
@@ -184,26 +194,58 @@ class PPOTraining(Algorithm[AnyState]):
     def score(self, state: AnyState, evaluation: Metrics) -> float:
         return float(evaluation["eval_return"])
 
+    def confirm_best(self, state: AnyState, score: float, best: Checkpoint) -> tuple[bool, Metrics]:
+        """The best score is flattered by having been picked, so both meet on fresh episodes."""
+        top = best.metadata["score"]
+        if not self.spec.config.end_on_best or top - score <= NEGLIGIBLE_GAP * abs(top):
+            return False, {}
+        agents = state.learner.agent, _saved_agent(state, best)
+        returns = np.empty((2, 0))
+        for number in range(MAX_FINAL_ROUNDS):
+            seed = derive_seed(state.seed, "final evaluation", number)
+            returns = np.hstack([returns, [self._episodes(each, seed).returns for each in agents]])
+            gain, margin = mean_and_margin(returns[1] - returns[0])
+            if returns.shape[1] > 1 and abs(gain) >= margin:
+                break
+        last_return, best_return = returns.mean(axis=1).tolist()
+        if gain > 0:
+            self._context.notify(
+                f"On {format_count(returns.shape[1], 'fresh episode')}, the policy from step "
+                f"{best.metadata['steps']:,} scored {format_number(best_return)} and the last "
+                f"one {format_number(last_return)}, so the run ends on the earlier one."
+            )
+        return bool(gain > 0), {"final_return_last": last_return, "final_return_best": best_return}
+
     def result(self, state: AnyState, ending: Ending) -> RunResult[Policy]:
         eval_return = ending.last_metrics.get("eval_return")
-        summary = {"backend": self.spec.backend, "eval_return": eval_return}
+        summary: dict[str, Any] = {"backend": self.spec.backend, "eval_return": eval_return}
         rates = ("eval_success_rate", "success_rate")
         summary |= {
             name: ending.last_metrics[name] for name in rates if name in ending.last_metrics
         }
-        return RunResult(self.model(state), summary)
+        if ending.final is None:
+            return RunResult(self.model(state), summary)
+        steps, score = (ending.final.metadata[name] for name in ("steps", "score"))
+        summary["ended_on"] = {"steps": steps, "eval_return": score}
+        return RunResult(Policy(_saved_agent(state, ending.final)), summary)
 
     def _roll_out(self, state: AnyState) -> Evaluation:
         if self._evaluator and self._population and isinstance(state, StateInBlock):
             return self._population.evaluate(self._place, state)
+        return self._episodes(state.learner.agent, derive_seed(state.seed, "validation"))
+
+    def _episodes(self, agent: Agent, seed: int) -> Evaluation:
+        if self._new_evaluator:
+            evaluator = self._new_evaluator(seed)
+            return evaluator.result(*roll_out([evaluator], stack([agent]), self._ppo.devices))
         config, envs = self.spec.config, self._eval_envs
         with self._ppo.devices.first.use():
             return run_episodes(
-                policy_fn(self.model(state), envs),
+                policy_fn(Policy(agent), envs),
                 envs,
                 label=self._eval_factory.label,
                 episodes=config.eval_episodes,
-                seed=derive_seed(state.seed, "validation"),
+                seed=seed,
                 max_steps=config.eval_max_steps,
             )
 
@@ -228,8 +270,10 @@ class PPOTraining(Algorithm[AnyState]):
             if env.action_space == agent.actions.space:
                 packed = pack_env(env, options, factory)
                 agent.check_fits(packed.observations, packed.actions, factory.label)
-                seed = derive_seed(self.spec.seed, "validation")
-                self._evaluator = CompiledEvaluator(packed, factory, config, len(indices), seed)
+                self._new_evaluator = partial(
+                    CompiledEvaluator, packed, factory, config, len(indices)
+                )
+                self._evaluator = self._new_evaluator(derive_seed(self.spec.seed, "validation"))
                 return every
             env = make_vec_env(factory, indices, options)
         self._eval_envs = self._context.resources.enter_context(contextlib.closing(env))
@@ -254,6 +298,10 @@ def vectorize(runs: Sequence[tuple[PPOTraining, State]]) -> None:
         population = Population([member for _, member in group])
         for place, (run, _) in enumerate(group):
             run._population, run._place = population, place
+
+
+def _saved_agent(state: AnyState, saved: Checkpoint) -> Agent:
+    return from_arrays(state.learner.agent, saved.arrays, "policy")
 
 
 def _saved_trees(state: AnyState) -> dict[str, PyTree]:

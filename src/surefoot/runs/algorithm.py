@@ -96,6 +96,8 @@ class Ending(NamedTuple):
     """The last value of each metric, also from before the run was resumed."""
     best: Checkpoint | None
     """The model that scored highest in evaluation."""
+    final: Checkpoint | None = None
+    """The model that the run ends on, if it is not the last one."""
 
 
 class Algorithm(Protocol[State]):
@@ -130,6 +132,10 @@ class Algorithm(Protocol[State]):
     def score(self, state: State, evaluation: Metrics) -> float | None:
         """By what the best model is chosen; None if this one is not a candidate."""
         return None
+
+    def confirm_best(self, state: State, score: float, best: Checkpoint) -> tuple[bool, Metrics]:
+        """Whether to end on `best`, now that the last state has a lower `score`; and why."""
+        return False, {}
 
     def result(self, state: State, ending: Ending) -> RunResult[Any]:
         """The loop adds the counters, the times and `stopped_by` to the summary."""

@@ -31,6 +31,8 @@ BEST = "best.safetensors"
 METRICS = "metrics.jsonl"
 PRUNED = "pruned.safetensors"
 REPORT = "report.html"
+FINAL = "final"
+"""The part of a checkpoint with the model that the run ended on, if that was not its last."""
 _LOCK = ".lock"
 
 Record = dict[str, Any]
@@ -181,7 +183,7 @@ def read_last_checkpoint(path: Path) -> Checkpoint:
 
 
 def read_model(path: Path, *, best: bool = False) -> Checkpoint:
-    """A saved file; or a run's latest model, or its `best` in evaluation."""
+    """A saved file; or the model that a run has reached, or its `best` in evaluation."""
     if is_file(path):
         return read_checkpoint(path)
     kind = read_record(path)["kind"]
@@ -189,7 +191,8 @@ def read_model(path: Path, *, best: bool = False) -> Checkpoint:
         raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
     if not best and not (path / CHECKPOINT).exists():
         raise InputError(f"{path} is a run of the kind {kind!r}, and has no {CHECKPOINT}.")
-    return read_checkpoint(path / (BEST if best else CHECKPOINT))
+    saved = read_checkpoint(path / (BEST if best else CHECKPOINT))
+    return saved.part(FINAL) if FINAL in saved.metadata else saved
 
 
 def _runs_in(path: Path, depth: int) -> Iterator[Path]:

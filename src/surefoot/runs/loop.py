@@ -12,7 +12,7 @@ from surefoot.base.errors import StorageError
 from surefoot.base.text import format_number
 from surefoot.runs.algorithm import Algorithm, Callback, Ending, RunContext, RunResult, State
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
-from surefoot.runs.folder import CHECKPOINT
+from surefoot.runs.folder import CHECKPOINT, FINAL
 from surefoot.runs.logger import RunLogger
 from surefoot.runs.metrics import Metrics
 from surefoot.runs.progress import Progress
@@ -36,6 +36,8 @@ class TrainingLoop(Generic[State]):
         self._logger: RunLogger | None = None
         self._last_metrics: Metrics = {}
         self._best: Checkpoint | None = None
+        saved = context.saved
+        self._final = saved.part(FINAL) if saved and FINAL in saved.metadata else None
 
     def check_new_total(self) -> None:
         check_total(self.plan.unit, self.plan.total, self._completed(self.state))
@@ -77,7 +79,7 @@ class TrainingLoop(Generic[State]):
     def result(self) -> RunResult[Any]:
         """Once `updates` has ended."""
         stopped_by, context = self._stopped_by, self._context
-        ending = Ending(stopped_by, self._last_metrics, self._best)
+        ending = Ending(stopped_by, self._last_metrics, self._best, self._final)
         value, summary = self.algorithm.result(self.state, ending)
         common = {
             **self.algorithm.counters(self.state),
@@ -110,13 +112,16 @@ class TrainingLoop(Generic[State]):
             elif now + duration > began + limit:
                 stopped_by = "max_seconds"
 
+            final = None
             if plan.evaluation and (stopped_by or self._evaluation_due(state, before, position)):
                 try:
                     metrics |= self._evaluate(state)
+                    if stopped_by == finished:
+                        final = self._confirmed_best(state, metrics)
                 except Exception:  # The step itself was sound. After a signal, both are redone.
                     self._accept(state, metrics, bar)
                     raise
-            self._accept(state, metrics, bar)
+            self._accept(state, metrics, bar, final)
 
             with allowed():
                 stop = callback is not None and callback(metrics, algorithm.model(state))
@@ -148,11 +153,23 @@ class TrainingLoop(Generic[State]):
                 self._logger.save_best(best)
         return evaluation
 
-    def _accept(self, state: State, metrics: Metrics, bar: Progress) -> None:
+    def _confirmed_best(self, state: State, metrics: Metrics) -> Checkpoint | None:
+        """The best model, if the run is to end on it. What decided that is added to `metrics`."""
+        score, best = self.algorithm.score(state, metrics), self._best
+        if score is None or best is None or score >= best.metadata["score"]:
+            return None
+        with self._context.interrupts.allowed(), announce_compilations(self._context.notify):
+            is_confirmed, measured = self.algorithm.confirm_best(state, score, best)
+        metrics |= measured
+        return best if is_confirmed else None
+
+    def _accept(
+        self, state: State, metrics: Metrics, bar: Progress, final: Checkpoint | None = None
+    ) -> None:
         """Make `state` the one that the run continues from."""
         if self._logger is not None:
             self._logger.log(metrics)
-        self.state = state
+        self.state, self._final = state, final
         if self._logger is not None and self._logger.checkpoint_due:
             self._logger.save(self._checkpoint())
         last = self._last_metrics
@@ -166,4 +183,5 @@ class TrainingLoop(Generic[State]):
 
     def _checkpoint(self) -> Checkpoint:
         steps = self.algorithm.counters(self.state)["steps"]
-        return self.algorithm.save(self.state) | Checkpoint({}, {"steps": steps})
+        saved = self.algorithm.save(self.state) | Checkpoint({}, {"steps": steps})
+        return saved if self._final is None else saved | self._final.nested(FINAL)
