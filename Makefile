@@ -9,7 +9,7 @@ GPU := .venv-gpu
 GPU_SETUP := $(if $(GPU_PYTHON),,$(GPU)/.installed)
 GPU_PYTHON ?= $(GPU)/bin/python
 
-.PHONY: demo test test-slow test-gpu lint format bench bench-brax bench-gpu
+.PHONY: demo test test-slow test-gpu lint format bench bench-brax bench-ml1 bench-gpu
 
 demo: $(VENV)/.with-video
 	@run=runs/demo-$$(date +%Y%m%d-%H%M%S); set -ex; \
@@ -49,6 +49,9 @@ bench:
 
 bench-brax: $(BRAX)/.installed
 	$(BRAX)/bin/python benchmarks/brax_presets.py $(ARGS)
+
+bench-ml1: $(RECIPES)/.installed
+	$(RECIPES)/bin/python benchmarks/ml1.py $(ARGS)
 
 bench-gpu: $(GPU_SETUP)
 	$(GPU_PYTHON) benchmarks/gpu.py $(ARGS)

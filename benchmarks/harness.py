@@ -16,6 +16,15 @@ from typing import Any
 
 HERE = Path(__file__).parent
 CORES = sorted(os.sched_getaffinity(0))[:2]
+SB3_SETTINGS = {
+    "learning_rate": 3e-4,
+    "learning_rate_schedule": "constant",
+    "normalize_advantages": "minibatch",
+    "initial_log_std": 0.0,
+    "min_log_std": None,
+    "rescale_actions": False,
+}
+"""Where Stable-Baselines3's defaults differ from ours, if it is given `VecNormalize`."""
 
 Row = Sequence[object]
 

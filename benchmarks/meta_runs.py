@@ -16,7 +16,11 @@ from surefoot.meta.spec import MetaSpec
 from surefoot.meta.training import MetaTraining
 from surefoot.runs.algorithm import RunContext
 
-CONTROL_STEPS = {"navigation": 16_000_000, "cheetah-direction": 10_000_000}
+CONTROL_STEPS = {
+    "navigation": 16_000_000,
+    "cheetah-direction": 10_000_000,
+    "Meta-World/ML1-reach-v3": 800_000,
+}
 CONTROL_RULES = [{}, {"learning_rate": 0.5, "max_kl": 0.5}, {"learning_rate": 0.5, "max_kl": 3}]
 """A control has no learned rates, so it is given whichever of these serves it best."""
 
@@ -31,7 +35,14 @@ def open_training(
         yield MetaTraining(spec, context, ray=ray, **inputs)
 
 
-def scores(family: str, seed: int, start: str, adapt: list[dict], share: float = 1.0) -> Any:
+def scores(
+    family: str,
+    seed: int,
+    start: str,
+    adapt: list[dict],
+    share: float = 1.0,
+    score: str = "mean_returns",
+) -> Any:
     """Train from `start` for a `share` of the budget, and adapt once for each entry of `adapt`."""
     from surefoot.meta.presets import find_preset
 
@@ -56,7 +67,7 @@ def scores(family: str, seed: int, start: str, adapt: list[dict], share: float =
     def curve(options: dict) -> list[float]:
         rules = [{}] if start == "meta" else CONTROL_RULES
         results = [surefoot.adapt(policy, family, seed=seed, **options, **rule) for rule in rules]
-        return [max(each) for each in zip(*(r.mean_returns for r in results), strict=True)]
+        return [max(each) for each in zip(*(getattr(r, score) for r in results), strict=True)]
 
     return {"steps": rows[-1]["step"], "seconds": seconds, "returns": list(map(curve, adapt))}
 

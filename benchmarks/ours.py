@@ -13,7 +13,9 @@ import numpy as np
 import surefoot
 from surefoot.ppo.presets import preset_or_defaults
 
-LIKE_SB3 = {"normalize_observations": False, "normalize_rewards": False, "rescale_actions": False}
+from harness import SB3_SETTINGS
+
+LIKE_SB3 = SB3_SETTINGS | {"normalize_observations": False, "normalize_rewards": False}
 
 
 def speed(
@@ -41,7 +43,7 @@ def like_rejax(env: str, seed: int, updates: int, **settings: Any) -> dict[str, 
     """With rejax's loss and its two optimisers, and scored as it is: on sampled actions."""
     loss = {"value_weight": 0.5, "value_clip": 0.2, "entropy_weight": 0.01}
     rate = {"critic_learning_rate": settings["learning_rate"]}
-    config = surefoot.PPOConfig(eval_episodes=0, **LIKE_SB3, **loss, **rate, **settings)
+    config = surefoot.PPOConfig(eval_episodes=0, **LIKE_SB3 | loss | rate | settings)
     policy, timing = _timed(env, seed, updates - 1, config)
     result = surefoot.evaluate(policy, env, 128, seed=seed, deterministic=False)
     return timing | {"return": result.mean_return}
@@ -53,7 +55,7 @@ def population_speed(
     """Steps a second under `vmap`, with every update's metrics fetched, but no run folders."""
     from surefoot.ppo.blocks import Member, Population
 
-    config = surefoot.PPOConfig(eval_episodes=0, **LIKE_SB3, **settings)
+    config = surefoot.PPOConfig(eval_episodes=0, **LIKE_SB3 | settings)
     ppo = surefoot.PPO(env, config, steps=(updates + 1) * config.rollout_size)
     members = [Member(ppo, ppo.init(agents * seed + n), None) for n in range(agents)]
     population = Population(members)
@@ -68,7 +70,7 @@ def sweep_seconds(agents: int, updates: int, **settings: Any) -> float:
     from surefoot.cli.process import raise_open_file_limit
 
     raise_open_file_limit()
-    config, start = surefoot.PPOConfig(**LIKE_SB3, **settings), time.perf_counter()
+    config, start = surefoot.PPOConfig(**LIKE_SB3 | settings), time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
         steps = updates * config.rollout_size
         surefoot.sweep("CartPole-v1", steps, seeds=agents, config=config, out=out, vectorize=True)
@@ -148,7 +150,7 @@ def score(
     episodes: int = 20,
     baseline: bool = False,
 ) -> dict[str, float]:
-    """The last policy's mean return on fresh episodes, and the process's peak memory."""
+    """The trained policy's mean return on fresh episodes, and the process's peak memory."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
         base = preset_or_defaults(env).settings if preset else {}
@@ -172,3 +174,16 @@ def cartpole_until_solved(seed: int) -> dict[str, float]:
     config = surefoot.PPOConfig.preset("CartPole-v1", eval_every=10_000)
     surefoot.train("CartPole-v1", seed=seed, config=config, callback=solved)
     return {"eval_return": max(scores)}
+
+
+def score_with_defaults(env: str, seed: int, steps: int) -> dict[str, float]:
+    """Returns on fresh episodes; and those of the last and the best evaluation in training."""
+    rows: list[dict[str, Any]] = []
+    policy = surefoot.train(
+        env, steps, seed, config=surefoot.PPOConfig(), callback=lambda row, _: rows.append(row)
+    )
+    scores = [row["eval_return"] for row in rows if "eval_return" in row]
+    result = surefoot.evaluate(policy, env, 20, seed=seed, baseline=True)
+    fresh = {"return": result.mean_return, "random": result.random.mean_return}
+    gain = rows[-1].get("final_return_best", 0) - rows[-1].get("final_return_last", 0)
+    return fresh | {"last": scores[-1], "best": max(scores), "ended_on_best": gain > 0}

@@ -136,3 +136,24 @@ def recurrent_speed(
         settings,
         policy_kwargs=network,
     )
+
+
+def sb3_score(env: str, seed: int, steps: int) -> dict[str, float]:
+    """Its defaults with normalisation, and 8 x 256 steps. It gets Surefoot's preprocessing too."""
+    from gymnasium.wrappers import FlattenObservation
+    from stable_baselines3 import PPO
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.evaluation import evaluate_policy
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    from surefoot.envs.factory import EnvFactory, as_gymnasium
+
+    def make() -> Any:
+        return FlattenObservation(as_gymnasium(EnvFactory.of(env).make(0)))
+
+    use_cores()
+    envs = VecNormalize(make_vec_env(make, 8, seed=100 * seed))
+    model = PPO("MlpPolicy", envs, n_steps=256, seed=seed, device="cpu").learn(steps)
+    envs.training = envs.norm_reward = False
+    envs.seed(10_000 + 100 * seed)
+    return {"return": float(evaluate_policy(model, envs, 20)[0])}

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness import (
     CORES,
+    SB3_SETTINGS,
     Bench,
     Row,
     command,
@@ -157,7 +158,7 @@ def presets(bench: Bench, envs: list[str]) -> Iterator[Row]:
 
 def sb3_settings(bench: Bench) -> Iterator[Row]:
     yield "Task", "Returns by seed", "Mean", "SB3's by seed", "SB3's mean"
-    for env, *ours, _ in scores(bench, MUJOCO, {"rescale_actions": False, "eval_episodes": 0}):
+    for env, *ours, _ in scores(bench, MUJOCO, SB3_SETTINGS | {"eval_episodes": 0}):
         theirs = SB3_RETURNS[env]
         yield env, *ours, ", ".join(map(str, theirs)), f"{mean(theirs):.0f}"
 

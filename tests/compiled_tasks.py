@@ -55,3 +55,10 @@ class Push(surefoot.CompiledEnv):
 
     def step(self, key, state, action, params):
         return surefoot.Outcome(state, state, 1 + params * action[0], True)
+
+
+class Hold(Push):
+    """Any action but 0 has a cost, and so has any noise."""
+
+    def step(self, key, state, action, params):
+        return surefoot.Outcome(state, state, -(action[0] ** 2), True)

@@ -42,3 +42,5 @@ def test_schedules():
         schedule_fraction(name, 1 / 3) for name in ("constant", "linear", "cosine")
     ] == pytest.approx([1, 2 / 3, 0.75])
     assert (schedule_fraction("linear", -0.1), schedule_fraction("linear", 1.1)) == (1, 0)
+    cooling = schedule_fraction("cooldown", np.array([0, 0.6, 0.7, 1]))
+    assert cooling == pytest.approx([1, 1, 0.75, 0])

@@ -9,6 +9,7 @@ import pytest
 
 import surefoot
 
+from compiled_tasks import Hold
 from helpers import rows, same, small, train
 from tasks import Match
 
@@ -91,6 +92,24 @@ def test_a_callback_can_stop_the_run():
     policy = train(Match, 10_000, out="run", callback=lambda metrics, _: metrics["update"] == 3)
     assert len(rows("run")) == 3
     assert same(surefoot.load("run"), policy)
+
+
+@pytest.mark.parametrize(("steps", "left"), [(None, 1), (200_000, 0)])
+def test_a_loop_with_no_stated_length_never_cools_down(steps, left):
+    with surefoot.PPO(Match, small(), steps=steps) as ppo:
+        _, metrics = ppo.update(*ppo.collect(ppo.init(steps=1_000_000)))
+    assert metrics["learning_rate"] == left * ppo.config.learning_rate
+
+
+@pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
+def test_the_log_std_stops_at_its_floor_and_is_not_raised_to_it(backend):
+    def log_std(first, floor):
+        settings = {"initial_log_std": first, "min_log_std": floor, "learning_rate": 0.02}
+        return train(Hold, 640, backend=backend, **settings).agent.log_std.item()
+
+    assert log_std(-1, -20) < -1.15
+    assert log_std(-1, -1.1) == pytest.approx(-1.1, abs=0.02)
+    assert log_std(-1, 0) == pytest.approx(-1, abs=0.05)
 
 
 @pytest.mark.parametrize("env", [Match, "CartPole-v1"])

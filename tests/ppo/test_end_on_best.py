@@ -88,7 +88,9 @@ def test_resuming_keeps_the_ending_or_goes_on_from_the_last_policy():
     assert same(surefoot.load("a"), policy)
 
     further = surefoot.resume("a", 640, callback=lambda *_: True, progress=False)
-    straight = train(Push, 64 * (UPDATES + 1), learning_rate_schedule="constant", learning_rate=0.01)
+    straight = train(
+        Push, 64 * (UPDATES + 1), learning_rate_schedule="constant", learning_rate=0.01
+    )
     assert same(further, straight)
     assert same(surefoot.load("a"), further)
 

@@ -1,4 +1,4 @@
-"""Tuned settings for the built-in families."""
+"""Tuned settings for the built-in families, and for Meta-World's reach."""
 
 from typing import Any, NamedTuple
 
@@ -32,6 +32,20 @@ _PLANE = _LEARNED_RATES | {
     "meta_sgd_speed": 10,
 }
 _ANT = {"tasks": 2, "initial_log_std": -1.2, "min_log_std": -1.5, "gae_lambda": 0.8}
+_REACH = _LEARNED_RATES | {
+    "tasks": 5,
+    "episodes": 4,
+    "epochs": 10,
+    "learning_rate": 4e-3,
+    "meta_sgd_speed": 3,
+    "gamma": 0.9,
+    "gae_lambda": 0.5,
+    "hidden_sizes": (32, 32),
+    "initial_log_std": -0.5,
+    "min_log_std": -1.2,
+    "normalize_observations": False,  # Many entries move by micrometres, which it would magnify.
+    "eval_tasks": 5,
+}
 
 # A large kl_weight keeps the unadapted policy exploring, which the first update depends on.
 PRESETS = {
@@ -42,8 +56,9 @@ PRESETS = {
         1248, _LOCOMOTION | {"tasks": 8, "episodes": 5, "min_log_std": -1.5}
     ),
     "ant-direction": Preset(748, _LOCOMOTION | _ANT | {"meta_sgd_speed": 3}),
+    "Meta-World/ML1-reach-v3": Preset(40, _REACH),
 }
-_BY_ID = {FAMILIES[name]: preset for name, preset in PRESETS.items()}
+_BY_ID = {env_id: PRESETS[name] for name, env_id in FAMILIES.items()}
 
 
 def find_preset(family: str) -> Preset:

@@ -73,6 +73,7 @@ class PPO:
     """Holds what does not change over a run: the environments and the config.
 
     The arguments are those of `surefoot.train`; `steps` is the length that schedules run over.
+    Without it, nothing says when the loop ends, so a "cooldown" never starts.
     Use it in a `with` block, or `close` it, to release the environments.
     """
 
@@ -98,6 +99,7 @@ class PPO:
         self.config = apply_settings(
             PPOConfig, config, settings, where="PPO", preset=preset.settings
         )
+        self._has_end = steps is not None
         self._label, self._notify = factory.label, notify
         self._compiled_before = total_compile_seconds()
         self._network, self._curiosity_model = resolve(network), resolve(curiosity_model)
@@ -226,6 +228,7 @@ class PPO:
             entropy_weight=self._entropy_weight(steps, updates),
             kl_weight=config.kl_weight,
             target_kl=config.target_kl,
+            min_log_std=config.min_log_std,
             reward_scale=config.extrinsic_weight,
             curiosity=curiosity,
             epochs=config.epochs,
@@ -257,6 +260,8 @@ class PPO:
         }
 
     def _decayed(self, value: Any, schedule: str, steps: int | np.ndarray) -> Any:
+        if schedule == "cooldown" and not self._has_end:
+            return value
         return value * schedule_fraction(schedule, (steps - self.config.rollout_size) / self.steps)
 
     def _entropy_weight(self, steps: int | np.ndarray, updates: int | np.ndarray) -> Any:

@@ -18,7 +18,7 @@ from surefoot.base.checks import (
 from surefoot.ppo.presets import find_preset
 from surefoot.runs.config import RunConfig
 
-Schedule = Literal["constant", "linear", "cosine"]
+Schedule = Literal["constant", "linear", "cosine", "cooldown"]
 MAX_WIDTH = 16_384
 Width = Annotated[int, Range(at_least=1, at_most=MAX_WIDTH)]
 
@@ -46,12 +46,12 @@ class PPOConfig(RunConfig):
     """The number of samples in one gradient step. It must divide num_envs x rollout_steps."""
     epochs: PositiveInt = 10
     """The number of passes over each rollout."""
-    learning_rate: Positive = 3e-4
+    learning_rate: Positive = 5e-4
     """The learning rate of the optimiser, which is Adam unless you bring your own."""
     critic_learning_rate: Annotated[float, Range(above=0, example=0.001)] | None = None
     """Gives the critic an optimiser of its own, with this rate and its own gradient clipping."""
-    learning_rate_schedule: Schedule = "constant"
-    """How the learning rates decay to 0 over the run."""
+    learning_rate_schedule: Schedule = "cooldown"
+    """How the learning rates decay to 0 over the run; cooldown is linear in its last 40%."""
     max_gradient_norm: Positive | None = 0.5
     """Each optimiser's gradient is scaled down to this norm."""
 
@@ -64,7 +64,7 @@ class PPOConfig(RunConfig):
     """GAE's lambda, from 0 (one-step TD errors) to 1 (Monte Carlo returns)."""
     value_target: Literal["gae", "returns"] = "gae"
     """What the critic learns: advantage plus value, or plain discounted returns."""
-    normalize_advantages: Literal["minibatch", "rollout", "off"] = "minibatch"
+    normalize_advantages: Literal["minibatch", "rollout", "off"] = "rollout"
     """Standardise the advantages in each minibatch, over the whole rollout, or not at all."""
     normalize_rewards: bool = True
     """Divide rewards by the running standard deviation of the discounted return."""
@@ -106,8 +106,10 @@ class PPOConfig(RunConfig):
     """The convolutional network that reads each image, before the hidden layers."""
     shared_encoder: bool = True
     """Actor and critic share that network."""
-    initial_log_std: Annotated[float, Range(at_least=-20, at_most=20)] = 0.0
+    initial_log_std: Annotated[float, Range(at_least=-20, at_most=20)] = -0.25
     """The log of the initial standard deviation of continuous actions."""
+    min_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=-1.5)] | None = -1.5
+    """No update takes the log-std below this, or lower than it is if it starts below."""
     state_dependent_std: bool = False
     """The network sets the standard deviation for each observation."""
     normalize_observations: bool = True

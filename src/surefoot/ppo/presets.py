@@ -12,7 +12,13 @@ class Preset(NamedTuple):
     settings: dict[str, Any]
 
 
-_CLASSIC = {
+# What most presets were tuned with, where the defaults differ.
+_PLAIN: dict[str, Any] = {
+    "normalize_advantages": "minibatch",
+    "initial_log_std": 0.0,
+    "min_log_std": None,
+}
+_CLASSIC = _PLAIN | {
     "num_envs": 16,
     "rollout_steps": 128,
     "minibatch_size": 256,
@@ -27,7 +33,7 @@ _CARTPOLE = _CLASSIC | {
     "entropy_weight": 0.005,
 }
 _MEMORY = _CLASSIC | {"recurrent": True, "lstm_size": 32, "clip_schedule": "linear"}
-_MUJOCO = {
+_MUJOCO = _PLAIN | {
     "minibatch_size": 256,
     "learning_rate": 4e-4,
     "learning_rate_schedule": "linear",
@@ -36,7 +42,7 @@ _MUJOCO = {
     "initial_log_std": -0.5,
 }
 # After PureJaxRL's settings for MinAtar (Lu et al. 2022).
-_MINATAR = {
+_MINATAR = _PLAIN | {
     "num_envs": 64,
     "rollout_steps": 128,
     "minibatch_size": 1024,
@@ -48,7 +54,7 @@ _MINATAR = {
     "normalize_observations": False,
 }
 # After RL Baselines3 Zoo's settings for Atari (Raffin 2020).
-_ATARI = {
+_ATARI = _PLAIN | {
     "rollout_steps": 128,
     "minibatch_size": 256,
     "epochs": 4,

@@ -17,7 +17,7 @@ from jaxtyping import Float, Integer
 
 from surefoot.core import losses
 from surefoot.core.advantages import generalized_advantage, subtract_group_mean
-from surefoot.core.arrays import Array, PyTree, Scalar
+from surefoot.core.arrays import Array, PyTree, Scalar, namespace
 from surefoot.core.compiler import compiled, is_tracing, to_host
 from surefoot.core.devices import targets_accelerator
 from surefoot.core.networks import Carry
@@ -52,6 +52,7 @@ class Hyperparameters:
     entropy_weight: Scalar = 0.0
     kl_weight: Scalar | None = None
     target_kl: Scalar | None = None
+    min_log_std: Scalar | None = None
     reward_scale: Scalar = 1.0
     """The weight of the environment's reward, after any normalisation."""
     curiosity: CuriosityHyperparameters | None = None
@@ -225,6 +226,10 @@ def update(
         models, optimizer_state, (batch, targets, curiosity_batch), key.policy, hp, extra_loss
     )
     agent = agent.with_weights(end.weights.agent)
+    if hp.min_log_std is not None and agent.log_std.size:
+        before, after = to_host((state.agent.log_std, agent.log_std))
+        xp = namespace(after)
+        agent = replace(agent, log_std=xp.maximum(after, xp.minimum(before, hp.min_log_std)))
     if curiosity is not None and models.curiosity is not None:
         curiosity = curiosity._replace(model=eqx.combine(end.weights.curiosity, curiosity.model))
     sums, minibatches, stopped = to_host((end.metric_sums, end.minibatches, end.stopped))

@@ -24,6 +24,7 @@ from surefoot.runs.files import (
     replace_file,
     wrap_os_error,
 )
+from surefoot.runs.migrations import upgrade_record
 
 RECORD = "run.json"
 CHECKPOINT = "checkpoint.safetensors"
@@ -165,7 +166,7 @@ def read_record(path: Path, name: str = RECORD) -> Record:
     if not isinstance(record, dict) or not isinstance(record.get("kind"), str):
         raise CorruptFileError(file, "it names no kind of run")
     check_format(file, record.pop("format", None))
-    return record
+    return upgrade_record(record)
 
 
 def write_record(path: Path, record: Record, name: str = RECORD) -> None:

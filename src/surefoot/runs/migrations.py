@@ -1,9 +1,10 @@
 """Reading files of earlier format versions. They are upgraded in memory, and left as they are.
 
-The fields that version 2 added to `run.json` have defaults in each kind's spec.
+Most fields that version 2 added to `run.json` need nothing, as their defaults do what it did.
 """
 
 import re
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,14 @@ _RENAMED_IN_2 = {
 # Version 1 added this to a variance whenever it normalised.
 _EPSILON_IN_1 = np.float32(1e-8)
 _VARIANCE = re.compile(r"(policy|curiosity)\.\w*moments\.variance$")
+_PPO_IF_ABSENT = {"min_log_std": None, "end_on_best": False}
+
+
+def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
+    """A run goes on as it began, also where a newer setting is on by default."""
+    if record["kind"] == "ppo" and isinstance(record.get("config"), dict):
+        return record | {"config": _PPO_IF_ABSENT | record["config"]}
+    return record
 
 
 def upgrade_arrays(arrays: dict[str, np.ndarray], version: int) -> dict[str, np.ndarray]:
