@@ -15,6 +15,7 @@ from surefoot.runs.checkpoint import read_checkpoint
 
 TASKS = str(Path(__file__).with_name("tasks.py"))
 SMALL = {"num_envs": 4, "rollout_steps": 16, "minibatch_size": 32, "epochs": 2, "eval_episodes": 0}
+SMALL["learning_rate_schedule"] = "constant"  # So that a short run is the start of a longer one.
 SMALL_FLAGS = [word for k, v in SMALL.items() for word in (f"--{k.replace('_', '-')}", str(v))]
 
 

@@ -15,7 +15,7 @@ from surefoot.ppo.presets import PRESETS
         ({"learning_rate": float("nan")}, "must be a finite number"),
         (
             {"learning_rate": "0,001"},
-            "must be a finite number. Try learning_rate=0.0003",
+            "must be a finite number. Try learning_rate=0.0005",
         ),
         ({"epochs": 2.5}, "must be a whole number"),
         ({"epochs": True}, "must be a whole number"),

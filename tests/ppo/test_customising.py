@@ -96,7 +96,7 @@ def test_a_callback_can_stop_the_run():
 
 @pytest.mark.parametrize(("steps", "left"), [(None, 1), (200_000, 0)])
 def test_a_loop_with_no_stated_length_never_cools_down(steps, left):
-    with surefoot.PPO(Match, small(), steps=steps) as ppo:
+    with surefoot.PPO(Match, small(learning_rate_schedule="cooldown"), steps=steps) as ppo:
         _, metrics = ppo.update(*ppo.collect(ppo.init(steps=1_000_000)))
     assert metrics["learning_rate"] == left * ppo.config.learning_rate
 
@@ -119,7 +119,7 @@ def test_driving_the_loop_by_hand_equals_train(env):
         while state.steps < ppo.steps:
             state, batch = ppo.collect(state)
             state, _ = ppo.update(state, batch)
+    evaluation = {"eval_episodes": 2, "eval_every": 64, "end_on_best": False}
     assert same(
-        ppo.policy(state),
-        train(env, 192, seed=3, learning_rate_schedule="cosine", eval_episodes=2, eval_every=64),
+        ppo.policy(state), train(env, 192, seed=3, learning_rate_schedule="cosine", **evaluation)
     )

@@ -83,14 +83,12 @@ def test_otherwise_it_ends_on_the_last_and_evaluates_no_more(changes, tmp_path):
 
 
 def test_resuming_keeps_the_ending_or_goes_on_from_the_last_policy():
-    policy, _ = run("a", learning_rate_schedule="constant")
+    policy, _ = run("a")
     assert same(surefoot.resume("a", progress=False), policy)
     assert same(surefoot.load("a"), policy)
 
     further = surefoot.resume("a", 640, callback=lambda *_: True, progress=False)
-    straight = train(
-        Push, 64 * (UPDATES + 1), learning_rate_schedule="constant", learning_rate=0.01
-    )
+    straight = train(Push, 64 * (UPDATES + 1), learning_rate=0.01)
     assert same(further, straight)
     assert same(surefoot.load("a"), further)
 

@@ -64,6 +64,7 @@ def test_periodic_evaluation_keeps_the_best_policy_not_the_last():
         eval_env=Contrary,
         eval_every=64,
         eval_episodes=12,
+        end_on_best=False,
         callback=lambda _, policy: policies.append(policy),
     )
     scores = np.array([row["eval_return"] for row in rows("run")])

@@ -77,7 +77,7 @@ def test_the_metrics_are_what_the_formulas_give(settings, advantage_lambda, targ
     ratio = np.exp(after.log_prob(observation, action) - before.log_prob(observation, action))
     surrogate = np.minimum(ratio * advantage, np.clip(ratio, 0.8, 1.2) * advantage).mean()
     old, new = (0.5 * np.mean((p.value(observation) - target) ** 2) for p in (before, after))
-    entropy = stats.norm.entropy()
+    entropy = stats.norm.entropy(scale=np.exp(surefoot.PPOConfig.initial_log_std))
     expected = {
         "policy_loss": -advantage.mean(),
         "value_loss": old,
@@ -184,7 +184,8 @@ def test_dual_clip_reaches_the_update():
 
 
 def test_the_entropy_bonus_widens_the_policy():
-    assert one_update(entropy_weight=100)[1].agent.log_std == pytest.approx(4 * 3e-4, rel=0.05)
+    after = one_update(entropy_weight=100, initial_log_std=0, learning_rate=3e-4)[1]
+    assert after.agent.log_std == pytest.approx(4 * 3e-4, rel=0.05)
 
 
 def test_schedules_reach_the_update():
@@ -208,8 +209,9 @@ def test_schedules_reach_the_update():
     assert list(map(distance, weights, weights[1:])) == pytest.approx(
         [0.0075, 0.005, 0.0025], rel=1e-3
     )
+    brisk = {"learning_rate": 0.002, "initial_log_std": 0, "normalize_advantages": "minibatch"}
     for schedule in ("constant", "linear"):
-        train(Aim, 640, out=schedule, clip_schedule=schedule, learning_rate=0.002)
+        train(Aim, 640, out=schedule, clip_schedule=schedule, **brisk)
     assert rows("linear")[-1]["clip_fraction"] > rows("constant")[-1]["clip_fraction"] + 0.1
 
 

@@ -21,7 +21,7 @@ def test_seeds_are_averaged_and_other_settings_compared():
     last = [rows(f"all/slow/seed-{seed}")[-1]["episode_return"] for seed in range(3)]
     assert "<td>slow</td><td>0, 1, 2</td>" in html
     assert f"{np.mean(last):.4g} ± {stats.t.ppf(0.975, 2) * stats.sem(last):.4g}" in html
-    assert "</th></tr><tr><td>learning_rate</td><td>0.01</td><td>0.0003</td>" in html
+    assert "</th></tr><tr><td>learning_rate</td><td>0.01</td><td>0.0005</td>" in html
     assert surefoot.report("all/fast", "all/slow") == Path("report.html")
 
 
