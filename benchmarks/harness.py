@@ -23,6 +23,7 @@ SB3_SETTINGS = {
     "initial_log_std": 0.0,
     "min_log_std": None,
     "rescale_actions": False,
+    "end_on_best": False,
 }
 """Where Stable-Baselines3's defaults differ from ours, if it is given `VecNormalize`."""
 

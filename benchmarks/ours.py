@@ -185,5 +185,4 @@ def score_with_defaults(env: str, seed: int, steps: int) -> dict[str, float]:
     scores = [row["eval_return"] for row in rows if "eval_return" in row]
     result = surefoot.evaluate(policy, env, 20, seed=seed, baseline=True)
     fresh = {"return": result.mean_return, "random": result.random.mean_return}
-    gain = rows[-1].get("final_return_best", 0) - rows[-1].get("final_return_last", 0)
-    return fresh | {"last": scores[-1], "best": max(scores), "ended_on_best": gain > 0}
+    return fresh | {"last": scores[-1], "best": max(scores)}

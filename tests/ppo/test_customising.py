@@ -94,22 +94,22 @@ def test_a_callback_can_stop_the_run():
     assert same(surefoot.load("run"), policy)
 
 
-@pytest.mark.parametrize(("steps", "left"), [(None, 1), (200_000, 0)])
-def test_a_loop_with_no_stated_length_never_cools_down(steps, left):
+@pytest.mark.parametrize(("steps", "left"), [(None, 1), (200_000, 0.25), (180_000, 1)])
+def test_a_loop_cools_down_only_toward_a_stated_end(steps, left):
     with surefoot.PPO(Match, small(learning_rate_schedule="cooldown"), steps=steps) as ppo:
-        _, metrics = ppo.update(*ppo.collect(ppo.init(steps=1_000_000)))
-    assert metrics["learning_rate"] == left * ppo.config.learning_rate
+        _, metrics = ppo.update(*ppo.collect(ppo.init(steps=180_000)))
+    assert metrics["learning_rate"] == pytest.approx(left * ppo.config.learning_rate)
 
 
 @pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
-def test_the_log_std_stops_at_its_floor_and_is_not_raised_to_it(backend):
+def test_the_log_std_stops_at_its_floor_unless_it_starts_below(backend):
     def log_std(first, floor):
         settings = {"initial_log_std": first, "min_log_std": floor, "learning_rate": 0.02}
         return train(Hold, 640, backend=backend, **settings).agent.log_std.item()
 
     assert log_std(-1, -20) < -1.15
     assert log_std(-1, -1.1) == pytest.approx(-1.1, abs=0.02)
-    assert log_std(-1, 0) == pytest.approx(-1, abs=0.05)
+    assert log_std(-1, 0) == log_std(-1, -20)
 
 
 @pytest.mark.parametrize("env", [Match, "CartPole-v1"])

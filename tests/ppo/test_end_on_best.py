@@ -1,6 +1,7 @@
 """Training rewards a push, and evaluation penalises it. So the first policy evaluated is best."""
 
 import itertools
+import json
 
 import gymnasium
 import numpy as np
@@ -54,8 +55,8 @@ def test_a_run_ends_on_a_best_policy_that_fresh_episodes_confirm(backend, tmp_pa
     assert same(surefoot.load(tmp_path), policy)
     assert same(surefoot.load(tmp_path / "checkpoint.safetensors"), seen[-1])
     last = rows(tmp_path)[-1]
-    assert last["final_return_best"] == pytest.approx(1 - pushed(seen[0]), abs=1e-5)
-    assert last["final_return_last"] == pytest.approx(1 - pushed(seen[-1]), abs=1e-5)
+    assert last["fresh_return_best"] == pytest.approx(1 - pushed(seen[0]), abs=1e-5)
+    assert last["fresh_return_last"] == pytest.approx(1 - pushed(seen[-1]), abs=1e-5)
 
 
 def test_a_best_score_that_was_luck_is_not_confirmed(tmp_path):
@@ -79,7 +80,7 @@ def test_the_larger_evaluation_goes_on_only_while_it_is_unclear(noise, rounds):
 def test_otherwise_it_ends_on_the_last_and_evaluates_no_more(changes, tmp_path):
     policy, seen = run(tmp_path, **changes)
     assert same(policy, seen[-1])
-    assert "final_return_best" not in rows(tmp_path)[-1]
+    assert "fresh_return_best" not in rows(tmp_path)[-1]
 
 
 def test_resuming_keeps_the_ending_or_goes_on_from_the_last_policy():
@@ -93,7 +94,24 @@ def test_resuming_keeps_the_ending_or_goes_on_from_the_last_policy():
     assert same(surefoot.load("a"), further)
 
 
-def test_the_command_says_so(capsys):
+def test_an_error_in_the_fresh_episodes_leaves_them_to_resume():
+    gains = iter([-1] * EPISODES * UPDATES + [None])
+    with pytest.raises(TypeError):
+        run("a", eval_env=lambda: Judge(gains))
+    policy = surefoot.resume("a", eval_env=lambda: Judge(itertools.repeat(-1)), progress=False)
+    assert same(policy, surefoot.load("a", best=True))
+    assert len(rows("a")) == UPDATES
+
+
+def test_summaries_and_rankings_are_of_the_policy_that_a_run_ended_on(capsys):
     flags = "--eval-episodes 4 --eval-every 64 --learning-rate 0.01 --eval-env-kwargs gain=-1"
-    main.run(["train", "compiled_tasks:Push", "--steps", "192", *SMALL_FLAGS, *flags.split()])
-    assert "Ended on the policy from step 64, whose evaluation return" in capsys.readouterr().out
+    command = ["train", "compiled_tasks:Push", "--steps", "192", *SMALL_FLAGS, *flags.split()]
+    main.run([*command, "--out", "a"])
+    assert "That is the policy from step 64," in capsys.readouterr().out
+
+    main.run([*command, "--grid", "end_on_best=true,false", "--parallel", "1", "--json"])
+    summary = json.loads(capsys.readouterr().out)
+    assert [run.get("policy_steps") for run in summary["runs"]] == [64, None]
+    expected = [1 - pushed(surefoot.load(run["path"])) for run in summary["runs"]]
+    assert [run["eval_return"] for run in summary["runs"]] == pytest.approx(expected, abs=1e-5)
+    assert [each["mean"] for each in summary["ranking"]] == pytest.approx(expected, abs=1e-5)

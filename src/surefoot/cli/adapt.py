@@ -59,7 +59,7 @@ class Adapt(RunCommand):
     info_keys: tuple[str, ...] = ()
     """The entries of each episode's last info to show. The default is the run's."""
     best: bool = False
-    """Start from the policy that did best in validation, not the latest."""
+    """Start from the policy that did best in validation, even if the run ended on another."""
     network: str | None = None
     """Your own network, if the run could not name it."""
     seed: int = 0

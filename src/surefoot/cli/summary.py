@@ -103,11 +103,8 @@ def _training(run: Summary) -> Iterator[str]:
         yield f"Success rate: {', '.join(f'{rate:.0%}' for rate in run['eval_success_rates'])}"
     else:
         yield from _success([run])
-    if best := run.get("ended_on"):
-        yield (
-            f"Ended on the policy from step {best['steps']:,}, whose evaluation return was "
-            f"{format_number(best['eval_return'])}."
-        )
+    if "policy_steps" in run:
+        yield f"That is the policy from step {run['policy_steps']:,}, which did better than the last."
 
 
 def _success(runs: list[Summary]) -> Iterator[str]:

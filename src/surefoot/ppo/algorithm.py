@@ -73,7 +73,7 @@ class PPO:
     """Holds what does not change over a run: the environments and the config.
 
     The arguments are those of `surefoot.train`; `steps` is the length that schedules run over.
-    Without it, nothing says when the loop ends, so a "cooldown" never starts.
+    A loop that gives none, or goes past it, has no "cooldown".
     Use it in a `with` block, or `close` it, to release the environments.
     """
 
@@ -260,9 +260,10 @@ class PPO:
         }
 
     def _decayed(self, value: Any, schedule: str, steps: int | np.ndarray) -> Any:
-        if schedule == "cooldown" and not self._has_end:
-            return value
-        return value * schedule_fraction(schedule, (steps - self.config.rollout_size) / self.steps)
+        progress = (steps - self.config.rollout_size) / self.steps
+        if schedule == "cooldown":  # It is the default, so it must never bring learning to a halt.
+            progress = progress * (self._has_end & (progress < 1))
+        return value * schedule_fraction(schedule, progress)
 
     def _entropy_weight(self, steps: int | np.ndarray, updates: int | np.ndarray) -> Any:
         weight = self.config.entropy_weight * self.config.entropy_decay**updates

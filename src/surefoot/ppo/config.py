@@ -109,7 +109,7 @@ class PPOConfig(RunConfig):
     initial_log_std: Annotated[float, Range(at_least=-20, at_most=20)] = -0.25
     """The log of the initial standard deviation of continuous actions."""
     min_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=-1.5)] | None = -1.5
-    """No update takes the log-std below this, or lower than it is if it starts below."""
+    """The learned constant log-std does not fall past this. One that starts below is left free."""
     state_dependent_std: bool = False
     """The network sets the standard deviation for each observation."""
     normalize_observations: bool = True
@@ -166,7 +166,7 @@ class PPOConfig(RunConfig):
     eval_max_steps: PositiveInt = 10_000
     """An evaluation episode that has not ended is cut here."""
     end_on_best: bool = True
-    """End on the best policy in evaluation, not the last, if a larger evaluation confirms it."""
+    """End on the best policy in evaluation, not the last, if it also wins on fresh episodes."""
     info_keys: tuple[str, ...] = ()
     """The entries of each episode's last info to log, in training and in evaluation."""
 

@@ -13,10 +13,11 @@ REPORT = Report(
         Column("Last training return", "episode_return", last),
         Column("Best evaluation", "eval_return"),
         Column("Last evaluation", "eval_return", last),
-        Column("Success rate", "eval_success_rate", last, is_optional=True),
+        Column("Final policy's return", "eval_return", last, is_final=True),
+        Column("Success rate", "eval_success_rate", last, is_optional=True, is_final=True),
     ],
     scores=[
-        Column("Evaluation return", "eval_return", last),
+        Column("Evaluation return", "eval_return", last, is_final=True),
         Column("Training return", "episode_return", last_tenth),
     ],
     results=[

@@ -6,20 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import derive_seed
-from surefoot.base.text import format_count, format_number
 from surefoot.base.user_code import UNNAMED, resolve_override
 from surefoot.core.arrays import PyTree
 from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike, from_arrays, stack, to_arrays
 from surefoot.envs.compiled import CompiledEnv
-from surefoot.envs.episodes import warn_of_missing_keys
+from surefoot.envs.episodes import success_rate, warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_env, make_vec_env
 from surefoot.envs.packed import pack_env
@@ -199,35 +197,35 @@ class PPOTraining(Algorithm[AnyState]):
         top = best.metadata["score"]
         if not self.spec.config.end_on_best or top - score <= NEGLIGIBLE_GAP * abs(top):
             return False, {}
+        self._context.notify("The last evaluation is below the best, so both policies play again.")
         agents = state.learner.agent, _saved_agent(state, best)
-        returns = np.empty((2, 0))
+        returns, infos = np.empty((2, 0)), []
         for number in range(MAX_FINAL_ROUNDS):
             seed = derive_seed(state.seed, "final evaluation", number)
-            returns = np.hstack([returns, [self._episodes(each, seed).returns for each in agents]])
+            played = [self._episodes(agent, seed) for agent in agents]
+            returns = np.hstack([returns, [each.returns for each in played]])
+            infos += played[1].infos
             gain, margin = mean_and_margin(returns[1] - returns[0])
             if returns.shape[1] > 1 and abs(gain) >= margin:
                 break
         last_return, best_return = returns.mean(axis=1).tolist()
+        metrics = {"fresh_return_last": last_return, "fresh_return_best": best_return}
         if gain > 0:
-            self._context.notify(
-                f"On {format_count(returns.shape[1], 'fresh episode')}, the policy from step "
-                f"{best.metadata['steps']:,} scored {format_number(best_return)} and the last "
-                f"one {format_number(last_return)}, so the run ends on the earlier one."
-            )
-        return bool(gain > 0), {"final_return_last": last_return, "final_return_best": best_return}
+            metrics["final/eval_return"] = best_return
+            if (rate := success_rate(infos)) is not None:
+                metrics["final/eval_success_rate"] = rate
+        return bool(gain > 0), metrics
 
     def result(self, state: AnyState, ending: Ending) -> RunResult[Policy]:
-        eval_return = ending.last_metrics.get("eval_return")
-        summary: dict[str, Any] = {"backend": self.spec.backend, "eval_return": eval_return}
-        rates = ("eval_success_rate", "success_rate")
-        summary |= {
-            name: ending.last_metrics[name] for name in rates if name in ending.last_metrics
-        }
-        if ending.final is None:
-            return RunResult(self.model(state), summary)
-        steps, score = (ending.final.metadata[name] for name in ("steps", "score"))
-        summary["ended_on"] = {"steps": steps, "eval_return": score}
-        return RunResult(Policy(_saved_agent(state, ending.final)), summary)
+        """The summary's evaluation is that of the policy that is returned."""
+        policy, last = self.model(state), ending.last_metrics
+        summary = {"backend": self.spec.backend, "eval_return": last.get("eval_return")}
+        summary |= {k: last[k] for k in ("eval_success_rate", "success_rate") if k in last}
+        if ending.final is not None:
+            policy = Policy(_saved_agent(state, ending.final))
+            summary |= {k: last[f"final/{k}"] for k in summary if f"final/{k}" in last}
+            summary["policy_steps"] = ending.final.metadata["steps"]
+        return RunResult(policy, summary)
 
     def _roll_out(self, state: AnyState) -> Evaluation:
         if self._evaluator and self._population and isinstance(state, StateInBlock):

@@ -228,8 +228,8 @@ def update(
     agent = agent.with_weights(end.weights.agent)
     if hp.min_log_std is not None and agent.log_std.size:
         before, after = to_host((state.agent.log_std, agent.log_std))
-        xp = namespace(after)
-        agent = replace(agent, log_std=xp.maximum(after, xp.minimum(before, hp.min_log_std)))
+        crossed = (before >= hp.min_log_std) & (after < hp.min_log_std)
+        agent = replace(agent, log_std=namespace(after).where(crossed, hp.min_log_std, after))
     if curiosity is not None and models.curiosity is not None:
         curiosity = curiosity._replace(model=eqx.combine(end.weights.curiosity, curiosity.model))
     sums, minibatches, stopped = to_host((end.metric_sums, end.minibatches, end.stopped))

@@ -116,11 +116,11 @@ class TrainingLoop(Generic[State]):
             if plan.evaluation and (stopped_by or self._evaluation_due(state, before, position)):
                 try:
                     metrics |= self._evaluate(state)
-                    if stopped_by == finished:
-                        final = self._confirmed_best(state, metrics)
                 except Exception:  # The step itself was sound. After a signal, both are redone.
                     self._accept(state, metrics, bar)
                     raise
+                if stopped_by == finished:  # After an error here, `resume` redoes the step.
+                    final = self._confirmed_best(state, metrics)
             self._accept(state, metrics, bar, final)
 
             with allowed():

@@ -141,7 +141,7 @@ class _Log(NamedTuple):
     @classmethod
     def read(cls, path: Path, sweep: SweepRecord, report: Report[Any]) -> "_Log":
         curves, spec = read_curves(path), read_spec(path, report.spec).with_overrides(sweep.lengths)
-        scores = {c: c.pick(curves[c.metric].values) for c in report.scores if c.metric in curves}
+        scores = {c: c.value(curves) for c in report.scores if c.metric in curves}
         counters = ((curves.get(n.removesuffix("s")), getattr(spec, n)) for n in spec.lengths)
         is_complete = any(c and total and c.values[-1] >= total for c, total in counters)
         if is_complete and (evaluations := curves.get(report.scores[0].metric)):

@@ -42,6 +42,14 @@ class Column(NamedTuple):
     pick: Callable[[np.ndarray], float] = np.max
     is_optional: bool = False
     """Whether it is left out where no run has the metric."""
+    is_final: bool = False
+    """Whether `final/<metric>` stands in, where the run ended on an earlier model."""
+
+    def value(self, curves: dict[str, Curve]) -> float:
+        curve, final = curves[self.metric], curves.get(f"final/{self.metric}")
+        if self.is_final and final and final.steps[-1] == curves["step"].steps[-1]:
+            curve = final
+        return self.pick(curve.values)
 
 
 class Chart(NamedTuple):
@@ -157,8 +165,8 @@ def _summary(runs: Sequence[Run[Spec]], columns: Iterable[Column]) -> Iterator[s
     seeds = [run.spec.seed for run in runs]
     is_long_range = len(seeds) > 5 and seeds == list(range(seeds[0], seeds[-1] + 1))
     yield f"{seeds[0]} to {seeds[-1]}" if is_long_range else ", ".join(map(str, seeds))
-    for _, metric, pick, _ in columns:
-        values = [pick(run.curves[metric].values) for run in runs if metric in run.curves]
+    for column in columns:
+        values = [column.value(run.curves) for run in runs if column.metric in run.curves]
         if not values:
             yield "none"
             continue
