@@ -78,7 +78,7 @@ def ppo():
     grid, config = {"learning_rate": [1e-3, 1e-2]}, small(eval_episodes=2)
     surefoot.sweep("CartPole-v1", 192, seeds=2, grid=grid, config=config, out="sweep")
     assert sizes == [4]
-    settings = {"seed": 1, "learning_rate": 1e-2, "eval_episodes": 2}
+    settings = {"seed": 1, "learning_rate": 1e-2, "eval_episodes": 2, "end_on_best": False}
     unbroken = train("CartPole-v1", 192, out="alone", **settings)
     first = rows("sweep/learning_rate=0.01/seed-1")[0]
     assert first == pytest.approx(rows("alone")[0], abs=TOLERANCE / 10)

@@ -104,7 +104,7 @@ def _training(run: Summary) -> Iterator[str]:
     else:
         yield from _success([run])
     if "policy_steps" in run:
-        yield f"That is the policy from step {run['policy_steps']:,}, which did better than the last."
+        yield f"That is the policy from step {run['policy_steps']:,}, which beat the last one."
 
 
 def _success(runs: list[Summary]) -> Iterator[str]:
