@@ -19,19 +19,19 @@ SETTINGS = {"eval_episodes": EPISODES, "eval_every": 64, "learning_rate": 0.01}
 
 
 class Judge(gymnasium.Env):
-    """Pays as `Push` does, with the next of `gains`, and some noise."""
+    """Pays as `Push` does, with the next of `gains`."""
 
     observation_space, action_space = Box(0, 1, (1,)), Box(-1, 1, (1,))
 
-    def __init__(self, gains, noise=0.0):
-        self.gains, self.noise = gains, noise
+    def __init__(self, gains):
+        self.gains = gains
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return np.zeros(1, np.float32), {}
 
     def step(self, action):
-        reward = 1 + (next(self.gains) + self.noise * self.np_random.normal()) * action[0]
+        reward = 1 + next(self.gains) * action[0]
         return np.zeros(1, np.float32), reward, True, False, {}
 
 
