@@ -22,6 +22,7 @@ SB3_SETTINGS = {
     "normalize_advantages": "minibatch",
     "initial_log_std": 0.0,
     "min_log_std": None,
+    "stagger_resets": False,
     "rescale_actions": False,
     "end_on_best": False,
 }

@@ -45,7 +45,7 @@ def collect(env, notices=None, **settings):
 
 
 @pytest.mark.usefixtures("always_pays")
-@pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4"])
+@pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4", "surefoot/SparsePendulum-v0"])
 def test_workers_take_over_in_mid_episode_and_nothing_changes(env):
     shared, envs = collect(env)
     assert isinstance(envs, SubprocVecEnv)

@@ -16,7 +16,7 @@ from surefoot.cli.main import run
 
 from compiled_tasks import Walk
 from families import Bandit, meta_train
-from helpers import SMALL_FLAGS, TASKS, first_rollout, rows, train
+from helpers import SMALL_FLAGS, TASKS, first_rollout, rows, small, train
 from tasks import Anything, Counter, Lives, Scale, game
 
 GAMES = {
@@ -151,3 +151,34 @@ def test_meta_training_validates_on_test_tasks_with_success_rates(capsys):
     assert "Success after" in Path("adapted/report.html").read_text()
     assert surefoot.adapt(meta_train(Bandit, 1), Bandit, 0, 2, tasks=1).success_rates is None
     assert json.loads(Path("adapted/run.json").read_text())["info_keys"] == ["count"]
+
+
+def limited(limit=40, length=1000, recorder=lambda env: env):
+    return lambda: recorder(TimeLimit(Counter(length), limit))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "firsts"),
+    [
+        (limited(), {}, [40, 30, 20, 10]),
+        (limited(), {"workers": 2}, [40, 30, 20, 10]),
+        (limited(recorder=RecordEpisodeStatistics), {}, [40, 30, 20, 10]),
+        (limited(recorder=Monitor), {}, [40, 30, 20, 10]),
+        (limited(), {"stagger_resets": False}, [40] * 4),
+        (limited(limit=16), {}, [16] * 4),
+        (limited(length=20), {}, [20, 20, 20, 10]),
+    ],
+)
+def test_first_episodes_are_staggered_and_only_whole_ones_are_logged(env, settings, firsts):
+    with surefoot.PPO(env, small(**settings)) as ppo:
+        state, ended, logged = ppo.init(), [], []
+        for _ in range(6):
+            state, batch = ppo.collect(state)
+            state, metrics = ppo.update(state, batch)
+            ended.append(batch.ended)
+            logged += [metrics["episode_return"]] * metrics["episodes"]
+            assert batch.valid.all()
+            assert (batch.successor[batch.terminated] == 20).all()  # A cut is a truncation.
+    ends, whole = [np.flatnonzero(x) + 1 for x in np.concatenate(ended).T], max(firsts)
+    assert [list(x) for x in ends] == [list(range(first, 97, whole)) for first in firsts]
+    assert logged == [whole] * (sum(map(len, ends)) - sum(x < whole for x in firsts))

@@ -17,6 +17,8 @@ from surefoot.envs.vec_env import Info, numeric_entries
 SUCCESS_KEYS = ("is_success", "success")
 STATS_KEY = "surefoot_episode"
 """Where a recorder that Surefoot adds reports, as Gymnasium's refuses a key that is taken."""
+CUT_SHORT = "episode: cut short"
+"""The only entry of an episode that was cut to stagger the copies. It has no true score."""
 _SCORE, _LENGTH, _GOES_ON = _PRIVATE = "episode: r", "episode: l", "episode: goes on"
 
 Entries = dict[str, float]
@@ -129,7 +131,8 @@ class EpisodeTracker:
         for time, index, entries in endings:
             totals = self._before[:, index] + sums[:, time, index]
             if episode := Episode.ended_by(entries, *totals):
-                episodes.append(episode)
+                if CUT_SHORT not in entries:
+                    episodes.append(episode)
                 self._before[:, index] -= totals
         self._before += sums[:, -1]
         return episodes

@@ -7,11 +7,12 @@ import numpy as np
 from surefoot.base.seeds import derive_seed
 from surefoot.envs.actions import ActionLayout
 from surefoot.envs.checks import checked_reset, checked_step
-from surefoot.envs.episodes import FinalInfoReader, find_recorder
+from surefoot.envs.episodes import CUT_SHORT, FinalInfoReader, find_recorder
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
 from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_all
+from surefoot.envs.wrappers import time_limit
 
 
 class SyncVecEnv:
@@ -32,11 +33,16 @@ class SyncVecEnv:
         self._mask_readers: list[MaskReader] = []
         self._final_readers = [FinalInfoReader(find_recorder(env)) for env in envs]
         self._all_valid = np.ones(self.size, bool)
+        self._stagger, self._steps = options.stagger, 0
+        self._cuts: dict[int, int | None] = {}
+        """For each environment in its first episode, the step at which that is cut."""
 
     def reset(self, seed: int) -> Observation:
         rows, masks = [], []
-        self._mask_readers = []
+        self._mask_readers, self._steps = [], 0
         for index, env in enumerate(self.envs, self._first):
+            if self._stagger:
+                self._cuts[index - self._first] = self._stagger.first_length(index, time_limit(env))
             observation, info = checked_reset(env, seed=derive_seed(seed, "environment", index))
             rows.append(self.observations.pack(observation))
             if self._wants_masks and (reader := find_mask_reader(env, info)):
@@ -57,19 +63,23 @@ class SyncVecEnv:
         rewards = np.zeros(self.size, np.float32)
         terminations, truncations = np.zeros(self.size, bool), np.zeros(self.size, bool)
         masks = np.ones((self.size, self.actions.options), bool) if self._mask_readers else None
-        reset_rows, final_info = {}, {}
+        reset_rows, final_info, cuts = {}, {}, self._cuts
+        self._steps += 1
         for index in range(self.size) if active is None else active.nonzero()[0].tolist():
             env = self.envs[index]
             observation, reward, terminated, truncated, info = checked_step(env, actions[index])
             rewards[index] = reward
             successor[index] = pack(observation)  # Before the reset, which may reuse the array.
-            if terminated or truncated or is_last:
-                terminations[index], truncations[index] = terminated, truncated
-                final_info[index] = self._final_readers[index].read(info, truncated)
+            is_cut = cuts.get(index) == self._steps and not (terminated or truncated)
+            if terminated or truncated or is_last or is_cut:
+                cuts.pop(index, None)
+                terminations[index], truncations[index] = terminated, truncated or is_cut
+                reader = self._final_readers[index]
+                final_info[index] = {CUT_SHORT: 1.0} if is_cut else reader.read(info, truncated)
                 if active is not None:
                     continue
                 observation, info = checked_reset(env)
-                self._final_readers[index].after_reset(final_info[index])
+                reader.after_reset(final_info[index])
                 reset_rows[index] = pack(observation)
             if masks is not None:
                 masks[index] = pack_mask(self._mask_readers[index](info), self.actions)
@@ -87,6 +97,7 @@ class SyncVecEnv:
         """Carry on the episodes of `other`, whose first environments are these."""
         self._mask_readers = other._mask_readers[: self.size]
         self._final_readers = other._final_readers[: self.size]
+        self._cuts, self._steps = other._cuts, other._steps
 
     def close(self) -> None:
         if self._owned:

@@ -26,7 +26,7 @@ from surefoot.envs.factory import EnvFactory, EnvInstance, EnvLike, as_gymnasium
 from surefoot.envs.registry import FAMILIES, find_jax_port
 from surefoot.envs.spaces import GymEnv, PyTree
 from surefoot.envs.vec_env import close_all
-from surefoot.envs.wrappers import Wrappers
+from surefoot.envs.wrappers import Wrappers, time_limit
 
 Task = Any
 """Whatever the user's `sample_tasks` returns. None stands for the environment as it was made."""
@@ -214,7 +214,7 @@ class GymnasiumTasks:
                     "whole episodes. Give a single environment, or a factory of them."
                 )
             self._envs = [env]
-            self.limit = _wrapper_attribute(env, "_max_episode_steps")
+            self.limit = time_limit(env)
             self._varied_kwargs = _keyword_names(factory) & distribution.vary.keys()
             for name in distribution.vary.keys() - self._varied_kwargs:
                 Attribute.find(env, name, self._label)

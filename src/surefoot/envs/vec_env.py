@@ -15,10 +15,28 @@ Info = dict[str, Any]
 _ARRAYS = (np.ndarray, np.generic)
 
 
+class Stagger(NamedTuple):
+    """Cuts the copies' first episodes to different lengths, so that they start at different times.
+
+    Otherwise episodes that last until a time limit stay in step, and most rollouts hold no start.
+    """
+
+    copies: int
+    rollout_steps: int
+
+    def first_length(self, index: int, time_limit: int | None) -> int | None:
+        """None where the copy's first episode is left whole."""
+        if not time_limit or time_limit <= self.rollout_steps:
+            return None
+        length = time_limit - time_limit * index // self.copies
+        return length if length < time_limit else None
+
+
 class VecEnvOptions(NamedTuple):
     rescale_actions: bool
     action_masks: bool
     """Whether to read masks, where the environment offers them."""
+    stagger: Stagger | None = None
 
 
 class Observation(NamedTuple):

@@ -140,3 +140,9 @@ def _check_signature(
 
 def _label(wrapper: Wrapper) -> str:
     return wrapper if isinstance(wrapper, str) else getattr(wrapper, "__name__", repr(wrapper))
+
+
+def time_limit(env: GymEnv) -> int | None:
+    """That of the outermost `TimeLimit`, if there is one."""
+    name = "_max_episode_steps"
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None

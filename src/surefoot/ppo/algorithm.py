@@ -34,7 +34,7 @@ from surefoot.envs.observations import MASK_KEY
 from surefoot.envs.packages import STANDARD_WRAPPERS
 from surefoot.envs.packed import pack_env
 from surefoot.envs.subproc_vec_env import WorkerConfig
-from surefoot.envs.vec_env import VecEnv, VecEnvOptions, close_on_error
+from surefoot.envs.vec_env import Stagger, VecEnv, VecEnvOptions, close_on_error
 from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo import curiosity
 from surefoot.ppo.agent import Agent, create_agent
@@ -280,7 +280,8 @@ class PPO:
 
     def _open(self, factory: EnvFactory) -> CompiledCollector | GymnasiumCollector:
         config = self.config
-        options = VecEnvOptions(config.rescale_actions, config.action_masks)
+        stagger = Stagger(config.num_envs, config.rollout_steps) if config.stagger_resets else None
+        options = VecEnvOptions(config.rescale_actions, config.action_masks, stagger)
         env = make_env(factory, range(config.num_envs), options, self.workers, config.backend)
         if not isinstance(env, CompiledEnv):
             for wrapper in filter(factory.wrappers.__contains__, STANDARD_WRAPPERS):

@@ -34,6 +34,9 @@ class PPOConfig(RunConfig):
     """The number of copies of the environment, which are stepped together."""
     rollout_steps: PositiveInt = 256
     """The number of steps that each copy takes before an update."""
+    stagger_resets: bool = True
+    """If a Python environment's time limit is over rollout_steps, cut the copies' first episodes to
+    different lengths, so that every rollout has starts."""
     backend: Literal["auto", "compiled", "gymnasium"] = "auto"
     """With auto, training uses the environment's JAX implementation if there is one."""
     device: Literal["auto", "cpu", "gpu"] = "auto"

@@ -17,6 +17,7 @@ _PLAIN: dict[str, Any] = {
     "normalize_advantages": "minibatch",
     "initial_log_std": 0.0,
     "min_log_std": None,
+    "stagger_resets": False,
 }
 _CLASSIC = _PLAIN | {
     "num_envs": 16,
