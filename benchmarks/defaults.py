@@ -29,17 +29,22 @@ def compare(bench: Bench) -> Iterator[Row]:
     kept: list[float] = []
     for env, steps in {"Reacher-v5": 10_000}.items() if bench.quick else STEPS.items():
         jobs = [{"env": env, "seed": seed, "steps": steps} for seed in seeds(bench, 3)]
-        ours = bench.scores("ours.score_with_defaults", jobs)
+        ours = bench.scores("ours.score", [j | {"preset": False, "baseline": True} for j in jobs])
         theirs = bench.cached("peers.sb3_score", jobs)
         sides = [[run["return"] for run in runs] for runs in (ours, theirs)]
         low, high = mean(run["random"] for run in ours), max(map(max, sides))
         for scores, returns in zip(normalized, sides, strict=True):
             scores += [(x - low) / (high - low) for x in returns]
-        kept.append(median((run["last"] - low) / (run["best"] - low) for run in ours))
+        curves = [run["evaluations"] for run in ours]
+        kept.append(median(_last_over_best(curve, low) for curve in curves))
         listed = (", ".join(f"{x:.4g}" for x in returns) for returns in sides)
         yield env, f"{steps:,}", *listed, f"{kept[-1]:.2f}"
     middles = (f"{trim_mean(scores, 0.25):.2f}" for scores in normalized)
     yield "Interquartile mean; and the median", "", *middles, f"{median(kept):.2f}"
+
+
+def _last_over_best(curve: list[float], random: float) -> float:
+    return (curve[-1] - random) / (max(curve) - random) if curve[-1] < max(curve) else 1.0
 
 
 if __name__ == "__main__":

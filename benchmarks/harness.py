@@ -20,6 +20,7 @@ SB3_SETTINGS = {
     "learning_rate": 3e-4,
     "learning_rate_schedule": "constant",
     "normalize_advantages": "minibatch",
+    "entropy_weight": 0.0,
     "initial_log_std": 0.0,
     "min_log_std": None,
     "stagger_resets": False,

@@ -1,5 +1,6 @@
 """Surefoot's side of the PPO benchmarks. Each function runs in a process of its own."""
 
+import json
 import os
 import resource
 import tempfile
@@ -149,18 +150,21 @@ def score(
     preset: bool = True,
     episodes: int = 20,
     baseline: bool = False,
-) -> dict[str, float]:
-    """The trained policy's mean return on fresh episodes, and the process's peak memory."""
+) -> dict[str, Any]:
+    """The trained policy's mean return on new episodes, those in training, and the peak memory."""
     start = time.perf_counter()
     with tempfile.TemporaryDirectory() as out:
         base = preset_or_defaults(env).settings if preset else {}
         config = surefoot.PPOConfig(**base | (settings or {}))
         policy = surefoot.train(env, steps, seed, Path(out), config)
+        with Path(out, "metrics.jsonl").open() as lines:
+            evaluations = [r["eval_return"] for r in map(json.loads, lines) if "eval_return" in r]
     seconds = time.perf_counter() - start
     result = surefoot.evaluate(policy, env, episodes, seed=seed, baseline=baseline)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     random = {"random": result.random.mean_return} if baseline else {}
-    return {"return": result.mean_return, "seconds": seconds, "megabytes": peak} | random
+    scores = {"return": result.mean_return, "evaluations": evaluations} | random
+    return scores | {"seconds": seconds, "megabytes": peak}
 
 
 def cartpole_until_solved(seed: int) -> dict[str, float]:
@@ -174,15 +178,3 @@ def cartpole_until_solved(seed: int) -> dict[str, float]:
     config = surefoot.PPOConfig.preset("CartPole-v1", eval_every=10_000)
     surefoot.train("CartPole-v1", seed=seed, config=config, callback=solved)
     return {"eval_return": max(scores)}
-
-
-def score_with_defaults(env: str, seed: int, steps: int) -> dict[str, float]:
-    """Returns on fresh episodes; and those of the last and the best evaluation in training."""
-    rows: list[dict[str, Any]] = []
-    policy = surefoot.train(
-        env, steps, seed, config=surefoot.PPOConfig(), callback=lambda row, _: rows.append(row)
-    )
-    scores = [row["eval_return"] for row in rows if "eval_return" in row]
-    result = surefoot.evaluate(policy, env, 20, seed=seed, baseline=True)
-    fresh = {"return": result.mean_return, "random": result.random.mean_return}
-    return fresh | {"last": scores[-1], "best": max(scores)}

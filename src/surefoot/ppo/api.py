@@ -42,7 +42,7 @@ def train(
 ) -> Policy:
     """Train a policy with PPO, and return it.
 
-    That is the last one; or the best in evaluation, if that also wins on fresh episodes.
+    That is the last one; or the best in evaluation, if a larger evaluation confirms it.
 
     Args:
         env: A Gymnasium id, `file.py:name`, `package.module:name`, a factory, or an

@@ -83,7 +83,7 @@ class PPOConfig(RunConfig):
     """The weight of half the squared value error; 1 equals SB3's vf_coef of 0.5."""
     value_clip: Annotated[float, Range(above=0, example=0.2)] | None = None
     """How far a value may move in one update and still gain, in units of (scaled) return."""
-    entropy_weight: NonNegative = 0.0
+    entropy_weight: NonNegative = 0.003
     """The weight of the entropy bonus."""
     entropy_schedule: Schedule = "constant"
     """How entropy_weight decays to 0 over the run."""
@@ -114,7 +114,7 @@ class PPOConfig(RunConfig):
     min_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=-1.5)] | None = -1.5
     """The learned constant log-std does not fall past this. One that starts below is left free."""
     state_dependent_std: bool = False
-    """The network sets the standard deviation for each observation."""
+    """The network adds to the log standard deviation, by an amount for each observation."""
     normalize_observations: bool = True
     """Standardise Box observations by their running mean and variance."""
     rescale_actions: bool = True
@@ -169,7 +169,7 @@ class PPOConfig(RunConfig):
     eval_max_steps: PositiveInt = 10_000
     """An evaluation episode that has not ended is cut here."""
     end_on_best: bool = True
-    """End on the best policy in evaluation, not the last, if it also wins on fresh episodes."""
+    """End on the best policy in evaluation, not the last, if a larger evaluation confirms it."""
     info_keys: tuple[str, ...] = ()
     """The entries of each episode's last info to log, in training and in evaluation."""
 

@@ -13,13 +13,14 @@ class Preset(NamedTuple):
 
 
 # What most presets were tuned with, where the defaults differ.
-_PLAIN: dict[str, Any] = {
+_BASE: dict[str, Any] = {
     "normalize_advantages": "minibatch",
+    "entropy_weight": 0.0,
     "initial_log_std": 0.0,
     "min_log_std": None,
     "stagger_resets": False,
 }
-_CLASSIC = _PLAIN | {
+_CLASSIC = _BASE | {
     "num_envs": 16,
     "rollout_steps": 128,
     "minibatch_size": 256,
@@ -34,7 +35,7 @@ _CARTPOLE = _CLASSIC | {
     "entropy_weight": 0.005,
 }
 _MEMORY = _CLASSIC | {"recurrent": True, "lstm_size": 32, "clip_schedule": "linear"}
-_MUJOCO = _PLAIN | {
+_MUJOCO = _BASE | {
     "minibatch_size": 256,
     "learning_rate": 4e-4,
     "learning_rate_schedule": "linear",
@@ -43,7 +44,7 @@ _MUJOCO = _PLAIN | {
     "initial_log_std": -0.5,
 }
 # After PureJaxRL's settings for MinAtar (Lu et al. 2022).
-_MINATAR = _PLAIN | {
+_MINATAR = _BASE | {
     "num_envs": 64,
     "rollout_steps": 128,
     "minibatch_size": 1024,
@@ -55,7 +56,7 @@ _MINATAR = _PLAIN | {
     "normalize_observations": False,
 }
 # After RL Baselines3 Zoo's settings for Atari (Raffin 2020).
-_ATARI = _PLAIN | {
+_ATARI = _BASE | {
     "rollout_steps": 128,
     "minibatch_size": 256,
     "epochs": 4,

@@ -193,11 +193,11 @@ class PPOTraining(Algorithm[AnyState]):
         return float(evaluation["eval_return"])
 
     def confirm_best(self, state: AnyState, score: float, best: Checkpoint) -> tuple[bool, Metrics]:
-        """The best score is flattered by having been picked, so both meet on fresh episodes."""
+        """The best score is biased by its selection, so both are evaluated on new episodes."""
         top = best.metadata["score"]
         if not self.spec.config.end_on_best or top - score <= NEGLIGIBLE_GAP * abs(top):
             return False, {}
-        self._context.notify("The last evaluation is below the best, so both policies play again.")
+        self._context.notify("The last evaluation is below the best, so both are evaluated again.")
         agents = state.learner.agent, _saved_agent(state, best)
         returns, infos = np.empty((2, 0)), []
         for number in range(MAX_FINAL_ROUNDS):
