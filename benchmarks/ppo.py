@@ -23,6 +23,7 @@ from harness import (
 
 CORE_SETS = {"1": CORES[:1], "2": CORES}
 MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"]
+BOX2D = ["LunarLander-v3", "LunarLanderContinuous-v3", "BipedalWalker-v3"]
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 
 # Stable-Baselines3 2.9.2 with its defaults, normalisation and 8 x 256 steps: seeds 0 to 2.
@@ -179,7 +180,9 @@ if __name__ == "__main__":
         "workers": workers,
         "profile": profile,
         "classic": partial(presets, envs=CLASSIC),
+        "box2d": partial(presets, envs=BOX2D),
         "mujoco": partial(presets, envs=MUJOCO),
+        "mujoco-3d": partial(presets, envs=["Ant-v5", "Humanoid-v5"]),
         "sb3-settings": sb3_settings,
         "memory": memory,
     }

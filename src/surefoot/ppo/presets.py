@@ -69,6 +69,21 @@ _ATARI = _BASE | {
     "eval_episodes": 8,
     "eval_max_steps": 27_000,
 }
+_STAGGERED = _BASE | {
+    "stagger_resets": True,
+    "normalize_advantages": "rollout",
+    "minibatch_size": 256,
+    "learning_rate_schedule": "linear",
+}
+_LANDER = _STAGGERED | {
+    "num_envs": 16,
+    "epochs": 8,
+    "learning_rate": 1.5e-3,
+    "gamma": 0.999,
+    "gae_lambda": 0.98,
+    "entropy_weight": 0.005,
+    "initial_log_std": -0.25,
+}
 _BRAX = {"num_envs": 64, "rollout_steps": 64, "minibatch_size": 256, "epochs": 8}
 
 PRESETS = {
@@ -80,6 +95,14 @@ PRESETS = {
         _CLASSIC | {"gamma": 0.995, "epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01},
     ),
     "MountainCarContinuous-v0": Preset(150_000, _CLASSIC | {"gamma": 0.999}),
+    "LunarLander-v3": Preset(1_000_000, _LANDER),
+    "LunarLanderContinuous-v3": Preset(1_000_000, _LANDER),
+    "BipedalWalker-v3": Preset(
+        1_000_000,
+        _STAGGERED
+        | {"num_envs": 16, "learning_rate": 5e-4, "gamma": 0.995, "entropy_weight": 0.002}
+        | {"critic_sizes": (128, 128), "initial_log_std": -0.25},
+    ),
     "HalfCheetah-v5": Preset(
         1_000_000,
         _MUJOCO
@@ -90,6 +113,18 @@ PRESETS = {
     "Walker2d-v5": Preset(
         1_000_000,
         _MUJOCO | {"critic_sizes": (256, 256), "activation": "tanh", "initial_log_std": -1.0},
+    ),
+    "Ant-v5": Preset(
+        1_000_000,
+        _STAGGERED
+        | {"epochs": 6, "learning_rate": 4e-4, "gamma": 0.98, "gae_lambda": 0.9}
+        | {"critic_sizes": (128, 128), "initial_log_std": -1.2},
+    ),
+    "Humanoid-v5": Preset(
+        1_500_000,
+        _STAGGERED
+        | {"rollout_steps": 512, "epochs": 4, "learning_rate": 3e-4, "gamma": 0.98}
+        | {"gae_lambda": 0.9, "hidden_sizes": (128, 128), "initial_log_std": -1.0},
     ),
     "Taxi-v4": Preset(
         300_000, _CLASSIC | {"epochs": 4, "learning_rate": 2e-3, "entropy_weight": 0.01}
