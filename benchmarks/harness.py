@@ -23,6 +23,7 @@ SB3_SETTINGS = {
     "entropy_weight": 0.0,
     "initial_log_std": 0.0,
     "min_log_std": None,
+    "max_log_std": None,
     "stagger_resets": False,
     "rescale_actions": False,
     "end_on_best": False,

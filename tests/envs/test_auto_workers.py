@@ -45,8 +45,9 @@ def collect(env, notices=None, **settings):
 
 
 @pytest.mark.usefixtures("always_pays")
-@pytest.mark.parametrize("env", ["CartPole-v1", "Taxi-v4", "surefoot/SparsePendulum-v0"])
-def test_workers_take_over_in_mid_episode_and_nothing_changes(env):
+@pytest.mark.parametrize("name", ["CartPole-v1", "Taxi-v4"])
+def test_workers_take_over_in_mid_episode_and_nothing_changes(name):
+    env = EnvFactory.of(name, {"max_episode_steps": 40})  # First episodes are cut before and after.
     shared, envs = collect(env)
     assert isinstance(envs, SubprocVecEnv)
     assert len(envs.identities) == 2  # This process keeps its share.

@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 import surefoot
 from surefoot.cli.main import run
+from surefoot.envs.episodes import EpisodeTracker
 
 from compiled_tasks import Walk
 from families import Bandit, meta_train
@@ -182,3 +183,15 @@ def test_first_episodes_are_staggered_and_only_whole_ones_are_logged(env, settin
     ends, whole = [np.flatnonzero(x) + 1 for x in np.concatenate(ended).T], max(firsts)
     assert [list(x) for x in ends] == [list(range(first, 97, whole)) for first in firsts]
     assert logged == [whole] * (sum(map(len, ends)) - sum(x < whole for x in firsts))
+
+
+def test_an_environment_that_refuses_an_early_reset_is_told_the_setting():
+    with pytest.raises(RuntimeError, match="stagger_resets=False"):
+        train(limited(recorder=lambda env: Monitor(env, allow_early_resets=False)))
+
+
+def test_steps_before_a_crash_count_toward_no_later_episode():
+    tracker, valid = EpisodeTracker(1), np.array([[True], [True], [False], [True]])
+    assert tracker.add(2.0 * valid, valid, []) == []
+    (episode,) = tracker.add(np.full((2, 1), 2.0), np.ones((2, 1), bool), [(1, 0, {})])
+    assert (episode.score, episode.length) == (6, 3)

@@ -112,6 +112,17 @@ def test_the_log_std_stops_at_its_floor_unless_it_starts_below(backend):
     assert log_std(-1, 0) == log_std(-1, -20)
 
 
+@pytest.mark.parametrize("backend", ["compiled", "gymnasium"])
+def test_the_entropy_bonus_raises_the_log_std_no_further_than_its_ceiling(backend):
+    def log_std(ceiling):
+        settings = {"entropy_weight": 5, "max_log_std": ceiling, "learning_rate": 0.02}
+        return train(Hold, 640, backend=backend, **settings).agent.log_std.item()
+
+    assert log_std(20) > 0.2
+    assert log_std(0) == 0
+    assert log_std(-1) == log_std(20)
+
+
 @pytest.mark.parametrize("env", [Match, "CartPole-v1"])
 def test_driving_the_loop_by_hand_equals_train(env):
     with surefoot.PPO(env, small(learning_rate_schedule="cosine"), steps=192) as ppo:

@@ -18,7 +18,7 @@ SUCCESS_KEYS = ("is_success", "success")
 STATS_KEY = "surefoot_episode"
 """Where a recorder that Surefoot adds reports, as Gymnasium's refuses a key that is taken."""
 CUT_SHORT = "episode: cut short"
-"""The only entry of an episode that was cut to stagger the copies. It has no true score."""
+"""The only entry of an episode cut by a crash, or to stagger the copies. It has no score."""
 _SCORE, _LENGTH, _GOES_ON = _PRIVATE = "episode: r", "episode: l", "episode: goes on"
 
 Entries = dict[str, float]
@@ -128,7 +128,8 @@ class EpisodeTracker:
     ) -> list[Episode]:
         """The episodes that finished. Each of `endings` has a time, a copy and its final info."""
         sums, episodes = np.cumsum([reward, valid], axis=1, dtype=float), []
-        for time, index, entries in endings:
+        lost = [(time, index, {CUT_SHORT: 1.0}) for time, index in np.argwhere(~valid).tolist()]
+        for time, index, entries in sorted([*endings, *lost], key=lambda ending: ending[:2]):
             totals = self._before[:, index] + sums[:, time, index]
             if episode := Episode.ended_by(entries, *totals):
                 if CUT_SHORT not in entries:

@@ -11,7 +11,7 @@ from surefoot.envs.episodes import CUT_SHORT, FinalInfoReader, find_recorder
 from surefoot.envs.masks import MaskReader, find_mask_reader, pack_mask, refuse_late_mask
 from surefoot.envs.observations import ObservationLayout
 from surefoot.envs.spaces import GymEnv
-from surefoot.envs.vec_env import Observation, VecEnvOptions, VecStep, close_all
+from surefoot.envs.vec_env import Info, Observation, VecEnvOptions, VecStep, close_all
 from surefoot.envs.wrappers import time_limit
 
 
@@ -78,7 +78,7 @@ class SyncVecEnv:
                 final_info[index] = {CUT_SHORT: 1.0} if is_cut else reader.read(info, truncated)
                 if active is not None:
                     continue
-                observation, info = checked_reset(env)
+                observation, info = _reset_early(env) if is_cut else checked_reset(env)
                 reader.after_reset(final_info[index])
                 reset_rows[index] = pack(observation)
             if masks is not None:
@@ -102,3 +102,11 @@ class SyncVecEnv:
     def close(self) -> None:
         if self._owned:
             close_all(self.envs)
+
+
+def _reset_early(env: GymEnv) -> tuple[object, Info]:
+    try:
+        return checked_reset(env)
+    except Exception as error:
+        error.add_note("This reset came before the episode's end. Try stagger_resets=False.")
+        raise

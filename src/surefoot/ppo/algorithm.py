@@ -229,6 +229,7 @@ class PPO:
             kl_weight=config.kl_weight,
             target_kl=config.target_kl,
             min_log_std=config.min_log_std,
+            max_log_std=config.max_log_std,
             reward_scale=config.extrinsic_weight,
             curiosity=curiosity,
             epochs=config.epochs,

@@ -36,7 +36,7 @@ class PPOConfig(RunConfig):
     """The number of steps that each copy takes before an update."""
     stagger_resets: bool = True
     """If a Python environment's time limit is over rollout_steps, cut the copies' first episodes to
-    different lengths, so that every rollout has starts."""
+    different lengths, so that their starts are spread over the rollouts."""
     backend: Literal["auto", "compiled", "gymnasium"] = "auto"
     """With auto, training uses the environment's JAX implementation if there is one."""
     device: Literal["auto", "cpu", "gpu"] = "auto"
@@ -113,6 +113,8 @@ class PPOConfig(RunConfig):
     """The log of the initial standard deviation of continuous actions."""
     min_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=-1.5)] | None = -1.5
     """The learned constant log-std does not fall past this. One that starts below is left free."""
+    max_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=2)] | None = 2.0
+    """Nor does it rise past this. One that starts above is left free."""
     state_dependent_std: bool = False
     """The network adds to the log standard deviation, by an amount for each observation."""
     normalize_observations: bool = True

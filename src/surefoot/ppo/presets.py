@@ -18,6 +18,7 @@ _BASE: dict[str, Any] = {
     "entropy_weight": 0.0,
     "initial_log_std": 0.0,
     "min_log_std": None,
+    "max_log_std": None,
     "stagger_resets": False,
 }
 _CLASSIC = _BASE | {

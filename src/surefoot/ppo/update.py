@@ -53,6 +53,7 @@ class Hyperparameters:
     kl_weight: Scalar | None = None
     target_kl: Scalar | None = None
     min_log_std: Scalar | None = None
+    max_log_std: Scalar | None = None
     reward_scale: Scalar = 1.0
     """The weight of the environment's reward, after any normalisation."""
     curiosity: CuriosityHyperparameters | None = None
@@ -226,10 +227,11 @@ def update(
         models, optimizer_state, (batch, targets, curiosity_batch), key.policy, hp, extra_loss
     )
     agent = agent.with_weights(end.weights.agent)
-    if hp.min_log_std is not None and agent.log_std.size:
-        before, after = to_host((state.agent.log_std, agent.log_std))
-        crossed = (before >= hp.min_log_std) & (after < hp.min_log_std)
-        agent = replace(agent, log_std=namespace(after).where(crossed, hp.min_log_std, after))
+    for side, bound in ((-1, hp.min_log_std), (1, hp.max_log_std)):
+        if bound is not None and agent.log_std.size:
+            before, after = to_host((state.agent.log_std, agent.log_std))
+            crossed = (side * before <= side * bound) & (side * after > side * bound)
+            agent = replace(agent, log_std=namespace(after).where(crossed, bound, after))
     if curiosity is not None and models.curiosity is not None:
         curiosity = curiosity._replace(model=eqx.combine(end.weights.curiosity, curiosity.model))
     sums, minibatches, stopped = to_host((end.metric_sums, end.minibatches, end.stopped))

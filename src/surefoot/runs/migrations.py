@@ -22,7 +22,12 @@ _RENAMED_IN_2 = {
 # Version 1 added this to a variance whenever it normalised.
 _EPSILON_IN_1 = np.float32(1e-8)
 _VARIANCE = re.compile(r"(policy|curiosity)\.\w*moments\.variance$")
-_PPO_IF_ABSENT = {"stagger_resets": False, "min_log_std": None, "end_on_best": False}
+_PPO_IF_ABSENT = {
+    "stagger_resets": False,
+    "min_log_std": None,
+    "max_log_std": None,
+    "end_on_best": False,
+}
 
 
 def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
