@@ -33,14 +33,15 @@ def sweep(env, steps=128, config=None, **arguments):
 
 def test_settings_are_ranked_by_their_mean_with_students_interval():
     grid = {"learning_rate": [1e-9, 0.03]}
-    result = sweep(Match, 512, small(eval_episodes=20), seeds=[3, 5], grid=grid)
+    result = sweep(Match, 512, small(eval_episodes=20, entropy_weight=0), seeds=[3, 5], grid=grid)
     best, worst = result.ranking
     assert (result.best, best.settings, best.mean) == (best, {"learning_rate": 0.03}, 1)
     a, b = (rows(member.path)[-1]["eval_return"] for member in worst.members)
     margin = 12.7062 * abs(a - b) / 2
     assert worst.interval == pytest.approx(((a + b) / 2 - margin, (a + b) / 2 + margin), rel=1e-4)
     assert best.members[1].path == Path("sweep/learning_rate=0.03/seed-5")
-    assert same(surefoot.load(best.members[1].path), train(Match, 512, seed=5, learning_rate=0.03))
+    alone = train(Match, 512, seed=5, learning_rate=0.03, entropy_weight=0)
+    assert same(surefoot.load(best.members[1].path), alone)
     page = Path("sweep/report.html").read_text()
     assert page.index("learning_rate=0.03") < page.index("learning_rate=1e-09")
     assert "Rank" in surefoot.report("sweep", out="again.html").read_text()
