@@ -136,9 +136,11 @@ def profile(bench: Bench) -> Iterator[Row]:
         yield env, f"{bench.once(job, partial(measure, 'ours.step_share', CORES[:1], **job)):.0%}"
 
 
-def scores(bench: Bench, envs: list[str], settings: dict[str, Any] | None) -> Iterator[Row]:
+def scores(
+    bench: Bench, envs: list[str], settings: dict[str, Any] | None, count: int = 3
+) -> Iterator[Row]:
     steps = 20_000 if bench.quick else 1_000_000 if settings else None
-    envs, chosen = envs[:1] if bench.quick else envs, seeds(bench, 3)
+    envs, chosen = envs[:1] if bench.quick else envs, seeds(bench, count)
     jobs = [
         {"env": env, "seed": s, "steps": steps, "settings": settings, "preset": not settings}
         for env in envs
@@ -159,8 +161,9 @@ def presets(bench: Bench, envs: list[str]) -> Iterator[Row]:
 
 def sb3_settings(bench: Bench) -> Iterator[Row]:
     yield "Task", "Returns by seed", "Mean", "SB3's by seed", "SB3's mean"
-    for env, *ours, _ in scores(bench, MUJOCO, SB3_SETTINGS | {"eval_episodes": 0}):
-        theirs = SB3_RETURNS[env]
+    settings = SB3_SETTINGS | {"eval_episodes": 0}
+    for env, theirs in list(SB3_RETURNS.items())[: 1 if bench.quick else None]:
+        ((_, *ours, _),) = scores(bench, [env], settings, 6 if env == "Walker2d-v5" else 3)
         yield env, *ours, ", ".join(map(str, theirs)), f"{mean(theirs):.0f}"
 
 

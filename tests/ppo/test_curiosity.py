@@ -136,6 +136,7 @@ def test_the_ensemble_loses_interest_in_noise_and_the_forward_model_does_not():
             learning_rate=1e-3,
             gamma=0.5,
             normalize_advantages="minibatch",
+            entropy_weight=0,
         )
         found = [
             (np.mean(b.action == 0), m["curiosity_bonus"])
