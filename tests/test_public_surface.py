@@ -50,7 +50,8 @@ def test_a_saved_run_still_loads_resumes_and_reports(saved):
     assert rows("run")[-1] == pytest.approx(expected["next_row"], rel=1e-2, abs=1e-4)
     assert surefoot.report("run").is_file()
     config = json.loads(Path("run/run.json").read_text())["config"]
-    assert not any(config[name] for name in ("stagger_resets", "min_log_std", "end_on_best"))
+    assert (config["min_log_std"], config["end_on_best"]) == (None, False)
+    assert (config["max_log_std"], config["stagger_resets"]) == (None, False)
 
 
 def surface():

@@ -114,7 +114,7 @@ class PPOConfig(RunConfig):
     min_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=-1.5)] | None = -1.5
     """The learned constant log-std does not fall past this. One that starts below is left free."""
     max_log_std: Annotated[float, Range(at_least=-20, at_most=20, example=2)] | None = 2.0
-    """Nor does it rise past this. One that starts above is left free."""
+    """The learned constant log-std does not rise past this. One that starts above is left free."""
     state_dependent_std: bool = False
     """The network adds to the log standard deviation, by an amount for each observation."""
     normalize_observations: bool = True
