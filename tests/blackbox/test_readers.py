@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.base.errors import InputError
-from surefoot.blackbox.command import parse_output
+from surefoot.blackbox.printed import parse_output
 from surefoot.blackbox.variables import Variable, parse_bounds, parse_bounds_table, to_space
 
 FINITE = st.floats(allow_nan=False, allow_infinity=False)

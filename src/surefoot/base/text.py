@@ -29,3 +29,8 @@ def format_table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join(
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
     )
+
+
+def format_value(value: object) -> str:
+    """A number to ten digits, and anything else as it prints, up to 200 characters."""
+    return f"{value:.10g}" if isinstance(value, float) else f"{value!s:.200}"

@@ -1,6 +1,7 @@
 """An external program as an objective. It is run directly, never through a shell."""
 
 import codecs
+import contextlib
 import dataclasses
 import itertools
 import math
@@ -9,16 +10,19 @@ import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Callable
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from charset_normalizer import from_bytes
 
-from surefoot.base.errors import InputError, did_you_mean
+from surefoot.base.errors import InputError, RunError, did_you_mean
 from surefoot.base.paths import user_path, wrap_read_error
-from surefoot.blackbox.objective import Evaluation, to_evaluation
-from surefoot.blackbox.variables import named_values
+from surefoot.base.text import decode
+from surefoot.blackbox.evaluation import Evaluation, to_evaluation
+from surefoot.blackbox.printed import parse_named, parse_output
+from surefoot.blackbox.space import Space
 from surefoot.runs.files import wrap_os_error
 from surefoot.workers.programs import ProgramRunner
 
@@ -26,14 +30,9 @@ EVALUATION_FOLDERS = "evaluations"
 MAX_TEMPLATE_BYTES = 16 << 20
 MAX_OUTPUT_BYTES = 1 << 20
 """A program's value is looked for in this many of the last bytes that it printed."""
+MAX_RESULT_BYTES = 16 << 20
 _PLACEHOLDER = re.compile(r"\{(\w+)\}")
 _TEMPLATE_SUFFIXES = (".template", ".tmpl", ".tpl")
-_NUMBER = re.compile(
-    r"(?<![\w.])[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[ed][-+]?\d+)?(?!\.?\d)|(?:nan|inf(?:inity)?)\b)",
-    re.I,
-)
-_DECIMAL_COMMA = re.compile(r"(?<![\d.,])(0|\d+(?!,\d{3}(?!\d))),(\d+)(?![\d.,])")
-_ANSI_ESCAPE = re.compile(r"\x1b\[[\d;]*[a-zA-Z]")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,8 +42,18 @@ class Command:
     pattern: str | None
     residuals: bool
     timeout: float | None
+    result_file: str | None = None
+    """The file in the program's folder that is read in place of what it prints."""
 
-    def with_absolute_paths(self) -> Self:
+    def with_line(self, line: str) -> Self:
+        """With the program and the arguments of this command line."""
+        try:
+            words = shlex.split(line) or [""]
+        except ValueError as error:
+            raise InputError(f"The command {line!r} cannot be read: {error}.") from None
+        return dataclasses.replace(self, arguments=words)._with_absolute_paths()
+
+    def _with_absolute_paths(self) -> Self:
         """The program runs in another folder, so every file that it is given needs a full path."""
         program, *arguments = self.arguments
         executable = shutil.which(user_path(program) if program.startswith("~") else program)
@@ -53,7 +62,7 @@ class Command:
             if _is_file(user_path(program)):
                 message += f" It exists: write ./{program}, and make it executable."
             raise InputError(message)
-        generated = {_output_name(Path(template)) for template in self.templates}
+        generated = {self.result_file, *(_output_name(Path(name)) for name in self.templates)}
 
         def absolute(argument: str) -> str:
             option, equals, value = argument.rpartition("=")
@@ -74,10 +83,26 @@ class Command:
 
 
 class CommandObjective:
-    """Runs the command for a point, in a new folder that keeps its input and its output."""
+    """Runs the command for a point, in a new folder that keeps its input and its output.
 
-    def __init__(self, command: Command, names: list[str], integer: np.ndarray, run: Path) -> None:
-        self._command, self._names, self._integer = command, names, integer
+    If `is_named`, an evaluation has only the program's named outputs, and no value yet.
+    """
+
+    def __init__(
+        self, command: Command, names: list[str], space: Space, run: Path, is_named: bool
+    ) -> None:
+        self._command, self._names, self._space, self._is_named = command, names, space, is_named
+        if shutil.which(command.arguments[0]) is None:
+            raise InputError(
+                f"The program {command.arguments[0]} is no longer there. If it has moved, give "
+                "the whole command again: surefoot resume DIR --fun './simulate {rate}'."
+            )
+        result = Path(command.result_file or "stdout.txt")
+        if result.is_absolute() or ".." in result.parts:
+            raise InputError(
+                f"result_file={command.result_file!r} must be within the folder that the program "
+                "runs in, which each evaluation has for itself. Try 'result.json'."
+            )
         try:
             self._pattern = None if command.pattern is None else re.compile(command.pattern, re.M)
         except re.error as error:
@@ -105,31 +130,58 @@ class CommandObjective:
         self._folder_numbers = itertools.count(max(taken, default=0) + 1)
         self.runner = ProgramRunner()
 
+    def __reduce__(self) -> tuple[Callable[..., Self], tuple[object, ...]]:
+        """On another machine it starts programs of its own, in the same run folder."""
+        arguments = self._command, self._names, self._space, self._root.parent, self._is_named
+        return type(self)._on_worker, arguments
+
+    @classmethod
+    def _on_worker(cls, *arguments: Any) -> Self:
+        if not (run := arguments[3]).is_dir():
+            raise InputError(f"There is no {run}. A command needs --out on a shared file system.")
+        return cls(*arguments)
+
     def __call__(self, x: np.ndarray) -> Evaluation:
-        values = named_values(self._names, x, self._integer)
+        values = self._space.named(self._names, self._space.choices.encode(x))
 
         def fill(text: str) -> str:
             return _PLACEHOLDER.sub(lambda match: str(values.get(match[1], match[0])), text)
 
-        folder = self._root / f"{next(self._folder_numbers):06d}"
+        folder = self._new_folder()
         note = f"{EVALUATION_FOLDERS}/{folder.name}"
         with wrap_os_error(folder):
-            folder.mkdir(parents=True)
             for name, (text, encoding) in self.templates.items():
                 (folder / name).write_bytes(fill(text).encode(encoding))
         try:
             self._run([fill(argument) for argument in self._command.arguments], folder)
             self._check_inputs()
-            stdout = _read_tail(folder / "stdout.txt")
-            numbers = parse_output(stdout, self._pattern, many=self._command.residuals)
+            return self._read_result(folder)._replace(note=note)
         except InputError:
             raise
         except ValueError as failure:
             stderr = _read_tail(folder / "stderr.txt")[-1000:].strip()
             return Evaluation(math.inf, note=f"{note}: {failure}\n{stderr}".strip())
-        if self._command.residuals and len(numbers) == 1:
+
+    def _new_folder(self) -> Path:
+        """Workers on other machines count from the same number."""
+        while True:
+            folder = self._root / f"{next(self._folder_numbers):06d}"
+            with wrap_os_error(folder), contextlib.suppress(FileExistsError):
+                folder.mkdir(parents=True)
+                return folder
+
+    def _read_result(self, folder: Path) -> Evaluation:
+        """Raises a `ValueError` that says why, if there is none."""
+        name, residuals = self._command.result_file, self._command.residuals
+        if name is not None and not _is_file(folder / name):
+            raise ValueError(f"it wrote no {name}.")
+        text = _read_tail(folder / "stdout.txt") if name is None else _read_file(folder / name)
+        if self._is_named:
+            return Evaluation(math.inf, outputs=parse_named(text))
+        numbers = parse_output(text, self._pattern, many=residuals)
+        if residuals and len(numbers) == 1:
             numbers.append(0.0)  # One number alone would count as a value, and not be squared.
-        return to_evaluation(numbers)._replace(note=note)
+        return to_evaluation(numbers)
 
     def _run(self, arguments: list[str], folder: Path) -> None:
         """Raises a `ValueError` that says why, if the program fails."""
@@ -144,7 +196,7 @@ class CommandObjective:
                     arguments, cwd=folder, stdout=stdout, stderr=stderr, timeout=timeout
                 )
             except OSError as error:
-                raise ValueError(f"it could not start: {error.strerror}.") from None
+                raise RunError(f"{arguments[0]} could not start: {error.strerror}.") from None
             except subprocess.TimeoutExpired:
                 raise ValueError(f"it was stopped after {timeout:g} s.") from None
         if code < 0:
@@ -159,30 +211,6 @@ class CommandObjective:
                     f"{path} changed during an evaluation, and all evaluations share it. If it is "
                     "an output, remove it first: each evaluation then writes one in its own folder."
                 )
-
-
-def parse_output(text: str, pattern: re.Pattern[str] | None, *, many: bool) -> list[float]:
-    """The numbers in the last line or the pattern's last match. A `ValueError` says why not."""
-    text = re.sub(r"\r\n?", "\n", _ANSI_ESCAPE.sub("", text))
-    text = text.replace("\N{MINUS SIGN}", "-").strip()
-    if pattern is None:
-        part = text.rpartition("\n")[2]
-    elif matches := list(pattern.finditer(text)):
-        part = matches[-1][1 if pattern.groups else 0] or ""
-    else:
-        raise ValueError(f"nothing that it printed matches {pattern.pattern!r}.")
-    numbers = _NUMBER.findall(part)
-    if len(numbers) == 2 and not many:
-        numbers = _NUMBER.findall(_DECIMAL_COMMA.sub(r"\1.\2", part))
-    if not numbers:
-        where = f" in {part[-100:]!r}" if part else ""
-        raise ValueError(f"it printed no number{where}.")
-    if len(numbers) > 1 and not many:
-        raise ValueError(
-            f"it printed {len(numbers)} numbers in {part[-100:]!r}. Pick one with --pattern, or "
-            "take them all with --residuals."
-        )
-    return [float(number.lower().replace("d", "e")) for number in numbers]
 
 
 def _read_template(path: Path) -> tuple[str, str]:
@@ -210,6 +238,16 @@ def _modified_time(path: Path) -> int | None:
 
 def _output_name(template: Path) -> str:
     return template.stem if template.suffix.lower() in _TEMPLATE_SUFFIXES else template.name
+
+
+def _read_file(path: Path) -> str:
+    with wrap_read_error(path), path.open("rb") as file:
+        data = file.read(MAX_RESULT_BYTES + 1)
+    if len(data) > MAX_RESULT_BYTES:
+        raise ValueError(f"its {path.name} is over 16 MiB, the limit for a result file.")
+    if (text := decode(data)) is None:
+        raise ValueError(f"its {path.name} is not text.")
+    return text
 
 
 def _read_tail(path: Path) -> str:

@@ -1,9 +1,9 @@
 """The run loop of `minimize`: asking for points while there is budget, and deciding to stop."""
 
 import contextlib
-import inspect
 import math
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -11,44 +11,42 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from surefoot.base.arguments import arguments_from_json
 from surefoot.base.checks import check_total
 from surefoot.base.errors import InputError, RunError
 from surefoot.base.fingerprint import fingerprint
 from surefoot.base.text import format_number
-from surefoot.base.user_code import resolve
 from surefoot.blackbox import evaluators
 from surefoot.blackbox.command import Command, CommandObjective
+from surefoot.blackbox.evaluation import Evaluation
 from surefoot.blackbox.evaluation_log import (
     EvaluationLog,
     WarmStart,
     read_evaluation_log,
     read_warm_start,
 )
-from surefoot.blackbox.objective import (
-    Evaluation,
-    Function,
-    Objective,
-    as_constraint_list,
-    read_constraint,
-    to_evaluation,
-)
+from surefoot.blackbox.loading import load_objective
+from surefoot.blackbox.objective import Function
 from surefoot.blackbox.plots import read_plot_data, save_plot_data
+from surefoot.blackbox.result import final_result, intermediate_result
 from surefoot.blackbox.scheduler import WARM_START, SolverTrial, Trial
+from surefoot.blackbox.solvers.auto import is_small_budget
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.spec import MinimizeSpec
-from surefoot.blackbox.state import OptimizerState
-from surefoot.blackbox.variables import named_values
+from surefoot.blackbox.state import NEURAL_METHODS, OptimizerState
 from surefoot.runs.algorithm import Callback, Driver, RunContext, RunResult
 from surefoot.runs.progress import Progress
 from surefoot.runs.tensorboard import import_tensorboard
+from surefoot.workers.ray import connect_to_ray
 
 if TYPE_CHECKING:
     from scipy.optimize import OptimizeResult
 
 MAX_INITIAL_FAILURES = 10
-"""The run stops if this many commands or exceptions fail before anything has given a value."""
-_SUMMARY_KEYS = ("fun", "nfev", "success", "message", "failures", "restarts", "maxcv", "fun_error")
+"""The run stops if this many commands or exceptions fail before any new one has given a value."""
+_SUMMARY_KEYS = (
+    "fun", "nfev", "success", "message", "method", "failures", "restarts", "maxcv", "fun_error",
+    "outputs", "stderr",
+)  # fmt: skip
 
 
 class Minimization(Driver):
@@ -66,30 +64,33 @@ class Minimization(Driver):
         constraints: object = None,
         workers: evaluators.Workers | None = None,
         warm_start: WarmStart | None = None,
+        ray: str | None = None,
     ) -> None:
         self._context, path, space = context, context.path, Space(**spec.space)
-        self._state = state = OptimizerState(
-            space, spec.method, spec.seed, spec.noisy, spec.config, replayable=False
-        )
+        spec = spec.checked(space.dim)
+        options = spec.options.checked(space)
+        if not context.resumed and options.method == "auto":
+            is_small = is_small_budget(space, spec.budget, noisy=options.noisy)
+            options = options._replace(opening="bayes" if is_small else None)
+        self._state = state = OptimizerState(space, options, replayable=False)
         workers = spec.workers if workers is None else workers
         self._executor, self._workers = evaluators.read_workers(workers)
-        self.spec = spec = spec.checked(space.dim).replace(
-            **{name: getattr(state, name) for name in ("method", "seed", "noisy", "config")},
-            workers=self._workers if self._executor is None else 1,
+        self.spec = spec = spec.replace(
+            **options._asdict(), workers=self._workers if self._executor is None else 1
         )
-        if path is None and spec.plot_evaluations:
-            raise InputError("plot_evaluations is for the report, which needs out.")
-        parallel = self._executor is not None or self._workers > 1
-        if spec.vectorized and (parallel or spec.objective.command):
-            raise InputError("vectorized is for a Python function with one worker. Leave one out.")
+        self._ray = ray
+        self._check_settings()
         if path is not None and context.resumed:
-            exact = state.replay(partial(read_evaluation_log, path, len(space.x0)))
+            exact = state.replay(partial(read_evaluation_log, path, space))
             check_total("budget", spec.budget, state.nfev)
             read_plot_data(path)  # If it is damaged, say so before the work.
             if not exact:
                 points = f"{state.nfev:,} points"
                 context.notify(f"The search cannot be replayed, so it starts from its {points}.")
-        self._objective = self._load_objective(fun, args, constraints)
+        self._objective, self._code = load_objective(spec, space, context, fun, args, constraints)
+        if ray is not None:
+            cpus = context.resources.enter_context(connect_to_ray(ray))
+            self._workers = self._workers if self._workers > 1 else max(cpus, 1)
         self._warm_start = [] if warm_start is None else self._load_warm_start(warm_start)
         if path is not None and not context.resumed:
             self.spec = self._with_file_contents(spec)
@@ -101,8 +102,27 @@ class Minimization(Driver):
         self._initial_nfev = self._submitted = state.nfev
         self._reserve = min(max(spec.budget // 20, 3), 100, spec.budget // 2) if spec.noisy else 0
         """How many evaluations are held back, to estimate the value of a noisy result."""
-        self._initial_failures = 0
+        self._initial_failures = state.failures
         self._stopped_by: str | None = None
+        self._was_aborted = False
+        """Whether a callback raised `StopIteration`, which SciPy counts as a failure."""
+
+    def _check_settings(self) -> None:
+        spec, space = self.spec, self._state.space
+        if self._context.path is None and spec.plot_evaluations:
+            raise InputError("plot_evaluations is for the report, which needs out.")
+        parallel = self._executor is not None or self._workers > 1 or self._ray is not None
+        if spec.vectorized and (parallel or spec.objective.command):
+            raise InputError("vectorized is for a Python function with one worker. Leave one out.")
+        if self._ray is not None and self._executor is not None:
+            raise InputError("ray and an executor each say where to evaluate. Give only one.")
+        if spec.tol is not None and (spec.noisy or spec.method in NEURAL_METHODS):
+            warnings.warn("tol has no effect with noisy, egl or igl.", stacklevel=2)
+        if len(space.huge) and space.scale is None:
+            name = spec.names[space.huge[0]] if spec.names else f"variable {space.huge[0]}"
+            self._context.notify(
+                f"The bounds of {name} are huge, so its scale is taken from its start."
+            )
 
     def open_logs(self, folder: Path) -> None:
         self._log = EvaluationLog(folder, self._state, self.spec, self._context.resources)
@@ -121,14 +141,14 @@ class Minimization(Driver):
                     save_plot_data(path, state, self.spec.plot_evaluations, evaluator)
         except (Exception, KeyboardInterrupt) as error:
             where = f"{path}, and can be resumed" if path else "its attribute partial_result"
-            vars(error)["partial_result"] = state.result("error")
+            vars(error)["partial_result"] = final_result(state, "error")
             error.add_note(f"The {state.nfev:,} evaluations before this error are in {where}.")
             raise
-        result = state.result(stopped_by)
+        result = final_result(state, stopped_by)
+        if self._was_aborted:
+            result.update(success=False, status=99)
         summary = {"x": result.x.tolist(), "names": self.spec.names, "stopped_by": stopped_by}
-        for key, value in result.items():
-            if key in _SUMMARY_KEYS:
-                summary[key] = None if isinstance(value, float) and math.isnan(value) else value
+        summary |= {key: _to_json(result[key]) for key in _SUMMARY_KEYS if key in result}
         return RunResult(result, summary | {"seconds": time.monotonic() - self._context.began})
 
     def _search(self, evaluator: evaluators.Evaluator) -> str:
@@ -150,13 +170,13 @@ class Minimization(Driver):
     def _reevaluate(self, evaluator: evaluators.Evaluator) -> None:
         """Estimate a noisy result's value from new evaluations, which had no part in its choice."""
         state, shared, point = self._state, self._state.shared, self._state.shared.recommendation
-        if point is not None and shared.constrained and not state.best.violation:
+        if point is not None and self._objective.constraints and state.is_feasible:
             # An average of samples may be just infeasible, so move it towards the best point.
             for fraction in (0, *np.logspace(-4, 0, 13)):
                 z = point.z + fraction * (shared.best.z - point.z)
                 shared.recommendation = point._replace(z=z)
-                g = self._objective.constraint_values(state.recommendation)
-                if g is None or np.all(g <= 0):
+                g, h = self._objective.constraint_values(state.recommendation)
+                if np.all(np.append(g, np.abs(h)) <= (self.spec.feasibility_tol or 0)):
                     break
         x, count = state.recommendation, self._reserve
         self._reserve, self._stopped_by = 0, None
@@ -185,8 +205,8 @@ class Minimization(Driver):
         if self._interrupted:
             return self._interrupted.pop(0)
         trial = state.ask()
-        if state.exhausted:
-            self._stopped_by = "exhausted"
+        if state.exhausted or state.shared.converged:
+            self._stopped_by = "tol" if state.shared.converged else "exhausted"
             return None
         return trial
 
@@ -198,17 +218,17 @@ class Minimization(Driver):
     def _tell(self, trial: Trial, evaluation: Evaluation) -> None:
         state = self._state
         self._record(trial, evaluation)
-        if evaluation.note is not None and state.failures == state.nfev:
-            self._count_initial_failure(evaluation.note)
+        if evaluation.value == math.inf and evaluation.note is not None:
+            self._count_failure(evaluation.note)
         if self.spec.target is not None and isinstance(trial, SolverTrial):
             self._check_target()
         if self._callback is not None:
-            result = state.intermediate_result()
+            result = intermediate_result(state)
             metrics = {"step": state.nfev, "value": evaluation.value, "best": result.fun}
             try:
                 stop = self._callback(metrics, result)
             except StopIteration:
-                stop = True
+                stop = self._was_aborted = True
             if stop:
                 self._stopped_by = self._stopped_by or "callback"
         if self._context.progress and time.monotonic() > self._next_progress_at:
@@ -217,23 +237,25 @@ class Minimization(Driver):
     def _check_target(self) -> None:
         state, target = self._state, self.spec.target
         best = state.shared.recommendation if state.noisy else state.best
-        if target is not None and best and best.value <= target and not state.best.violation:
+        if target is not None and best and best.value <= target and state.is_feasible:
             self._stopped_by = self._stopped_by or "target"
 
-    def _count_initial_failure(self, note: str) -> None:
-        self._initial_failures += 1
-        if self._initial_failures == MAX_INITIAL_FAILURES or self._state.nfev == self.spec.budget:
-            path = self._context.path
+    def _count_failure(self, note: str) -> None:
+        state, path = self._state, self._context.path
+        count = state.nfev - self._initial_nfev
+        if state.failures - self._initial_failures < count:
+            return
+        if count == MAX_INITIAL_FAILURES or state.failures == state.nfev == self.spec.budget:
             where = "" if path is None else f" They are logged in {path}."
+            new = "new " if self._initial_nfev else ""
             raise RunError(
-                f"The first {self._initial_failures} evaluations all failed.{where} If only some "
-                "points can work, start from one, or give NaN for the others. The last "
-                f"failure:\n{note}"
+                f"The first {count} {new}evaluations all failed.{where} If only some points can "
+                f"work, start from one, or give NaN for the others. The last failure:\n{note}"
             )
 
     def _show_progress(self) -> None:
         self._next_progress_at = time.monotonic() + 0.1
-        best = float(self._state.summary()["fun"])
+        best = self._state.estimate().value
         self._bar.advance(self._state.nfev, f"best {format_number(best)}")
 
     def _open_evaluator(self, stack: contextlib.ExitStack) -> evaluators.Evaluator:
@@ -243,12 +265,13 @@ class Minimization(Driver):
             return partial(evaluators.evaluate_batches, objective, batch_size)
         if self._executor is not None:
             return partial(evaluators.evaluate_async, objective, self._executor, count)
-        if self._workers == 1:
+        on_ray = self._ray is not None
+        if self._workers == 1 and not on_ray:
             return partial(evaluators.evaluate_serially, objective)
         evaluate: Function = objective
-        if not isinstance(objective.fun, CommandObjective):  # That starts processes of its own.
+        if on_ray or not isinstance(objective.fun, CommandObjective):  # That starts its own.
             evaluate = stack.enter_context(
-                evaluators.worker_processes(objective, count, self._code)
+                evaluators.worker_processes(objective, count, self._code, on_ray=on_ray)
             )
         threads = ThreadPoolExecutor(count)
         stack.callback(threads.shutdown, wait=False, cancel_futures=True)
@@ -265,49 +288,20 @@ class Minimization(Driver):
 
     def _load_warm_start(self, given: WarmStart) -> list[tuple[Trial, Evaluation]]:
         """The points within the bounds. The constraints may be new, so they are evaluated again."""
-        space, kept = self._state.space, []
-        points, evaluations = read_warm_start(given, len(space.x0), self.spec.names)
-        for x, old in zip(points, evaluations, strict=True):
+        space, objective, kept = self._state.space, self._objective, []
+        points, returned = read_warm_start(given, space, self.spec.names)
+        for x, old in zip(points, returned, strict=True):
             if space.contains(x):
-                evaluation = to_evaluation(old, self._objective.constraint_values(x))
+                evaluation = objective.read(x, old, objective.constraint_values(x))
                 self._state.check_sizes(evaluation)
                 kept.append((Trial(x, WARM_START), evaluation))
         if len(points) and not kept:
             raise InputError(f"None of the warm start's {len(points):,} points is within bounds.")
         return kept
 
-    def _load_objective(self, fun: object, args: Any, constraints: object) -> Objective:
-        """Import the user's code. The arguments replace what the run recorded, or could not."""
-        spec, saved, space = self.spec, self.spec.objective, self._state.space
-        fun = (saved.command or saved.name) if fun is None else fun
-        if args is None and saved.args is not None:
-            args = arguments_from_json(saved.args).get("args")
-        constraints = saved.constraints if constraints is None else constraints
-        for name, value in {"fun": fun, "args": args, "constraints": constraints}.items():
-            if value is None and self._context.resumed:
-                raise InputError(
-                    f"This run could not save or name its {name}, so pass that again: "
-                    f"surefoot.resume(path, {name}=...)."
-                )
-        constraints = as_constraint_list(constraints)
-        self._code = [fun, *constraints]
-        if isinstance(fun, Command):
-            assert self._context.path is not None
-            function = CommandObjective(fun, spec.names or [], space.integer, self._context.path)
-            self._context.resources.callback(function.runner.close)
-        elif not callable(function := resolve(fun)):
-            raise InputError(f"fun={fun!r:.200} must be a function of a point, or file.py:name.")
-        bind = partial(_with_keywords, [] if spec.vectorized else spec.names or [], space.integer)
-        return Objective(
-            fun=bind(function),
-            args=tuple(args) if isinstance(args, tuple | list) else (args,),
-            constraints=[bind(read_constraint(resolve(each))) for each in constraints],
-            catch_errors=spec.on_error == "fail" and not isinstance(fun, Command),
-        )
 
-
-def _with_keywords(names: list[str], integer: np.ndarray, fun: Function) -> Function:
-    """A function whose parameters are the variables' names gets them as keywords."""
-    if names and inspect.isfunction(fun) and set(names) <= inspect.signature(fun).parameters.keys():
-        return lambda x: fun(**named_values(names, x, integer))
-    return fun
+def _to_json(value: Any) -> Any:
+    """JSON has neither arrays nor numbers that are not finite."""
+    if isinstance(value, np.ndarray):
+        return [_to_json(each) for each in value.tolist()]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from queue import SimpleQueue
@@ -11,13 +12,16 @@ import numpy as np
 
 from surefoot.base.checks import require, whole_number
 from surefoot.base.errors import InputError, WorkerError, WorkerLostError
-from surefoot.blackbox.objective import Evaluation, Objective
+from surefoot.blackbox.evaluation import Evaluation
+from surefoot.blackbox.objective import Objective
 from surefoot.blackbox.scheduler import Trial
-from surefoot.workers.pool import Worker, WorkerPool
+from surefoot.workers.pool import READY_SECONDS, Worker, WorkerPool
 from surefoot.workers.processes import ProcessWorker
+from surefoot.workers.ray import RayWorker
 from surefoot.workers.remote import WorkerJob
 
 MAX_WORKERS = 10_000
+RAY_RETRIES = 2
 
 Workers = int | futures.Executor | tuple[futures.Executor, int]
 """A number of processes, an executor, or an executor and how many points to keep it busy with."""
@@ -101,33 +105,41 @@ def evaluate_async(
 
 @contextlib.contextmanager
 def worker_processes(
-    objective: Objective, count: int, names: Iterable[object]
+    objective: Objective, count: int, names: Iterable[object], *, on_ray: bool
 ) -> Iterator[Callable[[np.ndarray], Evaluation]]:
-    """A function that `count` threads can call at once, each served by a process."""
+    """A function that `count` threads can call at once, each served by a process.
+
+    On a cluster, a worker may be lost through no fault of its point, which is then tried again.
+    """
     job = WorkerJob.of(
         lambda: objective, names, label="The objective", instead="a ThreadPoolExecutor as workers"
     )
     idle: SimpleQueue[Worker] = SimpleQueue()
     closing = False
 
-    def evaluate(x: np.ndarray) -> Evaluation:
+    def evaluate(x: np.ndarray, retries: int = RAY_RETRIES if on_ray else 0) -> Evaluation:
         worker = idle.get()
         try:
             worker.submit("__call__", x)
             return worker.result()
         except WorkerLostError as error:
-            if closing or not objective.catch_errors:
+            if closing or not (retries or objective.catch_errors):
                 raise
             pool.restart(worker, error)
-            return Evaluation(math.inf, note=str(error))
+            if not retries:
+                return Evaluation(math.inf, note=str(error))
         finally:
             idle.put(worker)
+        return evaluate(x, retries - 1)
 
-    with WorkerPool(ProcessWorker("A worker", job) for _ in range(count)) as pool:
+    kind = RayWorker if on_ray else ProcessWorker
+    with WorkerPool(kind("A worker", job) for _ in range(count)) as pool:
         try:
             for worker in pool.workers:
+                deadline = time.monotonic() + (READY_SECONDS if on_ray else math.inf)
                 while not worker.ready(1):
-                    pass
+                    if time.monotonic() > deadline:
+                        raise WorkerError(f"The cluster has no {count} free CPUs. Lower workers.")
                 idle.put(worker)
             yield evaluate
         except (KeyboardInterrupt, SystemExit, WorkerError):

@@ -12,12 +12,14 @@ from numpy.typing import ArrayLike
 from surefoot.base.checks import check_names, require, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
+from surefoot.blackbox.choices import ChoicesLike
 from surefoot.blackbox.config import EGLConfig
+from surefoot.blackbox.evaluation import read_evaluations
 from surefoot.blackbox.history import read_history
-from surefoot.blackbox.objective import read_evaluations
+from surefoot.blackbox.result import final_result
 from surefoot.blackbox.scheduler import WARM_START, SolverTrial, Trial
 from surefoot.blackbox.space import BoundsLike, Space
-from surefoot.blackbox.state import OptimizerState
+from surefoot.blackbox.state import OptimizerState, SearchOptions
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint, write_checkpoint
 
 if TYPE_CHECKING:
@@ -26,12 +28,14 @@ if TYPE_CHECKING:
 KIND = "optimizer"
 MAX_ASK_SIZE = 10_000_000
 """One `ask` returns at most this many numbers."""
+_SAVED_OPTIONS = ("method", "seed", "noisy", "feasibility_tol")
 
 
 class Optimizer:
     """Minimise a function that you evaluate yourself, anywhere and in any order.
 
-    The arguments are those of `minimize`. Several threads may share one optimiser.
+    The arguments are those of `minimize`. Several threads may share one optimiser. It knows no
+    budget, so for a small one choose `method="bayes"`.
     """
 
     def __init__(
@@ -46,9 +50,12 @@ class Optimizer:
         scale: ArrayLike | None = None,
         noisy: bool = False,
         config: EGLConfig | None = None,
+        choices: ChoicesLike | None = None,
+        feasibility_tol: float | None = None,
     ) -> None:
-        self._space = Space(x0, bounds, integer, log, scale)
-        self._state = OptimizerState(self._space, method, seed, noisy, config, replayable=True)
+        self._space = Space(x0, bounds, integer, log, scale, choices)
+        options = SearchOptions(method, seed, noisy, config, feasibility_tol)
+        self._state = OptimizerState(self._space, options, replayable=True)
         self._orphans: list[Trial] = []
         """Points that were pending in a search that could not be replayed."""
         self._pending_by_point: dict[bytes, list[Trial]] = {}
@@ -58,7 +65,7 @@ class Optimizer:
     def pending(self) -> np.ndarray:
         """The points that were asked for and not yet told, one a row."""
         with self._lock:
-            return self._as_rows([*self._orphans, *self._state.pending.values()])
+            return self._space.choices.decode(self._pending_rows())
 
     def ask(self, n: int = 1) -> np.ndarray:
         """`n` points to evaluate, one a row. There is no need to wait for earlier ones."""
@@ -66,10 +73,15 @@ class Optimizer:
         limit = max(MAX_ASK_SIZE // len(self._space.x0), 1)
         require(count <= limit, "n", n, f"be at most {limit:,} for this many variables", limit)
         with self._lock:
-            return self._as_rows([self._index_pending(self._state.ask()) for _ in range(count)])
+            trials = [self._index_pending(self._state.ask()) for _ in range(count)]
+            return self._space.choices.decode(self._as_rows(trials))
 
     def tell(
-        self, points: ArrayLike, values: ArrayLike, constraints: ArrayLike | None = None
+        self,
+        points: ArrayLike,
+        values: ArrayLike,
+        constraints: ArrayLike | None = None,
+        equalities: ArrayLike | None = None,
     ) -> None:
         """Report the values of any of the pending points, or of points of your own.
 
@@ -77,9 +89,11 @@ class Optimizer:
             points: One point, or several as rows.
             values: For each point, a number or a vector of residuals. NaN marks a failure.
             constraints: For each point, the values of your constraints, which hold at 0 and above.
+            equalities: For each point, the values of those constraints that hold at 0.
         """
-        rows, evaluations = read_evaluations(points, values, constraints, len(self._space.x0))
-        told = list(zip(rows, evaluations, strict=True))
+        rows, is_single = self._space.read_points(points)
+        given = ([each] if is_single else each for each in (values, constraints, equalities))
+        told = list(zip(rows, read_evaluations(len(rows), *given), strict=True))
         with self._lock:
             for x, evaluation in told:  # All are checked before any is taken.
                 self._state.check_sizes(evaluation)
@@ -91,16 +105,18 @@ class Optimizer:
     def result(self) -> "OptimizeResult":
         """The best point so far; or with `noisy`, the recommended one."""
         with self._lock:
-            return self._state.result("so_far")
+            return final_result(self._state, "so_far")
 
     def save(self, path: StrPath) -> None:
         """Write one safetensors file, which includes the pending points."""
         state = self._state
         with self._lock:
-            arrays = state.history.to_arrays() | {"pending": self.pending, "best": state.best_x}
+            arrays = state.history.to_arrays()
+            arrays |= {"pending": self._pending_rows(), "best": state.best_x}
             metadata = {"kind": KIND, "asked": state.asked, "space": self._space.to_json()}
-            options = {"method": state.method, "seed": state.seed, "noisy": state.noisy}
-            config = {"config": state.config and dataclasses.asdict(state.config)}
+            options = {name: getattr(state.options, name) for name in _SAVED_OPTIONS}
+            egl = state.options.config
+            config = {"config": egl and dataclasses.asdict(egl)}
             write_checkpoint(user_path(path), Checkpoint(arrays, metadata | options | config))
 
     @classmethod
@@ -109,7 +125,7 @@ class Optimizer:
         arrays, saved = read_checkpoint(user_path(path))
         if saved.get("kind") != KIND:
             raise InputError(f"{path} is not a saved Optimizer. For a policy, use surefoot.load.")
-        options = {name: saved[name] for name in ("method", "seed", "noisy")}
+        options = {name: saved[name] for name in _SAVED_OPTIONS if name in saved}
         if saved["config"] is not None:
             check_names(saved["config"], EGLConfig.names(), where="The saved config")
             options["config"] = EGLConfig(**saved["config"])
@@ -122,14 +138,18 @@ class Optimizer:
             optimizer._orphans = [Trial(x) for x in arrays["pending"]]
         for trial in [*optimizer._orphans, *state.pending.values()]:
             optimizer._index_pending(trial)
-        best = min((entry.evaluation for entry in entries()), key=lambda e: e.rank, default=None)
-        if best is not None and best.rank < state.best.rank:  # Its point was not kept.
+        rank = state.feasibility.rank
+        best = min((e.evaluation for e in entries() if e.x is None), key=rank, default=None)
+        if best is not None and rank(best) < rank(state.best):  # Its point was not kept.
             state.tell(Trial(arrays["best"], WARM_START), best)
         return optimizer
 
     def __repr__(self) -> str:
         counts = f"told={self._state.nfev}, pending={len(self.pending)}"
-        return f"Optimizer(method={self._state.method!r}, {counts})"
+        return f"Optimizer(method={self._state.options.method!r}, {counts})"
+
+    def _pending_rows(self) -> np.ndarray:
+        return self._as_rows([*self._orphans, *self._state.pending.values()])
 
     def _as_rows(self, trials: list[Trial]) -> np.ndarray:
         return np.array([trial.x for trial in trials]).reshape(len(trials), len(self._space.x0))

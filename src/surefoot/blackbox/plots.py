@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from surefoot.base.errors import InputError
+from surefoot.blackbox.evaluation import Evaluation
 from surefoot.blackbox.evaluators import Evaluator
-from surefoot.blackbox.objective import Evaluation
 from surefoot.blackbox.scheduler import Trial
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.state import OptimizerState

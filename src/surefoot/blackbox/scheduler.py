@@ -9,7 +9,7 @@ from operator import attrgetter
 
 import numpy as np
 
-from surefoot.blackbox.objective import Evaluation
+from surefoot.blackbox.evaluation import Evaluation
 from surefoot.blackbox.solvers.augmented_lagrangian import AugmentedLagrangian
 from surefoot.blackbox.solvers.base import Context, Request, Response, Skip, Solver
 
@@ -47,7 +47,7 @@ class Scheduler:
     """The last request that had a sampler."""
 
     def __init__(self, solver: Solver, context: Context) -> None:
-        self.context = context
+        self.context, self._space = context, context.space
         self.queue: deque[SolverTrial] = deque()
         """The request's points that have not been handed out."""
         self._send: Callable[..., Request | Skip] = solver(context).send
@@ -110,13 +110,15 @@ class Scheduler:
             trials = [trial for trial in finished if trial.request is request]
             trials.sort(key=attrgetter("row"))
             self._finished = [trial for trial in finished if trial.request is not request]
-        raw_values, residuals, gs, _ = zip(*(trial.evaluation for trial in trials), strict=True)
-        values = np.array(raw_values)
-        if self.context.shared.constrained:
-            count = max((len(g) for g in gs if g is not None), default=1)
-            rows = [np.full(count, np.inf) if g is None else g for g in gs]
-            values = self._quiet.run(self._lagrangian, values, np.array(rows))
-        self._response = Response(points, values, residuals)
+        raw_values, residuals, gs, *_ = zip(*(trial.evaluation for trial in trials), strict=True)
+        values, shared = np.array(raw_values), self.context.shared
+        if shared.constrained:
+            gs = tuple(trial.evaluation.inequalities for trial in trials)
+            if request.sampler is not None:
+                count = max((len(g) for g in gs if g is not None), default=1)
+                rows = np.array([np.full(count, np.inf) if g is None else g for g in gs])
+                values = self._quiet.run(self._lagrangian, values, rows - shared.tolerances)
+        self._response = Response(points, values, residuals, gs)
         self._request = None
         self.queue.clear()
 
@@ -138,5 +140,5 @@ class Scheduler:
             self._speculative = []
 
     def _make_trials(self, points: np.ndarray, request: Request) -> list[SolverTrial]:
-        xs = self.context.space.to_x(points)
+        xs = self._space.to_x(points)
         return [SolverTrial(xs[row], points[row], row, request, self) for row in range(len(points))]

@@ -9,10 +9,12 @@ import msgspec
 from surefoot.base.arguments import arguments_to_json
 from surefoot.base.checks import check_names, finite_number, require, whole_number
 from surefoot.base.errors import InputError
-from surefoot.base.user_code import importable_name
+from surefoot.base.user_code import importable_name, is_code_name
 from surefoot.blackbox.command import Command
 from surefoot.blackbox.config import EGLConfig
+from surefoot.blackbox.outputs import is_comparison
 from surefoot.blackbox.space import Space, SpaceRecord
+from surefoot.blackbox.state import SearchOptions
 from surefoot.runs.config import RunConfig
 from surefoot.runs.spec import RunSpec
 
@@ -27,20 +29,45 @@ class ObjectiveRecord(msgspec.Struct, frozen=True):
     command: Command | None
     args: dict[str, Any] | None
     constraints: list[str] | None
+    """Those on the variables."""
+    output: str | None = None
+    """The name of the output to minimise, if the objective gives several."""
+    comparisons: list[str] = []
+    """The constraints on named outputs."""
 
     @classmethod
-    def of(cls, fun: object, args: tuple[object, ...], constraints: Sequence[object]) -> Self:
-        names = [name for name in map(importable_name, constraints) if name is not None]
+    def of(
+        cls,
+        fun: object,
+        args: tuple[object, ...],
+        constraints: Sequence[object],
+        output: str | None,
+    ) -> Self:
+        functions = [each for each in constraints if not is_comparison(each)]
+        names = [name for name in map(importable_name, functions) if name is not None]
         return cls(
             label=_label(fun),
             name=importable_name(fun),
             command=fun if isinstance(fun, Command) else None,
             args=arguments_to_json({"args": args}),
-            constraints=names if len(names) == len(constraints) else None,
+            constraints=names if len(names) == len(functions) else None,
+            output=output,
+            comparisons=[str(each) for each in constraints if is_comparison(each)],
         )
 
+    def moved_to(self, fun: str) -> Self:
+        """With another name for its function, or another command line for its program."""
+        if self.command is None or (is_code_name(fun) and "{" not in fun):
+            return msgspec.structs.replace(
+                self, label=_label(fun), name=importable_name(fun), command=None
+            )
+        command = self.command.with_line(fun)
+        return msgspec.structs.replace(self, label=command.label, command=command)
+
     def __str__(self) -> str:
-        return f"{self.label}, subject to {self.constraints}" if self.constraints else self.label
+        label = self.label if self.output is None else f"{self.output} of {self.label}"
+        constraints = ", ".join([*(self.constraints or ()), *self.comparisons])
+        return f"{label}, subject to {constraints}" if constraints else label
 
 
 class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
@@ -63,6 +90,14 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
     checkpoint_seconds: float = CHECKPOINT_SECONDS
     """Every evaluation is written at once. This is the time between flushes to the disk."""
     tensorboard: bool = False
+    tol: float | None = None
+    feasibility_tol: float | None = None
+    opening: str | None = None
+    """"bayes" if "auto" chose that for the first budget. A larger one later does not change it."""
+
+    @property
+    def options(self) -> SearchOptions:
+        return SearchOptions(**{name: getattr(self, name) for name in SearchOptions._fields})
 
     def checked(self, dim: int) -> Self:
         """With a user's settings checked and converted. `dim` counts the free variables."""
@@ -89,10 +124,8 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
         if "budget" in overrides and "steps" in overrides:
             raise InputError("budget and steps each set the run's length. Give only one.")
         budget = overrides.get("budget", overrides.get("steps", self.budget))
-        objective, fun = self.objective, overrides.get("fun")
-        if isinstance(fun, str):
-            changes = {"label": _label(fun), "name": importable_name(fun), "command": None}
-            objective = msgspec.structs.replace(objective, **changes)
+        fun = overrides.get("fun")
+        objective = self.objective.moved_to(fun) if isinstance(fun, str) else self.objective
         return self.replace(budget=whole_number("budget", budget, least=1), objective=objective)
 
     def with_settings(self, settings: Mapping[str, object]) -> Self:

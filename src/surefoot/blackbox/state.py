@@ -1,97 +1,127 @@
-"""The state of an optimiser: its solvers, what is pending, what was told, and the result so far.
+"""The state of an optimiser: its solvers, what is pending, and what was told.
 
 What is asked depends only on the seed and on the order of asks and tells. So an optimiser is
 restored by replaying those, and its file needs to know nothing about any solver.
 """
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.base.checks import require, whole_number
+from surefoot.base.checks import finite_number, require, whole_number
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import rng_for
 from surefoot.blackbox.config import EGLConfig
+from surefoot.blackbox.constraints import Feasibility
+from surefoot.blackbox.evaluation import FAILED, Evaluation
 from surefoot.blackbox.history import History, HistoryEntry
-from surefoot.blackbox.objective import FAILED, Evaluation
 from surefoot.blackbox.scheduler import WARM_START, Scheduler, SolverTrial, Trial
-from surefoot.blackbox.solvers.auto import local_solvers
+from surefoot.blackbox.solvers import bayes
+from surefoot.blackbox.solvers.auto import first_descent, local_solvers
 from surefoot.blackbox.solvers.base import Context, Point, Request, Search, SharedState, Solver
 from surefoot.blackbox.solvers.ipop import ipop_cmaes, noisy_cmaes
 from surefoot.blackbox.space import Space
 
-if TYPE_CHECKING:
-    from scipy.optimize import OptimizeResult
-
-METHODS = ("auto", "egl", "igl")
+METHODS = ("auto", "bayes", "egl", "igl")
+NEURAL_METHODS = ("egl", "igl")
 CACHE_SIZE = 100_000
 """A point among this many recent ones is not evaluated again, unless the objective is noisy."""
+MAX_CACHED_NUMBERS = 10_000_000
+"""Fewer are kept if they would hold more residuals and constraint values than this."""
 MAX_CACHE_HITS = 5_000
 """After this many known points in a row, the search space counts as exhausted."""
-STOP_MESSAGES = {
-    "budget": "The budget is spent.",
-    "target": "The target is reached.",
-    "max_seconds": "Time ran out.",
-    "callback": "The callback stopped the search.",
-    "exhausted": "The search finds no point that it has not evaluated.",
-    "error": "An exception stopped the search.",
-    "so_far": "This is the answer so far.",
-}
+
+
+class SearchOptions(NamedTuple):
+    """With the space and the order of asks and tells, these decide every point."""
+
+    method: str = "auto"
+    seed: int = 0
+    noisy: bool = False
+    config: EGLConfig | None = None
+    feasibility_tol: float | None = None
+    tol: float | None = None
+    opening: str | None = None
+    """"bayes" if the method is "auto", and was given a small budget."""
+
+    def checked(self, space: Space) -> "SearchOptions":
+        method, config = str(self.method).lower(), self.config
+        require(method in METHODS, "method", self.method, f"be one of {', '.join(METHODS)}", "auto")
+        is_neural = method in NEURAL_METHODS
+        if config is not None and not (is_neural and isinstance(config, EGLConfig)):
+            raise InputError("config must be a surefoot.EGLConfig, and is for egl and igl only.")
+        rule = f"be another for over {bayes.MAX_DIM} variables"
+        require(method != "bayes" or space.dim <= bayes.MAX_DIM, "method", method, rule, "auto")
+        tol = None if self.tol is None else finite_number("tol", self.tol)
+        require((tol or 0) >= 0, "tol", tol, "be at least 0", 1e-6)
+        return self._replace(
+            method=method,
+            seed=whole_number("seed", self.seed, least=0),
+            noisy=bool(self.noisy),
+            config=config or EGLConfig() if is_neural else None,
+            feasibility_tol=Feasibility(self.feasibility_tol).tol,
+            tol=tol,
+        )
 
 
 class OptimizerState:
     """If `replayable`, its history keeps all that is needed to restore it, however long."""
 
-    def __init__(
-        self,
-        space: Space,
-        method: str,
-        seed: int,
-        noisy: bool,
-        config: EGLConfig | None,
-        replayable: bool,
-    ) -> None:
-        self.space, self.method, self.noisy = space, str(method).lower(), bool(noisy)
-        require(self.method in METHODS, "method", method, f"be one of {', '.join(METHODS)}", "auto")
-        if config is not None and (self.method == "auto" or not isinstance(config, EGLConfig)):
-            raise InputError("config must be a surefoot.EGLConfig, and is for egl and igl only.")
-        self.config = None if self.method == "auto" else config or EGLConfig()
-        self.seed, self._replayable = whole_number("seed", seed, least=0), replayable
+    def __init__(self, space: Space, options: SearchOptions, *, replayable: bool) -> None:
+        self.space, self.options, self._replayable = space, options.checked(space), replayable
+        self.noisy = self.options.noisy
         self._start(epoch=0)
 
     def _start(self, epoch: int) -> None:
         """Start the solvers, with nothing asked or told."""
-        self.epoch, origin = epoch, np.zeros(self.space.dim)
-        self.shared = shared = SharedState(self.noisy, best=Point(origin, math.inf), start=origin)
+        self.epoch, origin, options = epoch, np.zeros(self.space.dim), self.options
+        self.pending: dict[int, SolverTrial] = {}
+        self.shared = shared = SharedState(
+            self.noisy,
+            best=Point(origin, math.inf),
+            start=origin,
+            tol=options.tol,
+            observations=[] if "bayes" in (options.method, options.opening) else None,
+            pending=lambda: [trial.z for trial in self.pending.values()],
+        )
+        rngs = partial(rng_for, options.seed, "search", epoch)
         self._schedulers = [
-            Scheduler(solver, Context(self.space, shared, rng_for(self.seed, "search", epoch, i)))
-            for i, solver in enumerate(self._solvers())
+            Scheduler(solver, Context(self.space, shared, rngs(index)))
+            for index, solver in enumerate(self._solvers())
         ]
         self.active = self._schedulers[0]
         """The scheduler whose point was handed out last."""
         self.history = History(len(self.space.x0), replayable=self._replayable)
-        self.pending: dict[int, SolverTrial] = {}
+        self.feasibility = Feasibility(options.feasibility_tol)
         self.asked = self.nfev = self.failures = 0
         self.exhausted = False
         self.best_x, self.best = self.space.x0, FAILED
-        self._cache: dict[int, Evaluation] = {}
+        self._cache: OrderedDict[int, Evaluation] = OrderedDict()
         self._reevaluated_x = b""
         self._reevaluations: list[Evaluation] = []
-        self._sizes: tuple[int, int] | None = None
-        """How many residuals and constraint values evaluations have."""
+        self._sizes: tuple[int, int, int] | None = None
+        """How many residuals, inequalities and equalities evaluations have."""
 
     def _solvers(self) -> list[Solver]:
         """In order of priority. The last never ends, and its first request has a sampler."""
+        options = self.options
         if not self.space.dim:
             return [_repeat_only_point]
-        if self.config is None:
-            return [noisy_cmaes] if self.noisy else [local_solvers, ipop_cmaes]
-        from surefoot.blackbox.solvers.egl import gradient_learning  # This imports JAX.
+        if options.config is not None:
+            from surefoot.blackbox.solvers.egl import gradient_learning  # This imports JAX.
 
-        return [partial(gradient_learning, config=self.config, explicit=self.method == "egl")]
+            explicit = options.method == "egl"
+            return [partial(gradient_learning, config=options.config, explicit=explicit)]
+        solvers: list[Solver] = [noisy_cmaes] if self.noisy else [local_solvers, ipop_cmaes]
+        if "bayes" in (options.method, options.opening):
+            solvers.insert(0, bayes.bayesian_optimization)
+        if options.opening and not self.noisy:
+            solvers.insert(0, first_descent)
+        return solvers
 
     def replay(self, entries: Callable[[], Iterable[HistoryEntry]]) -> bool:
         """Restore the state after `entries`, and return whether that was exact.
@@ -137,21 +167,20 @@ class OptimizerState:
 
     def check_sizes(self, evaluation: Evaluation) -> None:
         """Refuse an evaluation with another number of residuals or constraints than before."""
-        value, residuals, g, _ = evaluation
-        if (residuals is None and g is None and self._sizes is None) or value == math.inf:
+        value, residuals, g, h, _, _ = evaluation
+        is_plain = residuals is None and g is None and h is None
+        if (is_plain and self._sizes is None) or value == math.inf:
             return
-        residual_count = 0 if residuals is None else len(residuals)
-        constraint_count = 0 if g is None else len(g)
-        old_residuals, old_constraints = self._sizes or (residual_count, constraint_count)
+        new = [0 if part is None else len(part) for part in (residuals, g, h)]
+        old = self._sizes or new
         # A plain value may stand among residuals, as those of a warm start do.
-        residuals_differ = residual_count != old_residuals and residual_count and old_residuals
-        if residuals_differ or constraint_count != old_constraints:
+        if (new[0] != old[0] and new[0] and old[0]) or new[1] != old[1] or new[2] != old[2]:
             raise InputError(
-                f"An evaluation gave {residual_count} residuals and {constraint_count} constraint "
-                f"values, and an earlier one {old_residuals} and {old_constraints}. Their numbers "
-                "must not change."
+                f"An evaluation gave {new[0]} residuals, {new[1]} inequalities and {new[2]} "
+                f"equalities, and an earlier one {old[0]}, {old[1]} and {old[2]}. Their numbers "
+                "must not change. Masked entries do not count, so neither must a mask."
             )
-        self._sizes = residual_count or old_residuals, constraint_count
+        self._sizes = new[0] or old[0], new[1], new[2]
 
     @property
     def recommendation(self) -> np.ndarray:
@@ -160,58 +189,26 @@ class OptimizerState:
             return self.best_x
         return self.space.to_x(self.shared.recommendation.z[None])[0]
 
-    def summary(self) -> dict[str, float | np.ndarray]:
-        """The fields of a result that describe the recommended point."""
-        x, best = self.recommendation, self.best
-        fields: dict[str, float | np.ndarray] = {"x": x.copy(), "nfev": self.nfev}
-        if self.noisy:
-            repeats = self._reevaluations if self._reevaluated_x == x.tobytes() else []
-            values = [evaluation.value for evaluation in repeats]
-            error = np.std(values, ddof=1) / math.sqrt(len(values)) if len(values) > 1 else math.nan
-            fields |= {"fun_error": float(error), "reevaluations": len(values)}
-            if repeats:
-                _, residuals, gs, _ = zip(*repeats, strict=True)
-                best = Evaluation(float(np.mean(values)), _mean(residuals), _mean(gs))
-            elif self.shared.recommendation is not None:
-                best = Evaluation(self.shared.recommendation.value)
-        fields["fun"] = best.value if best.value < math.inf else math.nan
-        if best.residuals is not None:
-            fields["residuals"] = best.residuals.copy()
-        if best.g is not None:
-            fields["maxcv"] = best.violation
-        return fields
+    @property
+    def reevaluations(self) -> list[Evaluation]:
+        """Those of the recommendation, which had no part in its choice."""
+        return self._reevaluations if self._reevaluated_x == self.recommendation.tobytes() else []
 
-    def intermediate_result(self) -> "OptimizeResult":
-        from scipy.optimize import OptimizeResult  # It is slow to import, and needed only late.
+    def estimate(self) -> Evaluation:
+        """The best evaluation; or with noise, what is known about the recommendation."""
+        if not self.noisy:
+            return self.best
+        if repeats := self.reevaluations:
+            values, *vectors, _, outputs = zip(*repeats, strict=True)
+            residuals, g, h = map(_mean, vectors)
+            return Evaluation(float(np.mean(values)), residuals, g, h, outputs=outputs[-1])
+        recommended = self.shared.recommendation
+        return self.best if recommended is None else Evaluation(recommended.value)
 
-        return OptimizeResult(self.summary())
-
-    def result(self, stopped_by: str) -> "OptimizeResult":
-        result = self.intermediate_result()
-        message, success = STOP_MESSAGES[stopped_by], False
-        if math.isnan(result.fun):
-            message += " No evaluation gave a finite value."
-        elif result.get("maxcv", 0) > 0:
-            message += " The point does not meet every constraint."
-        else:
-            success = True
-        if not self.space.dim:
-            message += " Every variable is fixed."
-        if result.get("reevaluations") == 0:
-            message += " The value is estimated from nearby points."
-        points, values = self.history.points_and_values()
-        result.update(
-            stopped_by=stopped_by,
-            nit=self.nfev,
-            failures=self.failures,
-            success=success,
-            status=0 if success else 1,
-            message=message,
-            restarts=self.shared.restarts,
-            x_iters=points,
-            func_vals=values,
-        )
-        return result
+    @property
+    def is_feasible(self) -> bool:
+        """Whether any evaluation has given a value and met the constraints."""
+        return self.best.value < math.inf and not self.feasibility.violation(self.best)
 
     def _next_trial(self) -> SolverTrial:
         for scheduler in self._schedulers:
@@ -222,28 +219,37 @@ class OptimizerState:
     def _remember(self, x: np.ndarray, z: np.ndarray | None, evaluation: Evaluation) -> None:
         """Update the cache and the best point. `z` is None if no solver asked for `x`."""
         shared = self.shared
+        value, residuals, g = evaluation.value, evaluation.residuals, evaluation.inequalities
         if not self.noisy:
-            capacity = CACHE_SIZE if evaluation.residuals is None else CACHE_SIZE // 100
-            if len(self._cache) >= capacity:
-                self._cache.clear()
-            self._cache[hash(x.tobytes())] = evaluation
-        if evaluation.g is None:
-            is_best = evaluation.value < self.best.value
+            self._cache[hash(x.tobytes())] = (
+                evaluation if evaluation.outputs is None else evaluation._replace(outputs=None)
+            )
+            numbers = sum(self._sizes or ()) * len(self._cache)
+            if len(self._cache) > CACHE_SIZE or numbers > MAX_CACHED_NUMBERS:
+                self._cache.popitem(last=False)
+        if g is None:
+            is_best = value < self.best.value
         else:
-            shared.constrained = True
-            is_best = evaluation.rank < self.best.rank
-        if is_best:
-            self.best_x, self.best = x, evaluation
-            clipped = self.space.clip(self.space.to_unit(x) if z is None else z)
-            shared.best = Point(clipped, evaluation.value, evaluation.residuals)
-            if z is None:
-                shared.seed_point = shared.best
+            self.feasibility.observe(evaluation)
+            shared.constrained, shared.has_equalities = True, evaluation.h is not None
+            shared.tolerances = self.feasibility.tolerances
+            is_best = self.feasibility.rank(evaluation) < self.feasibility.rank(self.best)
+        if is_best or shared.observations is not None:
+            point = Point(
+                self.space.clip(self.space.to_unit(x) if z is None else z), value, residuals, g
+            )
+            if shared.observations is not None:
+                shared.observations.append(point)
+            if is_best:
+                self.best_x, self.best, shared.best = x, evaluation, point
+                if z is None:
+                    shared.seed_point = point
 
     def _record(
         self, epoch: int, asked: int, trial: int, x: np.ndarray | None, evaluation: Evaluation
     ) -> None:
         if trial != WARM_START:
-            self.nfev += 1
+            self.nfev = self.shared.told = self.nfev + 1
             if evaluation.value == math.inf:
                 self.failures += 1
         self.history.append(epoch, asked, trial, x, evaluation)

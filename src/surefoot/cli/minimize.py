@@ -25,15 +25,18 @@ if TYPE_CHECKING:
     from surefoot.blackbox import command
 
 _FILE_KEYS = (
-    "budget", "method", "seed", "noisy", "workers", "target", "max_seconds", "timeout",
-    "pattern", "residuals", "on_error", "checkpoint_seconds", "tensorboard", "bounds", "egl",
+    "budget", "method", "seed", "noisy", "workers", "tol", "target", "max_seconds", "timeout",
+    "objective", "constraints", "feasibility_tol", "result_file", "pattern", "residuals",
+    "on_error", "checkpoint_seconds", "tensorboard", "bounds", "egl",
 )  # fmt: skip
-_FILE_TYPES = {
+_FILE_TYPES: dict[str, tuple[type, str]] = {
     "bounds": (dict, "a table: [bounds]"),
     "egl": (dict, "a table: [egl]"),
     "noisy": (bool, "true or false"),
     "residuals": (bool, "true or false"),
+    "constraints": (list, 'a list, such as ["STRESS <= 250"]'),
     "pattern": (str, "text"),
+    "result_file": (str, "text"),
 }
 
 
@@ -41,32 +44,45 @@ _FILE_TYPES = {
 class Minimize(RunCommand):
     """Minimise a Python function or an external program, without derivatives."""
 
-    objective: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TARGET")]
-    """The objective is file.py:function, or a command in quotes or after --, such as
+    fun: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="TARGET")]
+    """What to minimise is file.py:function, or a command in quotes or after --, such as
     "./simulate --rate {rate}"."""
     bounds: Annotated[tuple[str, ...], tyro.conf.arg(metavar="[NAME=]LOW:HIGH ...")] = ()
-    """Give a range for each variable, with :int or :log after it if need be, or a TOML file."""
+    """Give a range for each variable, with :int or :log after it if need be; its choices, as in
+    solver=adam,sgd; or a TOML file."""
     dim: int | None = None
     """Repeat one range for this many variables."""
-    x0: tuple[float, ...] | None = None
+    x0: Annotated[tuple[str, ...] | None, tyro.conf.arg(metavar="VALUE ...")] = None
     """The starting point. The default is the middle of the bounds."""
     config: Path | None = None
     """A TOML file with a [bounds] table. It may also hold flags such as budget, and [egl]."""
     budget: Count = None
     """The number of evaluations. The default is 200 for each variable, and at least 1,000."""
-    method: Literal["auto", "egl", "igl"] | None = None
-    """The default, auto, combines CMA-ES with local solvers. The others train a neural network."""
+    method: Literal["auto", "bayes", "egl", "igl"] | None = None
+    """The default, auto, combines CMA-ES with local solvers, and takes bayes (Bayesian
+    optimisation) for a small budget. The others train a neural network."""
     egl: Pairs = ()
     """Hyperparameters of egl and igl, such as network=spline. paper=true starts from those of the
     original code."""
     noisy: bool = False
     """The objective is noisy, so recommend a point and estimate its value from new evaluations."""
+    objective: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Minimise this output, among those that are returned, printed as NAME = VALUE, or in the
+    result file. --objective=-NAME maximises it. There is only one: constrain the others."""
     constraint: tuple[str, ...] = ()
-    """Each of these functions, given as file.py:name, must be at least 0 at the result."""
+    """Each is a comparison of outputs or variables, such as "STRESS <= 250"; or a function, given
+    as file.py:name, that must be at least 0."""
+    feasibility_tol: float | None = None
+    """By how much a constraint may be violated. By default an inequality must hold exactly, and
+    an equality to eight digits and within 1e-6."""
     workers: int | None = None
     """The number of evaluations that run in parallel."""
+    ray: Annotated[str | None, tyro.conf.arg(metavar="ADDRESS")] = None
+    """Evaluate on this Ray cluster: HOST:PORT, or auto. By default on all of its CPUs."""
     vectorized: bool = False
     """The function takes many points as rows, and returns a value for each."""
+    tol: float | None = None
+    """Stop once a local solver or CMA-ES has converged to this relative tolerance."""
     target: float | None = None
     """Stop at a value this low."""
     max_seconds: float | None = None
@@ -79,6 +95,8 @@ class Minimize(RunCommand):
     """If the function raises, raise (the default) stops the run, and fail ranks the point worst."""
     template: tuple[Path, ...] = ()
     """These input files for the command are written to its folder with each {NAME} filled in."""
+    result_file: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """Read this file, such as result.json, which the command writes, in place of its output."""
     pattern: str | None = None
     """This regular expression finds the value in the output. The default is the last line."""
     residuals: bool = False
@@ -110,8 +128,8 @@ class Minimize(RunCommand):
             table |= more.pop("bounds", {})
             file |= more
         in_config = file.pop("bounds", {})
-        named = variables.parse_bounds_table(table or in_config)
-        named |= variables.parse_bounds(ranges, self.dim)
+        named = variables.parse_bounds_table(table or in_config, as_text=self._is_command)
+        named |= variables.parse_bounds(ranges, self.dim, as_text=self._is_command)
         if not named and self.x0:
             named = variables.parse_bounds([":"], len(self.x0))
         if not named:
@@ -119,6 +137,7 @@ class Minimize(RunCommand):
                 "There are no variables. Give --bounds, such as --bounds a=0:1 b=-5:5."
             )
         egl = file.pop("egl", {}) | parse_pairs(self.egl)
+        constraints = [*file.pop("constraints", ()), *self.constraint]
         from_file = {
             name: value
             for name, value in file.items()
@@ -128,7 +147,7 @@ class Minimize(RunCommand):
 
         space = variables.to_space(named, self.x0)
         spec = MinimizeSpec(
-            objective=ObjectiveRecord.of(flags._objective(), (), self.constraint),
+            objective=ObjectiveRecord.of(flags._function(), (), constraints, flags.objective),
             space=space.to_json(),
             names=list(named),
             method=flags.method or "auto",
@@ -138,6 +157,8 @@ class Minimize(RunCommand):
             budget=default_budget(space) if flags.budget is None else flags.budget,
             workers=1 if flags.workers is None else flags.workers,
             vectorized=self.vectorized,
+            tol=flags.tol,
+            feasibility_tol=flags.feasibility_tol,
             target=flags.target,
             on_error=flags.on_error or "raise",
             plot_evaluations=self.plot_evaluations or 0,
@@ -146,31 +167,39 @@ class Minimize(RunCommand):
             tensorboard=flags.tensorboard,
         )
         with new_folder(self.out, spec.label.split()[0].rpartition(":")[2]) as out:
-            result = api.METHOD.start(spec, out, callback=self.callback, warm_start=self.warm_start)
+            result = api.METHOD.start(
+                spec, out, callback=self.callback, warm_start=self.warm_start, ray=self.ray
+            )
         return describe_run(result.summary)
 
-    def _objective(self) -> "str | command.Command":
+    @property
+    def _is_command(self) -> bool:
+        return not is_code_name(self.fun) or "{" in self.fun or bool(self.template)
+
+    def _function(self) -> "str | command.Command":
         from surefoot.blackbox import command
 
-        if is_code_name(self.objective) and "{" not in self.objective and not self.template:
-            if self.pattern or self.timeout or self.residuals:
+        if not self._is_command:
+            if self.pattern or self.timeout or self.residuals or self.result_file:
                 raise InputError(
-                    "pattern, residuals and timeout are for a command, not a function."
+                    "pattern, residuals, result_file and timeout are for a command, not a function."
                 )
-            return self.objective
-        try:
-            words = shlex.split(self.objective) or [""]
-        except ValueError as error:
-            raise InputError(f"The command {self.objective!r} cannot be read: {error}.") from None
+            return self.fun
+        if self.objective is not None and (self.pattern or self.residuals):
+            raise InputError(
+                "objective picks the value by its name, so leave out pattern and residuals. An "
+                "output that is a list counts as residuals."
+            )
         timeout = None if self.timeout is None else finite_number("timeout", self.timeout)
         require(timeout is None or timeout > 0, "timeout", timeout, "be above 0", 60)
         return command.Command(
-            arguments=words,
+            arguments=[],
             templates=[str(path) for path in self.template],
             pattern=self.pattern,
             residuals=self.residuals,
             timeout=timeout,
-        ).with_absolute_paths()
+            result_file=self.result_file,
+        ).with_line(self.fun)
 
 
 def _read_file(path: Path | None) -> dict[str, Any]:
@@ -178,6 +207,8 @@ def _read_file(path: Path | None) -> dict[str, Any]:
     for name, (kind, description) in _FILE_TYPES.items():
         if name in file and not isinstance(file[name], kind):
             raise InputError(f"{name}={file[name]!r} in {path} must be {description}.")
+    if not all(isinstance(each, str) for each in file.get("constraints", ())):
+        raise InputError(f'Each of the constraints in {path} must be text, as "STRESS <= 250" is.')
     return file
 
 

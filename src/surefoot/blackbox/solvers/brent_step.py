@@ -25,7 +25,7 @@ def brent_step(context: Context, point: Point, precision: Precision) -> Search[N
     ends = [np.where(np.abs(z - end) > 1e-3, end, (z + other) / 2) for end, other in sides]
     while ends or xs.shape[1] < min(MAX_ROUNDS, MAX_POINTS / space.dim):
         new_xs = ends.pop(0) if ends else _next_round(xs, ys, 4 * precision.error(point.value))
-        values, _ = yield from context.evaluate_along_axes(point.z, new_xs)
+        values = (yield from context.evaluate_along_axes(point.z, new_xs)).values
         precision.observe(values[:3].tolist())
         xs = np.column_stack([xs, new_xs])
         ys = np.column_stack([ys, np.minimum(values - point.value, 1e150)])

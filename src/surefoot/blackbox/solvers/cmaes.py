@@ -163,7 +163,10 @@ class CMAES:
         n, covariance = self._space.dim, self.covariance
         params = _cached_params(n, len(points), covariance.learning_rate_scale)
         c_sigma, c_c, c1 = params.c_sigma, params.c_c, params.c1
-        y = (points[self._rank(points, values)] - self.mean) / self.sigma
+        ranked = points[self._rank(points, values)]
+        if self._space.has_integers:
+            ranked[: len(ranked) // 2] = self._centre_integers(ranked[: len(ranked) // 2])
+        y = (ranked - self.mean) / self.sigma
         whitened = covariance.whiten(y)
         squared_norms = np.einsum("ij,ij->i", whitened, whitened) + 1e-30
         limit = (math.sqrt(n) + 3) ** 2
@@ -209,6 +212,11 @@ class CMAES:
         distance = (outside * outside) @ (1 / self.covariance.variances)
         distance = distance / (self.sigma**2 * self._space.dim)
         return np.lexsort((distance, values + (interquartile_range + 1e-300) * distance))
+
+    def _centre_integers(self, points: np.ndarray) -> np.ndarray:
+        """A sample that reached another integer counts as right on it (Marty et al. 2024)."""
+        rounded, mean = self._space.project(points), self._space.project(self.mean[None])
+        return np.where(self._space.discrete & (rounded != mean), rounded, points)
 
     def _floor_integer_variances(self) -> None:
         """Leave each integer variable enough variance for some samples to try its neighbours."""

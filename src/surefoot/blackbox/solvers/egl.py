@@ -222,7 +222,7 @@ class GradientLearning:
 
     def _fit(self, response: Response) -> None:
         shared = self._context.shared
-        points, values, _ = response
+        points, values = response[:2]
         finite = np.isfinite(values)
         inside = self.region.contains(points)  # A late point may be from an earlier region.
         if not (finite & inside).any():

@@ -24,6 +24,7 @@ def ipop_cmaes(context: Context) -> Search[None]:
     mean, popsize = shared.start, default_popsize(space.dim)
     while True:
         yield from run_cmaes(context, CMAES(space, rng, mean, INITIAL_SIGMA, popsize))
+        shared.converged |= shared.tol is not None and not shared.rank(shared.best)[:2] > (0, 0)
         shared.restarts += 1
         mean = space.sample_uniform(rng) if shared.seed_point is None else shared.seed_point.z
         shared.seed_point = None
@@ -36,7 +37,10 @@ def noisy_cmaes(context: Context) -> Search[None]:
     The mean then only wanders about the minimum, so the average of the means is recommended.
     """
     shared, space, dim = context.shared, context.space, context.space.dim
-    cma = CMAES(space, context.rng, shared.best.z, INITIAL_SIGMA, 2 * default_popsize(dim))
+    start, sigma = shared.best.z, INITIAL_SIGMA
+    if shared.recommendation is not None:  # Bayesian optimisation has narrowed it down.
+        start, sigma = shared.recommendation.z, INITIAL_SIGMA / 4
+    cma = CMAES(space, context.rng, start, sigma, 2 * default_popsize(dim))
     popsize_limit = min(max_popsize(dim), 16 * cma.popsize)
     average_mean = cma.mean
     weight = 0.0  # The samples behind the average; 0 while the search still makes progress.
@@ -45,7 +49,7 @@ def noisy_cmaes(context: Context) -> Search[None]:
         recent_values = []
         for _ in range(8 + int(4 * math.sqrt(dim))):
             mean, sigma = cma.mean, cma.sigma
-            points, values, _ = yield from _run_generation(context, cma)
+            points, values, *_ = yield from _run_generation(context, cma)
             recent_values.append(values)
             if weight:
                 weight += len(values)
@@ -72,20 +76,22 @@ def noisy_cmaes(context: Context) -> Search[None]:
 
 def run_cmaes(context: Context, cma: CMAES) -> Search[None]:
     """Run CMA-ES until it converges or stalls. No criterion depends on the scale of the values."""
-    dim, surrogate = context.space.dim, surrogate_for(context, cma)
+    dim, shared, surrogate = context.space.dim, context.shared, surrogate_for(context, cma)
     recent: deque[float] = deque(maxlen=10 + 30 * dim // cma.popsize)
     patience = 100 + 100 * dim**1.5 / cma.popsize
     best, stagnation = math.inf, 0
     while True:
-        points, values, _ = yield from _run_generation(context, cma)
+        points, values, *_ = yield from _run_generation(context, cma)
         recent.append(float(values.min()))
         stagnation = 0 if recent[-1] < best else stagnation + 1
         best = min(recent[-1], best)
         if cma.is_degenerate:
             return
+        if shared.tol is not None and cma.sigma * cma.covariance.max_std <= shared.tol:
+            return
         if len(recent) == recent.maxlen and cma.generation % 4 == 0:
             # A run that is behind the best point so far need not converge to the last digit.
-            tolerance = 1e-14 * abs(recent[-1]) + 0.003 * (best - context.shared.best.value)
+            tolerance = (shared.tol or 1e-14) * abs(recent[-1]) + 0.003 * (best - shared.best.value)
             if stagnation > patience or not max(recent) - min(recent) > tolerance:
                 return
         if surrogate is not None:

@@ -4,39 +4,45 @@ The Jacobian comes from finite differences. It then follows each step by Broyden
 long as the steps keep halving the value.
 """
 
-import math
-
 import numpy as np
 
 from surefoot.blackbox.solvers.base import Context, Point, Search, Status, norm
-from surefoot.blackbox.solvers.probe import Precision
+from surefoot.blackbox.solvers.finite_differences import FiniteDifferences
 from surefoot.blackbox.space import Space
 
 
-def levenberg_marquardt(context: Context, point: Point) -> Search[None]:
+def levenberg_marquardt(context: Context, point: Point) -> Search[tuple[Point, bool]]:
+    """Returns where it ended, and whether it converged. It also ends at an infeasible step."""
     assert point.residuals is not None
-    space, residuals, radius = context.space, point.residuals, 1.0
+    space, shared, start = context.space, context.shared, point
+    residuals, radius, differences = point.residuals, 1.0, FiniteDifferences(context)
     max_nfev = context.nfev + 300 * (space.dim + 1)
-    width = math.sqrt(Precision(residuals[:20].tolist()).relative_error)
     jacobian = np.zeros((len(residuals), space.dim))
     context.phase = "residuals"
     context.status = lambda: Status(point.z, radius, 2 * residuals @ jacobian)
     while True:
-        jacobian, width = yield from _finite_differences(context, point.z, residuals, width)
+        jacobian = (yield from differences.jacobian(point))[: len(residuals)]
+        context.keep_jacobian(point, jacobian)
         fresh = True  # The Jacobian has had no Broyden update.
+        promised = 0.0
         while True:
-            if context.nfev >= max_nfev or point.value <= 0:
-                return
+            if context.nfev >= max_nfev:
+                return point, False
             here, step = point, _bounded_step(space, point.z, jacobian, residuals, radius)
-            linearized = residuals + jacobian @ step
+            linearized, length = residuals + jacobian @ step, norm(step)
             predicted = here.value - float(linearized @ linearized)
-            if not (predicted > 1e-14 * here.value and np.any(np.abs(step) > space.resolution)):
+            promised = max(promised, predicted)
+            moves = predicted > 1e-14 * here.value and np.any(np.abs(step) > space.resolution)
+            within_tol = length < 0.9 * radius and shared.within_tol(predicted, length, start, here)
+            if within_tol or not moves:
                 if fresh:
-                    return
+                    return point, True
                 break
 
             trial = yield from context.evaluate(here.z + step)
-            gain_ratio, length = (here.value - trial.value) / predicted, norm(step)
+            gain_ratio = (here.value - trial.value) / predicted
+            if gain_ratio > 0 and (shared.violation(trial) or trial.residuals is None):
+                return point, False
             if gain_ratio > 0.75:
                 radius = max(radius, 2 * length)
             elif fresh and not gain_ratio > 0.25:
@@ -46,24 +52,15 @@ def levenberg_marquardt(context: Context, point: Point) -> Search[None]:
                 point, residuals = trial, trial.residuals
                 jacobian += np.outer(residuals - linearized, step / length**2)
             if trial.value < here.value / 2:
-                fresh = False
+                fresh, promised = False, 0.0
             elif gain_ratio > 0 or not fresh:
                 break
-
-
-def _finite_differences(
-    context: Context, z: np.ndarray, residuals: np.ndarray, width: float
-) -> Search[tuple[np.ndarray, float]]:
-    """The Jacobian at `z`, and the width of the differences that gave it."""
-    while True:
-        step = np.maximum(min(width, 0.01), 1e4 * context.space.resolution)
-        ahead = np.where(z + step <= context.space.high, z + step, z - step)
-        _, found = yield from context.evaluate_along_axes(z, ahead)
-        rows = [residuals if row is None else row for row in found]
-        jacobian = (np.array(rows) - residuals).T / (ahead - z)
-        if jacobian.any(axis=0).all() or width >= 1e-3:
-            return jacobian, width
-        width *= 100  # A column of zeros may be due to rounding.
+            elif length < differences.width / 10:  # So short a step fails only through noise.
+                settled = promised < 1e-7 * here.value or here.value < 1e-20 * start.value
+                if settled or not differences.widen():
+                    return point, True
+                radius = 100 * differences.width
+                break
 
 
 def _bounded_step(

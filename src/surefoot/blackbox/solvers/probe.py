@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from surefoot.blackbox.solvers.base import Context, Point, Request, Search
+from surefoot.blackbox.solvers.base import Context, Point, Search
 
 MAX_PRINTED_DIGITS = 12
 """Values with more significant digits than this count as unrounded."""
@@ -67,7 +67,7 @@ def probe_problem(context: Context, start: Point) -> Search[ProblemProbe]:
     swap = rng.permutation(space.dim) < space.dim / 2
     neighbour = here + 64 * space.resolution * np.where(there > here, 1, -1)
     points = [neighbour, there, np.where(swap, there, here), np.where(swap, here, there)]
-    response = yield Request(np.array(points))
+    response = yield from context.evaluate_many(np.array(points))
     f_neighbour, f_there, *f_swapped = values = response.values.tolist()
 
     finite = [value for value in (start.value, *values) if math.isfinite(value)]

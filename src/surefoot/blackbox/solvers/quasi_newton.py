@@ -96,7 +96,7 @@ class QuasiNewton:
         context.phase, context.status = "descent", self._status
         # A curved valley takes several steps for each variable.
         max_nfev = context.nfev + max(100, 10 * space.dim) * space.dim
-        dominated_steps, miss_rate = 0, 0.0
+        start, dominated_steps, steps_within_tol, miss_rate = self.point, 0, 0, 0.0
         gradient = yield from self._finite_differences()
         while context.nfev < max_nfev:
             here, self._gradient = self.point, gradient
@@ -109,7 +109,13 @@ class QuasiNewton:
             dominated = has_curvature and predicted < 0.01 * (here.value - shared.best.value)
             dominated_steps = dominated_steps + 1 if dominated else 0
             at_minimum = has_curvature and self._central and predicted <= error
-            if dominated_steps >= 2 or at_minimum or not 0 < predicted < math.inf:
+            # One prediction is not enough, as the curvature along a valley is learned late.
+            within_tol = has_curvature and shared.within_tol(
+                predicted, norm(direction), start, here
+            )
+            steps_within_tol = steps_within_tol + 1 if within_tol else 0
+            settled = max(dominated_steps, steps_within_tol) >= 2
+            if settled or at_minimum or not 0 < predicted < math.inf:
                 self.converged = predicted >= 0
                 return
 
@@ -136,21 +142,21 @@ class QuasiNewton:
         if sy > 1e-12 * norm(s) * norm(y):
             self.inverse_hessian.update(s, y)
             self._curvature = max(float(y @ y) / sy, self._curvature / 2)
-            self._context.shared.gradient_model = self._gradient_model
+            self._context.keep_gradient_model(self._gradient_model)
 
     def _finite_differences(self) -> Search[np.ndarray]:
         """The gradient, from differences whose width balances rounding and truncation errors."""
-        space, z, value = self._space, self.point.z, self.point.value
+        context, space, z, value = self._context, self._space, self.point.z, self.point.value
         self._precision.observe([value])
         balanced = 2 * math.sqrt(self._precision.error(value) / self._curvature)
         width = np.maximum(min(10 * balanced if self._central else balanced, 0.05), self._min_width)
         if self._central:
             ahead, behind = space.clip(z + width), space.clip(z - width)
-            values, _ = yield from self._context.evaluate_along_axes(z, np.append(ahead, behind))
+            _, values, *_ = yield from context.evaluate_along_axes(z, np.append(ahead, behind))
             gradient = (values[: space.dim] - values[space.dim :]) / (ahead - behind)
         else:
             ahead = np.where(z + width <= space.high, z + width, z - width)
-            values, _ = yield from self._context.evaluate_along_axes(z, ahead)
+            _, values, *_ = yield from context.evaluate_along_axes(z, ahead)
             gradient = (values - value) / (ahead - z)
         return np.where(np.isfinite(gradient), gradient, 0.0)
 
