@@ -24,7 +24,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 def test_the_public_names():
     names = "PPO Adapter CompiledEnv EGLConfig MetaConfig Optimizer Outcome PPOConfig Policy"
     names += " SurefootError adapt evaluate export import_sb3 load meta_train minimize report"
-    names += " resume sweep train"
+    names += " resume sweep train tune"
     assert sorted(surefoot.__all__) == sorted(names.split())
     assert all(getattr(surefoot, name).__name__ == name for name in surefoot.__all__)
 

@@ -22,5 +22,6 @@ from .ppo.evaluation import evaluate as evaluate
 from .ppo.export import export as export
 from .ppo.policy import Policy as Policy
 from .ppo.sb3_import import import_sb3 as import_sb3
+from .tuning.api import tune as tune
 
 __version__: str

@@ -11,15 +11,16 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.base.user_code import load_object
-from surefoot.runs.algorithm import RunResult
+from surefoot.runs.algorithm import CallbackLike, RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.folder import BEST, REPORT, find_runs, is_file, read_model, read_record
 from surefoot.runs.grid import SweepRecord
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.notebook import ReportPath
 from surefoot.runs.ranking import build_page, rank
 from surefoot.runs.report import Report
-from surefoot.runs.sweep import SweepOptions, resume_sweep
+from surefoot.runs.sweep import resume_sweep
+from surefoot.runs.trainer import SweepOptions
 
 if TYPE_CHECKING:
     import torch
@@ -35,7 +36,7 @@ class Kind(NamedTuple):
 
     method_name: str
     report_name: str
-    artifact: Literal["policy", "controller", "point", "model"]
+    artifact: Literal["policy", "controller", "point", "model", "settings"]
 
     @property
     def method(self) -> Method:
@@ -51,6 +52,7 @@ KINDS = {
     "meta": Kind("meta.training:METHOD", "meta.report:REPORT", "policy"),
     "adapt": Kind("meta.adaptation:METHOD", "meta.report:ADAPT_REPORT", "policy"),
     "minimize": Kind("blackbox.api:METHOD", "blackbox.report:REPORT", "point"),
+    "tune": Kind("tuning.driver:METHOD", "tuning.report:REPORT", "settings"),
     "stream": Kind("streaming.training:METHOD", "streaming.report:REPORT", "controller"),
     "stream-adapt": Kind(
         "streaming.adaptation:METHOD", "streaming.report:ADAPT_REPORT", "controller"
@@ -60,6 +62,7 @@ KINDS = {
 _NOT_A_POLICY = {
     "controller": "is a bitrate controller. See surefoot stream --help.",
     "point": "is a minimisation, which has no policy. Try surefoot report.",
+    "settings": "is a search of hyperparameters. Name one of the runs in it.",
     "model": "is a pruned network, not a policy. Open it with surefoot.pruning.load(path, model).",
 }
 
@@ -92,6 +95,7 @@ def resume(
     parallel: int | None = None,
     vectorize: bool | None = None,
     budget: int | None = None,
+    trials: int | None = None,
     fun: Callable[..., object] | str | None = None,
     args: tuple[object, ...] | None = None,
     constraints: object = None,
@@ -121,6 +125,7 @@ def resume(
     `workers`, `max_seconds` and `eval_episodes` replace the run's own for this call.
 
     A sweep resumes as a whole, takes `parallel` and `vectorize`, and returns what `sweep` does.
+    A search of hyperparameters takes `parallel` and a new total of `trials`.
 
     A minimisation takes a new `budget`, and `fun`, `args` and `constraints` if it could
     not name them. It returns what `minimize` does.

@@ -292,7 +292,7 @@ def test_what_a_worker_would_get_wrong_trains_here(parameter, tmp_path, monkeypa
         "    return gymnasium.wrappers.TransformReward(tasks.Counter(), lambda _: PAY)\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr("surefoot.runs.sweep.available_cores", lambda: 2)
+    monkeypatch.setattr("surefoot.runs.trainer.available_cores", lambda: 2)
     module = __import__(f"paying{parameter}")
     module.PAY = 1 if parameter else 100
     assert sweep(module.make, seeds=2, parallel=None, progress=True).best.mean == 5 * module.PAY

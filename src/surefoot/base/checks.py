@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cache
 from numbers import Real
 from types import NoneType, UnionType
 from typing import (
     Annotated,
     Any,
     Literal,
+    NamedTuple,
     TypeVar,
     Union,
     cast,
@@ -76,18 +78,43 @@ class Config:
 
     def __post_init__(self) -> None:
         convert_fields(self)
-        hints = get_type_hints(type(self), include_extras=True)
-        for field in dataclasses.fields(self):
-            value, allowed = getattr(self, field.name), _find_range(hints[field.name])
-            if allowed is None or value is None:
-                continue
-            fix = allowed.example if field.default is None else field.default
-            if isinstance(value, tuple):
-                is_filled = bool(value or not field.default) or allowed.may_be_empty
-                holds = is_filled and all(item in allowed for item in value)
-                require(holds, field.name, value, f"hold one or more numbers {allowed}", fix)
-            else:
-                require(value in allowed, field.name, value, f"be {allowed}", fix)
+        for name, field in _fields(type(self)).items():
+            field.check_range(getattr(self, name))
+
+
+class _Field(NamedTuple):
+    name: str
+    default: Any
+    hint: Any
+    allowed: Range | None
+
+    def convert(self, value: object) -> Any:
+        if (converted := _convert(value, self.hint)) is _INVALID:
+            require(False, self.name, value, f"be {_describe(self.hint)}", self.default)
+        return converted
+
+    def check_range(self, value: Any) -> None:
+        name, default, _, allowed = self
+        if allowed is None or value is None:
+            return
+        fix = allowed.example if default is None else default
+        if isinstance(value, tuple):
+            is_filled = bool(value or not default) or allowed.may_be_empty
+            holds = is_filled and all(item in allowed for item in value)
+            require(holds, name, value, f"hold one or more numbers {allowed}", fix)
+        elif value not in allowed:
+            require(False, name, value, f"be {allowed}", fix)
+
+
+def _read_fields(kind: type) -> dict[str, _Field]:
+    hints, annotated = get_type_hints(kind), get_type_hints(kind, include_extras=True)
+    return {
+        f.name: _Field(f.name, f.default, hints[f.name], _find_range(annotated[f.name]))
+        for f in dataclasses.fields(kind)
+    }
+
+
+_fields: Callable[[type], dict[str, _Field]] = cache(_read_fields)
 
 
 def require(holds: bool, name: str, value: object, rule: str, fix: object) -> None:
@@ -153,13 +180,15 @@ def check_names(names: Iterable[str], known: Iterable[str], *, where: str) -> No
 
 def convert_fields(config: Config) -> None:
     """Give each field its declared type; 1e5 will do for an int."""
-    hints = get_type_hints(type(config))
-    for field in dataclasses.fields(config):
-        value, hint = getattr(config, field.name), hints[field.name]
-        converted = _convert(value, hint)
-        rule = f"be {_describe(hint)}"
-        require(converted is not _INVALID, field.name, value, rule, field.default)
-        object.__setattr__(config, field.name, converted)
+    for name, field in _fields(type(config)).items():
+        object.__setattr__(config, name, field.convert(getattr(config, name)))
+
+
+def convert_setting(kind: type[Config], name: str, value: object) -> Any:
+    """One setting with its declared type, checked without regard to the others."""
+    field = _fields(kind)[name]
+    field.check_range(converted := field.convert(value))
+    return converted
 
 
 _INVALID = object()

@@ -19,6 +19,7 @@ from surefoot.runs.interrupts import Interrupts
 
 COMMANDS = {
     "train": "Train a policy with PPO.",
+    "tune": "Search PPO's hyperparameters, and confirm the best on fresh seeds.",
     "meta-train": "Meta-train a policy with MAML, so that it adapts in a few episodes.",
     "adapt": "Fit a copy of a policy to a new task, and show the gain.",
     "minimize": "Minimise a function or a program without derivatives.",

@@ -27,8 +27,10 @@ class Resume(SweepCommand):
     """For meta-training, a new total in place of --steps."""
     budget: Count = None
     """For a minimisation, a new total of evaluations."""
+    trials: Count = None
+    """For a search of hyperparameters, a new total of trials."""
     fun: str | None = None
-    """For a minimisation, its function, if the run could not name it or it has moved."""
+    """For a minimisation, its function or command, if the run could not name it or it has moved."""
     max_seconds: float | None = None
     """A time limit in place of the run's own."""
     workers: int | None = None

@@ -1,13 +1,14 @@
 """What the commands that make or resume a run print."""
 
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from surefoot import api
 from surefoot.base.console import log_message
-from surefoot.base.text import format_count, format_number, format_table
+from surefoot.base.text import format_count, format_number, format_table, format_value
 from surefoot.cli.common import Output
 from surefoot.pruning.summary import Report
 from surefoot.runs.algorithm import RunResult
@@ -151,10 +152,23 @@ def _minimization(run: Summary) -> Iterator[str]:
     error = f" ± {run['fun_error']:.2g} (standard error)" if run.get("fun_error") else ""
     yield "Value: none" if run["fun"] is None else f"Value: {run['fun']:.10g}{error}"
     names = run["names"] or [f"x{index}" for index in range(len(run["x"]))]
-    rows = [[name, f"{value:.10g}"] for name, value in zip(names, run["x"], strict=True)]
+    rows = [[name, format_value(value)] for name, value in zip(names, run["x"], strict=True)]
+    for row, stderr in zip(rows, run.get("stderr") or (), strict=False):
+        row.append("" if stderr is None else f"± {stderr:.2g}")
     yield format_table(rows[:MAX_VALUES_SHOWN])
     if len(rows) > MAX_VALUES_SHOWN:
         yield f"and {len(rows) - MAX_VALUES_SHOWN:,} more; --json lists them all"
+    if outputs := list(run.get("outputs", {}).items())[:MAX_VALUES_SHOWN]:
+        yield "Outputs: " + ", ".join(f"{name} = {format_value(value)}" for name, value in outputs)
+
+
+def _tuning(run: Summary) -> Iterator[str]:
+    states = Counter(trial["state"].replace("stopped", "stopped early") for trial in run["trials"])
+    ends = ", ".join(f"{count} {state}" for state, count in states.items())
+    yield f"{format_count(len(run['trials']), 'trial')} in {run['seconds']:.1f} s: {ends}."
+    yield format_table(run["table"])
+    yield run["verdict"]
+    yield f"To train with the tuned settings, add: --config {shlex.quote(run['config_file'])}"
 
 
 def _pruning(run: Summary) -> Iterator[str]:
@@ -168,4 +182,5 @@ _LINES: dict[str, Callable[[Summary], Iterator[str]]] = {
     "stream-adapt": _stream_adaptation,
     "minimize": _minimization,
     "prune": _pruning,
+    "tune": _tuning,
 }

@@ -18,7 +18,7 @@ from surefoot.cli.common import (
     parse_as,
     read_settings,
 )
-from surefoot.cli.training import Training, refuse_flags_in_grid
+from surefoot.cli.training import PolicyCommand, Training, refuse_flags_in_grid
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.presets import preset_or_defaults
 from surefoot.ppo.spec import PPOSpec
@@ -36,8 +36,8 @@ class Settings(PPOConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Train(Training):
-    """Train a policy with PPO."""
+class PPOCommand(PolicyCommand):
+    """The flags that `train` and `tune` share."""
 
     env: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="ENV")]
     """A Gymnasium id, gymnax/NAME, brax/NAME, file.py:name or package.module:name."""
@@ -54,10 +54,7 @@ class Train(Training):
     ppo: Group[Settings] = Settings()
     file_kwargs: tyro.conf.Suppress[dict[str, Any] | None] = None
 
-    def run(self) -> Output:
-        return self.train(PPOConfig, self.ppo, self._spec)
-
-    def _spec(self, config: PPOConfig) -> tuple[PPOSpec, dict[str, Any]]:
+    def spec(self, config: PPOConfig) -> tuple[PPOSpec, dict[str, Any]]:
         return PPOSpec.of(
             self.env,
             env_kwargs=(self.file_kwargs or {}) | parse_pairs(self.env_kwargs),
@@ -74,22 +71,32 @@ class Train(Training):
         )
 
 
+@dataclass(frozen=True, kw_only=True)
+class Train(PPOCommand, Training):
+    """Train a policy with PPO."""
+
+    def run(self) -> Output:
+        return self.train(PPOConfig, self.ppo, self.spec)
+
+
 def parse(arguments: Sequence[str]) -> Train:
     """Once to learn the task and the config file, and again with those as the defaults."""
     first = parse_as(Train, "train", arguments)
     refuse_flags_in_grid(first, arguments)
-    least = {"steps": 1, "seed": 0}
-    file, counts, tables = read_settings(
-        first.config, [*PPOConfig.names(), "wrappers"], least, "env_kwargs"
-    )
-    wrappers = file.pop("wrappers", None)
-    settings = Settings(**preset_or_defaults(first.env).settings | file)
+    return parse_as(Train, "train", arguments, default=Train(**read_defaults(first, {})[0]))
+
+
+def read_defaults(
+    command: PPOCommand, least: dict[str, int], *tables: str
+) -> tuple[dict[str, Any], list[str]]:
+    """The command's fields as its preset and config file set them; and the file's PPO settings.
+
+    The file may have more counts, each with its `least` value, and more `tables`.
+    """
+    names, least = [*PPOConfig.names(), "wrappers"], {"steps": 1, "seed": 0} | least
+    file, counts, found = read_settings(command.config, names, least, "env_kwargs", *tables)
+    fields = {"file_wrappers": file.pop("wrappers", None), "file_kwargs": found.pop("env_kwargs")}
+    fields |= {f"file_{name}": table for name, table in found.items()}
+    settings = Settings(**preset_or_defaults(command.env).settings | file)
     convert_fields(settings)
-    default = Train(
-        env=first.env,
-        ppo=settings,
-        file_wrappers=wrappers,
-        file_kwargs=tables["env_kwargs"],
-        **counts,  # type: ignore[arg-type]
-    )
-    return parse_as(Train, "train", arguments, default=default)
+    return fields | counts | {"env": command.env, "ppo": settings}, list(file)

@@ -1,7 +1,7 @@
 """Training one run, or a sweep of several into one folder."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,19 +16,16 @@ from surefoot.cli.summary import describe_run, describe_sweep
 from surefoot.runs.folder import new_folder
 from surefoot.runs.grid import expand_grid, list_seeds, settings_of
 from surefoot.runs.spec import RunSpec
-from surefoot.runs.sweep import SweepOptions, start_sweep
+from surefoot.runs.sweep import start_sweep
+from surefoot.runs.trainer import SweepOptions
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Training(SweepCommand):
-    """The flags that `train` and `meta-train` share."""
+class PolicyCommand(SweepCommand):
+    """The flags that `train`, `meta-train` and `tune` share."""
 
     seed: int = 0
     """The random seed. One seed gives one result on a CPU."""
-    seeds: int = 1
-    """Train this many seeds, from --seed upward, each into OUT/seed-N."""
-    grid: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SETTING=A,B ...")] = ()
-    """Train every combination of these values, such as clip=0.1,0.2, and rank them."""
     out: Path | None = None
     """A new or empty folder for the run. The default is a numbered one in runs."""
     init: Path | None = None
@@ -43,6 +40,14 @@ class Training(SweepCommand):
     """Your own Equinox network, as file.py:name."""
     optimizer: str | None = None
     """An Optax optimiser or a function of the learning rate, such as optax:adamw."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Training(PolicyCommand):
+    seeds: int = 1
+    """Train this many seeds, from --seed upward, each into OUT/seed-N."""
+    grid: Annotated[tuple[str, ...], tyro.conf.arg(metavar="SETTING=A,B ...")] = ()
+    """Train every combination of these values, such as clip=0.1,0.2, and rank them."""
 
     def train(
         self,
@@ -70,9 +75,12 @@ class Training(SweepCommand):
         return describe_run(result.summary)
 
 
+def settings_in_flags(names: Iterable[str], arguments: Sequence[str]) -> list[str]:
+    """Those of `names` that have a flag among the arguments."""
+    flags = {word.partition("=")[0].replace("-", "_") for word in arguments}
+    return [name for name in names if flags & {f"__{name}", f"__no_{name}"}]
+
+
 def refuse_flags_in_grid(command: Training, arguments: Sequence[str]) -> None:
-    flags = {word.partition("=")[0].replace("_", "-") for word in arguments}
-    for name in parse_grid(command.grid):
-        flag = name.replace("_", "-")
-        if flags & {f"--{flag}", f"--no-{flag}"}:
-            raise InputError(f"{name} is both in --grid and a flag of its own. Give only one.")
+    if both := settings_in_flags(parse_grid(command.grid), arguments):
+        raise InputError(f"{both[0]} is both in --grid and a flag of its own. Give only one.")

@@ -32,11 +32,11 @@ from surefoot.meta.spec import AdaptSpec
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.spec import EnvRecord, Kwargs
-from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
+from surefoot.runs.algorithm import Algorithm, CallbackLike, Ending, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.config import RunConfig
 from surefoot.runs.intervals import mean_and_margin
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 
 PLOTTED_TASKS, PLOTTED_EPISODES, PLOTTED_STEPS = 6, 10, 500

@@ -31,9 +31,17 @@ from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy, initial_policy
 from surefoot.ppo.spec import Kwargs
-from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
+from surefoot.runs.algorithm import (
+    Algorithm,
+    CallbackLike,
+    Ending,
+    Interval,
+    Plan,
+    RunContext,
+    RunResult,
+)
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 from surefoot.workers.pool import Worker, WorkerPool
 from surefoot.workers.processes import ProcessWorker, cpu_jax_environment

@@ -13,11 +13,12 @@ from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.spec import Kwargs, PPOSpec
 from surefoot.ppo.training import METHOD
+from surefoot.runs.algorithm import CallbackLike
 from surefoot.runs.folder import new_folder
 from surefoot.runs.grid import expand_grid, list_seeds, settings_of
-from surefoot.runs.launch import CallbackLike
 from surefoot.runs.ranking import SweepResult
-from surefoot.runs.sweep import SweepOptions, start_sweep
+from surefoot.runs.sweep import start_sweep
+from surefoot.runs.trainer import SweepOptions
 
 
 def train(

@@ -93,7 +93,7 @@ class PPOTraining(Algorithm[AnyState]):
         if context.saved is not None:
             init = Policy.from_checkpoint(context.saved, network)
             config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
-        alone = not context.has_callback
+        alone = context.callback in (None, (), [])
         self._eval_factory = dataclasses.replace(self._eval_factory, is_undisturbed=alone)
         settings = {k: v for k, v in settings_of(config).items() if k != "rollout_steps"}
         ppo = PPO(

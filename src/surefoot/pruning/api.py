@@ -15,10 +15,10 @@ from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.report import REPORT
 from surefoot.pruning.spec import ModelRecord, PruneSpec, Sources
 from surefoot.pruning.summary import Report
-from surefoot.runs.algorithm import Callback, Driver, RunContext, RunResult
+from surefoot.runs.algorithm import Callback, CallbackLike, Driver, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
 from surefoot.runs.folder import PRUNED, is_file, read_record
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.spec import library_versions, read_spec
 
 try:

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
@@ -22,6 +22,8 @@ Value = TypeVar("Value")
 
 Callback = Callable[[Metrics, Any], object]
 """Called after each update with its metrics and the current model. Returning True stops the run."""
+CallbackLike = Callback | str | Sequence[Callback | str]
+"""A callback, its name as `file.py:name`, or several of either."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +37,8 @@ class RunContext:
     """Whether to show progress and notices."""
     listener: Notify | None = None
     """Receives the notices in place of stderr."""
-    has_callback: bool = False
+    callback: CallbackLike | None = None
+    """As the user gave it."""
     resources: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
     """Whatever is entered here is closed however the run ends."""
     interrupts: Interrupts = field(default_factory=Interrupts)

@@ -34,13 +34,18 @@ class Dispatcher:
     ) -> None:
         self._pool, self._folder, self._members = pool, folder, members
         self._on_status, self._notify = on_status, notify
-        pool.max_restarts = ATTEMPTS * (len(pool.workers) + len(members))
+        pool.max_restarts = ATTEMPTS * len(pool.workers)
         self._waiting: queue.PriorityQueue[int] = queue.PriorityQueue()
-        for index in range(len(members)):
-            self._waiting.put(index)
-        self._unfinished, self._active = set(range(len(members))), set[int]()
+        self._unfinished, self._active = set[int](), set[int]()
         self._losses: Counter[int] = Counter()
         self._stopping = False
+        for index in range(len(members)):
+            self.add(index)
+
+    def add(self, index: int) -> None:
+        self._pool.max_restarts += ATTEMPTS
+        self._unfinished.add(index)
+        self._waiting.put(index)
 
     def run(self) -> None:
         """Returns, or raises, only once every member that was in progress has been saved."""

@@ -30,6 +30,8 @@ class MemberRecord(msgspec.Struct, frozen=True):
     settings: Settings
     error: str | None = None
     """Why it stopped short, the last time that it ran."""
+    stop_below: dict[int, float] = {}
+    """By a count of steps, the score that its first evaluation from then on must reach."""
 
 
 class SweepRecord(msgspec.Struct, frozen=True):
@@ -110,10 +112,11 @@ def list_members(combinations: list[Settings], seeds: list[int]) -> list[MemberR
 
 
 def describe(settings: Settings, separator: str = " ") -> str:
-    def text(value: object) -> str:
-        return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+    return separator.join(f"{name}={format_setting(value)}" for name, value in settings.items())
 
-    return separator.join(f"{name}={text(value)}" for name, value in settings.items())
+
+def format_setting(value: object) -> str:
+    return "x".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
 
 
 def settings_of(config: Config) -> Settings:

@@ -17,7 +17,7 @@ from surefoot.base.errors import InputError, explain_out_of_memory
 from surefoot.base.fingerprint import fingerprint
 from surefoot.base.paths import StrPath, user_path
 from surefoot.base.user_code import importable_name, resolve
-from surefoot.runs.algorithm import Algorithm, Callback, Driver, RunContext, RunResult
+from surefoot.runs.algorithm import Algorithm, Callback, CallbackLike, Driver, RunContext, RunResult
 from surefoot.runs.folder import (
     REPORT,
     RunFolder,
@@ -28,9 +28,6 @@ from surefoot.runs.folder import (
 from surefoot.runs.loop import TrainingLoop
 from surefoot.runs.report import Report
 from surefoot.runs.spec import RunSpec, read_spec
-
-CallbackLike = Callback | str | Sequence[Callback | str]
-"""A callback, its name as `file.py:name`, or several of either."""
 
 SETTINGS_FOR_ONE_CALL = {"workers", "max_seconds", "eval_episodes"}
 
@@ -59,10 +56,10 @@ class Method:
         **inputs: object,
     ) -> RunResult[Any]:
         """Run it, in the new or empty folder `out`; or without one, writing nothing."""
-        callback = self.load_callback(callback)
+        loaded = self.load_callback(callback)
         with _open_context(None if out is None else user_path(out), progress, callback) as context:
             driver = self._create(spec, context, inputs)
-            return self._run(driver, context, callback)
+            return self._run(driver, context, loaded)
 
     def prepare(self, spec: RunSpec, out: Path, **inputs: object) -> RunSpec:
         """Make the run's folder, and leave all of the work to `resume`."""
@@ -78,9 +75,9 @@ class Method:
         **overrides: object,
     ) -> RunResult[Any]:
         """Continue from the last checkpoint. Overrides that are None count as not given."""
-        callback = self.load_callback(callback)
+        loaded = self.load_callback(callback)
         with _open_context(path, progress, callback, resumed=True) as context:
-            return self._run(self.reopen(context, overrides), context, callback)
+            return self._run(self.reopen(context, overrides), context, loaded)
 
     def reopen(self, context: RunContext, overrides: Mapping[str, object]) -> Driver:
         """The run in the context's folder, ready to continue."""
@@ -203,11 +200,9 @@ def _is_recorded(value: object) -> bool:
 
 @contextlib.contextmanager
 def _open_context(
-    path: Path | None, progress: bool, callback: Callback | None = None, resumed: bool = False
+    path: Path | None, progress: bool, callback: CallbackLike | None = None, resumed: bool = False
 ) -> Iterator[RunContext]:
-    context = RunContext(
-        path=path, progress=progress, resumed=resumed, has_callback=callback is not None
-    )
+    context = RunContext(path=path, progress=progress, resumed=resumed, callback=callback)
     announced = announce_compilations(context.notify)
     with context.interrupts, explain_out_of_memory(), announced, context.resources:
         yield context

@@ -18,13 +18,14 @@ from surefoot.base.errors import (
     SurefootError,
     explain_out_of_memory,
 )
-from surefoot.runs.algorithm import RunContext
+from surefoot.runs.algorithm import CallbackLike, RunContext
 from surefoot.runs.files import replace_file
 from surefoot.runs.folder import CHECKPOINT, REPORT
 from surefoot.runs.grid import MemberRecord
 from surefoot.runs.interrupts import Interrupts
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.loop import TrainingLoop
+from surefoot.runs.metrics import Metrics
 
 Files = dict[str, bytes]
 """The contents of a run folder, by relative path."""
@@ -53,6 +54,10 @@ Status = float | Outcome
 """The fraction of a member that is done, until it ends."""
 
 
+def fraction_done(status: Status) -> float:
+    return 1.0 if isinstance(status, Outcome) else status
+
+
 class MemberRun:
     """An error ends this member alone, unless it is of a kind that all of them would meet."""
 
@@ -65,7 +70,7 @@ class MemberRun:
             resumed=True,
             interrupts=interrupts,
             listener=notify,
-            has_callback=bool(job.callback),
+            callback=job.callback,
         )
         self.status: Status = 0.0
         self.loop: TrainingLoop[Any] | None = None
@@ -93,10 +98,19 @@ class MemberRun:
 
     def _callback(self) -> Callable[..., object] | None:
         member, callback = self._member, self._job.method.load_callback(self._job.callback)
-        if callback is None:
+        if callback is None and not member.stop_below:
             return None
         about = {"seed": member.seed, "member": member.folder}
-        return lambda metrics, model: callback(metrics | about, model)
+        metric = self._job.method.report.scores[0].metric
+        ahead = dict(member.stop_below)
+
+        def should_stop(metrics: Metrics, model: object) -> bool:
+            due = [steps for steps in ahead if steps <= metrics["step"] and metric in metrics]
+            thresholds = [ahead.pop(steps) for steps in sorted(due)]
+            is_poor = bool(thresholds) and metrics[metric] < thresholds[-1]
+            return bool(callback is not None and callback(metrics | about, model)) or is_poor
+
+        return should_stop
 
     def _finish(self, loop: TrainingLoop[Any]) -> Outcome:
         summary = {"kind": loop.spec.kind, "seed": loop.spec.seed} | loop.result().summary

@@ -101,7 +101,7 @@ def rank(folder: Path, record: SweepRecord, report: Report[Any]) -> SweepResult:
         member = Member(folder / each.folder, each.seed, settings, score, error)
         groups[tuple(settings.items())].append(member)
         trained += [] if error else [(member, log)]
-    ranking = sorted(map(_summarize, groups.values()), key=_order)
+    ranking = sorted(map(summarize, groups.values()), key=_order)
     return SweepResult(folder, column.heading, ranking, list(_caveats(trained)))
 
 
@@ -164,7 +164,7 @@ def _caveats(trained: list[tuple[Member, _Log]]) -> Iterator[str]:
             yield f"{name} had no effect on training: its values gave identical updates."
 
 
-def _summarize(members: list[Member]) -> Setting:
+def summarize(members: list[Member]) -> Setting:
     scores = [member.score for member in members if member.score is not None]
     if not scores:
         return Setting(members[0].settings, None, None, members)

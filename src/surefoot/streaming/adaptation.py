@@ -13,10 +13,10 @@ from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.inner_loop import InnerLoop
-from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
+from surefoot.runs.algorithm import Algorithm, CallbackLike, Ending, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.config import RunConfig
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 from surefoot.streaming.config import StreamConfig
 from surefoot.streaming.episodes import RolloutCollector, Validator

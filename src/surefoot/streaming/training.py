@@ -21,9 +21,17 @@ from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.meta import algorithm as maml
 from surefoot.ppo.policy import Policy
 from surefoot.ppo.update import Hyperparameters, TrainState, update
-from surefoot.runs.algorithm import Algorithm, Ending, Interval, Plan, RunContext, RunResult
+from surefoot.runs.algorithm import (
+    Algorithm,
+    CallbackLike,
+    Ending,
+    Interval,
+    Plan,
+    RunContext,
+    RunResult,
+)
 from surefoot.runs.checkpoint import Checkpoint
-from surefoot.runs.launch import CallbackLike, Method
+from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
 from surefoot.streaming.config import PlayerConfig, StreamConfig
 from surefoot.streaming.episodes import RolloutCollector, Validator

@@ -1,0 +1,1 @@
+"""Searching PPO's hyperparameters: Bayesian optimisation over runs of the sweep engine."""
