@@ -132,11 +132,13 @@ SOLVERS: dict[str, Callable[[Problem, np.random.Generator], None]] = {
 }
 
 
-def solve(solver: str, function: int, dim: int, instance: int, evaluations: int) -> Problem:
+def solve(
+    solver: str, function: int, dim: int, instance: int, evaluations: int, seed: int = 0
+) -> Problem:
     problem = Problem(function, dim, instance, evaluations)
     with contextlib.suppress(Done), warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore")
-        SOLVERS[solver](problem, np.random.default_rng([dim, function, instance]))
+        SOLVERS[solver](problem, np.random.default_rng([dim, function, instance, seed]))
     return problem
 
 

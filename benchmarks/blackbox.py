@@ -1,10 +1,11 @@
-"""Black-box minimisation against pycma and SciPy. Tuning uses bbob's instances from 6 up."""
+"""Black-box minimisation against pycma, SciPy and Optuna. Tuning uses bbob's instances from 6."""
 
 from collections.abc import Callable, Iterator
 from statistics import median
 
 import numpy as np
 
+import blackbox_tables
 from bbob import BUDGETS
 from blackbox_runs import CURVES, FOUR, fit
 from harness import CORES, Bench, Row, compare, main, measure, race, seeds
@@ -30,7 +31,12 @@ def suite_rows(bench: Bench, dim: int, solvers: dict[str, int], instances: range
         jobs = [{"solver": solver, "dim": dim, "instance": i, "budget": budget} for i in instances]
         runs = (bench.cached if solver in PEERS[2] else bench.scores)("bbob.suite", jobs)
         scores = [[run[str(b)] for run in runs if str(b) in run] for b in BUDGETS]
-        yield [dim, solver, *(f"{np.mean(each):.3f}" if each else "" for each in scores)]
+        yield [dim, solver, *(_with_and_without_separable(each) if each else "" for each in scores)]
+
+
+def _with_and_without_separable(scores: list[list[float]]) -> str:
+    """The first five functions are the separable ones."""
+    return f"{np.mean(scores):.3f} ({np.mean(np.array(scores)[:, 5:]):.3f})"
 
 
 def suite(solvers: dict[int, dict[str, int]]) -> Callable[[Bench], Iterator[Row]]:
@@ -67,6 +73,17 @@ def four_functions(bench: Bench) -> Iterator[Row]:
         solvers, bench.scores("blackbox_runs.noisy_errors", jobs), strict=True
     ):
         yield ["D = 10, noisy, 5,000", solver, *(f"{error:.3g}" for error in found)]
+
+
+def egl(bench: Bench) -> Iterator[Row]:
+    """At D = 10, the median error over five seeds, after 2,000 / 20,000 evaluations."""
+    yield ["Solver", *FOUR.values()]
+    instance, count = (6, 2) if bench.quick else (1, 5)
+    for solver in ("egl", "igl"):
+        job = {"solver": solver, "dim": 10, "marks": [2000, 20_000], "instance": instance}
+        runs = bench.scores("blackbox_runs.errors", [job | {"seed": s} for s in range(count)])
+        medians = np.maximum(np.median(runs, axis=0), 1e-8)
+        yield [solver, *("{:.3g} / {:.3g}".format(*pair) for pair in medians)]
 
 
 def fits(bench: Bench) -> Iterator[Row]:
@@ -117,10 +134,11 @@ CASES = {
     "bbob-peers": suite(PEERS),
     "neural": neural,
     "four-functions": four_functions,
+    "egl": egl,
     "fits": fits,
     "own-time": own_time,
     "workers": workers,
-}
+} | blackbox_tables.CASES
 
 if __name__ == "__main__":
     main("blackbox", __doc__, CASES)

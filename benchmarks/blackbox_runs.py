@@ -15,9 +15,11 @@ import bbob
 FOUR = {1: "sphere", 10: "ellipsoid", 8: "Rosenbrock", 15: "Rastrigin"}
 
 
-def errors(solver: str, dim: int, marks: list[int]) -> list[list[float]]:
+def errors(
+    solver: str, dim: int, marks: list[int], instance: int = 1, seed: int = 0
+) -> list[list[float]]:
     """The lowest error on each of the four functions, after each number of evaluations."""
-    problems = [bbob.solve(solver, function, dim, 1, max(marks)) for function in FOUR]
+    problems = [bbob.solve(solver, function, dim, instance, max(marks), seed) for function in FOUR]
     return [[problem.errors[:mark][-1] for mark in marks] for problem in problems]
 
 

@@ -1,15 +1,13 @@
 """The CIFAR-10 ResNets of He et al. (2016), with the tensor names of the shared weights."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.nn import functional
 
-DATA = Path(os.environ.get("SUREFOOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+from harness import DATA
+
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 

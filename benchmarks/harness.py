@@ -15,6 +15,7 @@ from statistics import median
 from typing import Any
 
 HERE = Path(__file__).parent
+DATA = Path(os.environ.get("SUREFOOT_DATA", HERE.parents[1] / "shared" / "data"))
 CORES = sorted(os.sched_getaffinity(0))[:2]
 SB3_SETTINGS = {
     "learning_rate": 3e-4,
