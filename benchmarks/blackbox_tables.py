@@ -111,7 +111,7 @@ def regressions(bench: Bench) -> Iterator[Row]:
 def optuna(bench: Bench) -> Iterator[Row]:
     yield "Study", "Problem", "Surefoot", "TPE"
     for case, names in (optuna_studies.TUNING if bench.quick else optuna_studies.PROBLEMS).items():
-        jobs = [{"case": case, "name": name, "seeds": several(bench, 7)} for name in names]
+        jobs = [{"case": case, "name": name, "seeds": several(bench, 15)} for name in names]
         ours, theirs = (
             results(bench, "optuna_studies.studies", s, [job | {"sampler": s} for job in jobs])
             for s in ("Surefoot", "TPE")
@@ -125,7 +125,7 @@ def tune(bench: Bench) -> Iterator[Row]:
     tasks = {"InvertedDoublePendulum-v5": 16_384, "Reacher-v5": 16_384}
     yield "Task", "Steps", "Defaults", "tune", "TPE", "TPE's trials"
     for env, steps in {"InvertedPendulum-v5": 4096}.items() if bench.quick else tasks.items():
-        jobs = [{"env": env, "steps": steps, "seed": seed} for seed in seeds(bench, 4)]
+        jobs = [{"env": env, "steps": steps, "seed": seed} for seed in seeds(bench, 3)]
         ours = bench.scores(
             "tune_runs.ours", [j | {"trials": 12 if bench.quick else 30} for j in jobs]
         )

@@ -183,7 +183,15 @@ NOISY = {
     "Rosenbrock 4": (cube(rosen, 4, -2, 2), 0.1),
     "Hartmann 6": (REPORTED["Hartmann 6"], 0.1),
 }
-NOISY_TUNING = {"Camel 2": (TUNING["Camel 2"], 0.3), "Levy 6": (TUNING["Levy 6"], 1.0)}
+NOISY_TUNING = {
+    name: (TUNING[name], sigma)
+    for name, sigma in {
+        "Camel 2": 0.3,
+        "Hartmann 3": 0.3,
+        "Styblinski-Tang 4": 0.3,
+        "Levy 6": 1,
+    }.items()
+}
 
 
 def noisy_regrets(problem: str, noisy: bool, seeds: list[int]) -> list[float]:

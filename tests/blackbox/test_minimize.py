@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import optuna
 import pytest
 import scipy.optimize
+import scipy.stats
 from scipy.optimize import rosen
 
 import surefoot
+from surefoot.blackbox.space import Space
 
 from helpers import contents
 
@@ -176,10 +177,9 @@ def test_evaluations_in_flight_are_kept_when_one_raises():
 
 def test_a_warm_start_begins_at_its_best_point():
     points = np.array([[9, 9, 9], [1.001, 1, 1], [0, 1, 0]])
-    result = surefoot.minimize(
-        rosen, bounds=BOX, budget=60, warm_start=(points, rosen(points.T)), out="run"
-    )
-    assert result.fun < 1e-6 < surefoot.minimize(rosen, bounds=BOX, budget=60).fun
+    local = {"bounds": BOX, "budget": 60, "scale": 2}
+    result = surefoot.minimize(rosen, **local, warm_start=(points, rosen(points.T)), out="run")
+    assert result.fun < 1e-6 < surefoot.minimize(rosen, **local).fun
     assert surefoot.minimize(rosen, bounds=BOX, budget=1, warm_start="run").fun == result.fun
     assert surefoot.resume("run", budget=70, progress=False).nfev == 70
 
@@ -189,7 +189,7 @@ def test_a_warm_start_begins_at_its_best_point():
     [
         (KeyboardInterrupt, {}),
         (RuntimeError, {"method": "egl"}),
-        (RuntimeError, {"noisy": True, "budget": 152}),
+        (RuntimeError, {"noisy": True, "budget": 152, "scale": 2}),
         (RuntimeError, {"fun": lambda x: [x[0] - 1, x[1] * x[2] - 1, x[2] ** 3]}),
     ],
     ids=["auto", "egl", "noisy", "residuals"],
@@ -276,8 +276,8 @@ def test_the_report_draws_the_function_within_the_budget(dim, method, extra, tit
         ({"log": [0]}, "above 0"),
         ({"integer": [3]}, "positions from 0 to 2"),
         ({"bounds": [(0.2, 0.8)], "integer": True}, "there is none"),
-        ({"method": "cma"}, "one of auto, egl, igl"),
-        ({"constraints": {"type": "eq", "fun": sum}}, "equality"),
+        ({"method": "cma"}, "one of auto, bayes, egl, igl"),
+        ({"constraints": {"fun": sum}}, "'ineq' or 'eq'"),
         ({"workers": 0}, "workers=0"),
         ({"budgte": 5}, "Did you mean budget"),
     ],
@@ -304,28 +304,49 @@ def test_it_is_a_scipy_method():
     np.testing.assert_array_equal(seen[499], result.x)
 
 
-def test_it_is_an_optuna_sampler():
-    def objective(trial):
-        rate = trial.suggest_float("rate", 1e-6, 1, log=True)
-        layers, drop = (
-            trial.suggest_int("layers", 2, 20, step=2),
-            trial.suggest_float("drop", 0, 1, step=0.1),
-        )
-        if trial.number == 9:
-            raise optuna.TrialPruned
-        return -((np.log10(rate) + 4) ** 2) - (layers - 14) ** 2 - (drop - 0.3) ** 2
+def test_as_scipys_method_it_accepts_what_scipy_does():
+    def minimize(x0, **arguments):
+        return scipy.optimize.minimize(rosen, x0, method=surefoot.minimize, **arguments)
 
-    study = optuna.create_study(direction="maximize", sampler=surefoot.OptunaSampler())
-    study.optimize(objective, n_trials=20)
-    study.enqueue_trial({"layers": 4})
-    study.optimize(objective, n_trials=280)
-    assert study.best_params == pytest.approx({"rate": 1e-4, "layers": 14, "drop": 0.3}, rel=0.02)
+    with pytest.warns(scipy.optimize.OptimizeWarning, match="Unknown solver options: ftol"):
+        assert minimize([0, 0], options={"ftol": 1, "maxfev": None, "maxiter": 9}).nfev == 9
+    with pytest.warns(scipy.optimize.OptimizeWarning, match="outside the bounds"):
+        result = minimize([5, 0], bounds=[(-2, 2)], options={"maxfev": 3})
+    assert result.x_iters[0].tolist() == [2, 0]
 
-    def mixed(trial):
-        return (trial.suggest_categorical("kind", ["a", "b"]) == "a") + trial.suggest_float(
-            "x", -1, 3
-        ) ** 2
+    def stop(intermediate_result):
+        raise StopIteration
 
-    study = optuna.create_study(sampler=surefoot.OptunaSampler())
-    study.optimize(mixed, n_trials=60)
-    assert study.best_value < 1e-2
+    result = minimize([0, 0], callback=stop)
+    assert (result.nfev, result.success, result.status) == (1, False, 99)
+
+
+@pytest.mark.parametrize("edge", [1e10, 1e30, sys.float_info.max])
+def test_a_huge_bound_is_as_good_as_none(edge):
+    assert surefoot.minimize(rosen, [-1.2, 1, 0.5], [(-edge, edge)] * 3).fun < 1e-8
+
+
+def test_restarts_are_drawn_from_the_whole_box():
+    space, rng = Space([0.9], [(0, 1)]), np.random.default_rng(0)
+    drawn = space.to_x(np.array([space.sample_uniform(rng) for _ in range(2000)]))
+    assert scipy.stats.kstest(drawn.ravel(), "uniform").pvalue > 0.01
+
+
+def test_a_full_cache_forgets_only_its_oldest_point(monkeypatch):
+    monkeypatch.setattr("surefoot.blackbox.state.CACHE_SIZE", 20)
+    points = surefoot.minimize(rosen, None, [(0, 4)] * 2, 200, integer=True).x_iters
+    assert all(len(np.unique(points[i : i + 21], axis=0)) == 21 for i in range(len(points) - 20))
+
+
+def test_a_simulator_that_stops_working_ends_the_run_but_a_failing_region_does_not():
+    calls = []
+
+    def licensed(x):
+        calls.append(x)
+        return rosen(x) if len(calls) <= 3 else 1 / 0
+
+    with pytest.raises(surefoot.SurefootError, match="at a point that worked before"):
+        surefoot.minimize(licensed, bounds=BOX, on_error="fail")
+    assert len(calls) == 24
+    result = surefoot.minimize(lambda x: 1 / (not x.any()), None, BOX, 200, on_error="fail")
+    assert (result.nfev, result.failures) == (200, 196)  # It checks after 20, 40 and 80.

@@ -71,3 +71,18 @@ def test_kinds_open_sides_and_fixed_values():
     }
     with pytest.raises(InputError, match="rate is log-scaled"):
         to_space(parse_bounds(["rate=0:1:log"], None), None)
+
+
+@pytest.mark.parametrize("text", ["ENERGY-76.4", "profit -$5.20", "real 1m2.345s", "f = - 5"])
+def test_a_number_that_can_be_read_in_two_ways_fails(text):
+    with pytest.raises(ValueError, match="it printed"):
+        parse_output(text, None, many=False)
+
+
+def test_choices_in_flags_and_in_tables():
+    words = ["a=adam, sgd", "b=16,32:choice", "c=1,2,4", "d=true,false"]
+    table = {"a": ["adam", "sgd"], "b": {"choices": [16, 32]}, "c": [1, 2, 4], "d": [True, False]}
+    expected = [("adam", "sgd"), (16, 32), (1, 2, 4), (True, False)]
+    for variables in (parse_bounds(words, None), parse_bounds_table(table)):
+        assert [variable.choices for variable in variables.values()] == expected
+    assert parse_bounds(["a=1.50,02:choice"], None, as_text=True)["a"].choices == ("1.50", "02")

@@ -68,6 +68,39 @@ def test_a_program_gets_arguments_and_a_template_in_a_folder_of_its_own(minimize
     assert not list(Path().rglob("owned"))
 
 
+@pytest.mark.parametrize(
+    ("form", "flags"),
+    [
+        ("MASS = %.12g kg\\nstress: %.12g\\n", []),
+        ('{\\"MASS\\": %.12g, \\"STRESS\\": %.12g}', ["--result-file", "out.json"]),
+    ],
+)
+def test_a_programs_outputs_give_the_objective_and_the_constraints(minimize, form, flags):
+    """Steel must be 0.4 wide for a mass of 3.2, and alloy 1 wide for 3."""
+    body = f'BEGIN {{ s = m == "steel"; printf "{form}", w * (s ? 8 : 3), (s ? 100 : 250) / w }}'
+    program = script(f"awk -v w=$1 -v m=$2 '{body}' {'> out.json' if flags else ''}")
+    line = ["--bounds", "w=0.1:2", "m=steel,alloy", "--budget", 120, "--objective", "MASS"]
+    found = minimize(f"{program} {{w}} {{m}}", *line, "--constraint", "STRESS <= 250", *flags)
+    assert found["x"] == [pytest.approx(1, abs=1e-3), "alloy"]
+    assert logged()[0]["outputs"]["MASS"] > 0
+
+
+def test_variables_are_compared_without_any_named_output(minimize):
+    line = ["builtins:sum", "--bounds", "a=0:5", "b=0:5", "--budget", 200]
+    found = minimize(*line, "--constraint", "a >= b", "b == 2")
+    assert found["x"] == pytest.approx([2, 2], abs=1e-5)
+
+
+def test_a_program_that_has_moved_is_named_again(minimize, capfd):
+    minimize(script("echo $1") + " {a}", "--bounds", "a=0:1", "--budget", 3)
+    Path("simulate").rename("moved")
+    assert run(["resume", "run", "--budget", "9"]) == 2
+    assert "--fun" in capfd.readouterr().err
+    assert run(["resume", "run", "--budget", "9", "--fun", "./moved {a}"]) == 0
+    assert [row["value"] for row in logged()] == [row["x"][0] for row in logged()]
+    assert len(logged()) == 9
+
+
 def test_a_program_that_fails_hangs_or_prints_nothing_counts_as_failed(minimize):
     program = script(
         "case $1 in 1) echo 0; echo '<b>' >&2; exit 4;; 2) sleep 600;; 3) ;; *) echo $1;; esac"

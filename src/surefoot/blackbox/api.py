@@ -1,6 +1,7 @@
 """`minimize`, which also serves SciPy as a method."""
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -91,7 +92,7 @@ def minimize(
         workers: A number of processes; or a `concurrent.futures` executor, or `(executor, count)`.
         ray: The address of a Ray cluster on which to evaluate, or "auto".
         tol: Stop once a local solver or CMA-ES has converged to this relative tolerance.
-        target: Stop at a value this low.
+        target: Stop at a value this low; or, with "-NAME", once that output is this high.
         max_seconds: Start no evaluation after this long.
         callback: Called after each evaluation as `callback(result)`, or if it needs two arguments
             as `callback(metrics, result)`. True stops the search.
@@ -114,7 +115,10 @@ def minimize(
         require(is_neural, "method", method, f"be egl or igl for {min(settings)}", "egl")
         config = apply_settings(EGLConfig, config, settings, where="minimize")
     space = Space(x0, bounds, integer, log, scale, choices)
-    budgets = (budget, scipy.get("maxfev"), scipy.get("maxiter"), default_budget(space))
+    limits = (
+        scipy[name] for name in ("maxfev", "maxiter") if scipy.get(name, math.inf) != math.inf
+    )
+    budgets = (budget, *limits, default_budget(space))
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     constraints = as_constraint_list(constraints)
     spec = MinimizeSpec(

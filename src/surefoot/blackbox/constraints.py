@@ -92,6 +92,9 @@ def _product(matrix: Any, x: np.ndarray) -> np.ndarray:
         raise InputError(
             f"A LinearConstraint has {matrix.shape[-1]} columns, and there are {len(x)} variables."
         )
+    if x.dtype == object:  # A categorical variable may only have coefficients of 0.
+        used = np.ones(len(x)) if matrix is None else np.ravel(abs(matrix).sum(axis=0))
+        x = to_numbers(np.where(used > 0, x, 0).tolist(), "A linear constraint's variables")
     return x if matrix is None else matrix @ x
 
 

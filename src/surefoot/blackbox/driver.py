@@ -26,6 +26,7 @@ from surefoot.blackbox.evaluation_log import (
 )
 from surefoot.blackbox.loading import load_objective
 from surefoot.blackbox.objective import Function
+from surefoot.blackbox.outputs import UnusableOutputError
 from surefoot.blackbox.plots import read_plot_data, save_plot_data
 from surefoot.blackbox.result import final_result, intermediate_result
 from surefoot.blackbox.scheduler import WARM_START, SolverTrial, Trial
@@ -43,6 +44,8 @@ if TYPE_CHECKING:
 
 MAX_INITIAL_FAILURES = 10
 """The run stops if this many commands or exceptions fail before any new one has given a value."""
+FAILURES_BEFORE_CHECK = 20
+"""After this many in a row, the best point is evaluated again. If that fails too, the run stops."""
 _SUMMARY_KEYS = (
     "fun", "nfev", "success", "message", "method", "failures", "restarts", "maxcv", "fun_error",
     "outputs", "stderr",
@@ -97,12 +100,14 @@ class Minimization(Driver):
         if spec.tensorboard:
             import_tensorboard()
         self._log: EvaluationLog | None = None
-        self._interrupted = list(state.pending.values())
-        """The trials that were being evaluated when the run last stopped."""
+        self._queued: list[Trial] = list(state.pending.values())
+        """Trials that come before any new one: those in progress when the run last stopped."""
         self._initial_nfev = self._submitted = state.nfev
         self._reserve = min(max(spec.budget // 20, 3), 100, spec.budget // 2) if spec.noisy else 0
         """How many evaluations are held back, to estimate the value of a noisy result."""
         self._initial_failures = state.failures
+        self._failures_in_a_row, self._failures_to_check = 0, FAILURES_BEFORE_CHECK
+        self._check: Trial | None = None
         self._stopped_by: str | None = None
         self._was_aborted = False
         """Whether a callback raised `StopIteration`, which SciPy counts as a failure."""
@@ -170,7 +175,9 @@ class Minimization(Driver):
     def _reevaluate(self, evaluator: evaluators.Evaluator) -> None:
         """Estimate a noisy result's value from new evaluations, which had no part in its choice."""
         state, shared, point = self._state, self._state.shared, self._state.shared.recommendation
-        if point is not None and self._objective.constraints and state.is_feasible:
+        if point is not None and self._objective.constraints and shared.has_equalities:
+            shared.recommendation = point._replace(z=self._objective.nearest_feasible(point.z))
+        elif point is not None and self._objective.constraints and state.is_feasible:
             # An average of samples may be just infeasible, so move it towards the best point.
             for fraction in (0, *np.logspace(-4, 0, 13)):
                 z = point.z + fraction * (shared.best.z - point.z)
@@ -199,11 +206,11 @@ class Minimization(Driver):
 
     def _ask(self, same_batch: bool) -> Trial | None:
         state = self._state
-        batch_ended = same_batch and not (self._interrupted or state.active.queue)
+        batch_ended = same_batch and not (self._queued or state.active.queue)
         if batch_ended or not self._spend_evaluation():
             return None
-        if self._interrupted:
-            return self._interrupted.pop(0)
+        if self._queued:
+            return self._queued.pop(0)
         trial = state.ask()
         if state.exhausted or state.shared.converged:
             self._stopped_by = "tol" if state.shared.converged else "exhausted"
@@ -219,7 +226,9 @@ class Minimization(Driver):
         state = self._state
         self._record(trial, evaluation)
         if evaluation.value == math.inf and evaluation.note is not None:
-            self._count_failure(evaluation.note)
+            self._count_failure(trial, evaluation.note)
+        elif evaluation.value < math.inf:
+            self._failures_in_a_row = 0
         if self.spec.target is not None and isinstance(trial, SolverTrial):
             self._check_target()
         if self._callback is not None:
@@ -236,17 +245,30 @@ class Minimization(Driver):
 
     def _check_target(self) -> None:
         state, target = self._state, self.spec.target
+        if target is not None and (self.spec.objective.output or "").strip().startswith("-"):
+            target = -target
         best = state.shared.recommendation if state.noisy else state.best
         if target is not None and best and best.value <= target and state.is_feasible:
             self._stopped_by = self._stopped_by or "target"
 
-    def _count_failure(self, note: str) -> None:
+    def _count_failure(self, trial: Trial, note: str) -> None:
         state, path = self._state, self._context.path
+        where = "" if path is None else f" They are logged in {path}."
+        self._failures_in_a_row += 1
+        if trial is self._check:
+            raise RunError(
+                f"{self._failures_in_a_row} evaluations in a row failed, the last at a point that "
+                f"worked before.{where} Mend the cause, and resume. The last failure:\n{note}"
+            )
+        if self._failures_in_a_row == self._failures_to_check and state.best.value < math.inf:
+            self._failures_to_check *= 2
+            self._check = Trial(state.best_x)
+            self._queued.append(self._check)
         count = state.nfev - self._initial_nfev
         if state.failures - self._initial_failures < count:
             return
-        if count == MAX_INITIAL_FAILURES or state.failures == state.nfev == self.spec.budget:
-            where = "" if path is None else f" They are logged in {path}."
+        is_last = state.nfev == self.spec.budget and (count >= 3 or state.best.value == math.inf)
+        if count == MAX_INITIAL_FAILURES or is_last:
             new = "new " if self._initial_nfev else ""
             raise RunError(
                 f"The first {count} {new}evaluations all failed.{where} If only some points can "
@@ -292,7 +314,12 @@ class Minimization(Driver):
         points, returned = read_warm_start(given, space, self.spec.names)
         for x, old in zip(points, returned, strict=True):
             if space.contains(x):
-                evaluation = objective.read(x, old, objective.constraint_values(x))
+                try:
+                    evaluation = objective.read(x, old, objective.constraint_values(x))
+                except UnusableOutputError:
+                    if not (isinstance(old, Evaluation) and old.value == math.inf):
+                        raise
+                    evaluation = old
                 self._state.check_sizes(evaluation)
                 kept.append((Trial(x, WARM_START), evaluation))
         if len(points) and not kept:

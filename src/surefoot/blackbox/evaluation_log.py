@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from surefoot.base.console import log_message
+from surefoot.base.console import log_message, warn
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.blackbox.evaluation import Evaluation, one_for_each
@@ -139,7 +139,8 @@ def read_warm_start(
 ) -> tuple[np.ndarray, list[Any]]:
     """The points as rows, in the order of `names`; and what each gave, as `fun` might return it."""
     if isinstance(given, Mapping) and {"x", "fun"} <= given.keys():
-        if "outputs" in given:  # A result keeps no other point's outputs.
+        if "outputs" in given:
+            warn("A result has only its best point's outputs. For all, warm start from its folder.")
             return space.read_points(given["x"])[0], [given["outputs"]]
         values = [*given.get("func_vals", []), given.get("residuals", given["fun"])]
         given = [*given.get("x_iters", []), given["x"]], values

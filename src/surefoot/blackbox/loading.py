@@ -10,9 +10,9 @@ from surefoot.base.arguments import arguments_from_json
 from surefoot.base.errors import InputError
 from surefoot.base.user_code import resolve
 from surefoot.blackbox.command import Command, CommandObjective
-from surefoot.blackbox.constraints import as_constraint_list, read_constraint
+from surefoot.blackbox.constraints import Constraint, as_constraint_list, read_constraint
 from surefoot.blackbox.objective import Function, Objective
-from surefoot.blackbox.outputs import OutputReader, is_comparison
+from surefoot.blackbox.outputs import Comparison, OutputReader, is_comparison, parse_comparison
 from surefoot.blackbox.space import Space
 from surefoot.blackbox.spec import MinimizeSpec
 from surefoot.runs.algorithm import RunContext
@@ -40,7 +40,8 @@ def load_objective(
             f"This run has no constraint {changed[0]!r}. Start a new one, with this as warm_start."
         )
     code = [each for each in given if not is_comparison(each)]
-    reader = OutputReader.of(saved.output, saved.comparisons)
+    on_variables = [] if saved.output else _constraints_on_variables(spec, space)
+    reader = None if on_variables else OutputReader.of(saved.output, saved.comparisons)
     if isinstance(fun, Command):
         assert context.path is not None
         function = CommandObjective(fun, spec.names or [], space, context.path, reader is not None)
@@ -52,13 +53,26 @@ def load_objective(
     objective = Objective(
         fun=bind(function),
         args=tuple(args) if isinstance(args, tuple | list) else (args,),
-        constraints=[each._replace(fun=bind(each.fun)) for each in functions],
+        constraints=[each._replace(fun=bind(each.fun)) for each in functions] + on_variables,
         reader=reader,
         space=space,
         names=spec.names,
         catch_errors=spec.on_error == "fail" and not isinstance(fun, Command),
     )
     return objective, [fun, *code]
+
+
+def _constraints_on_variables(spec: MinimizeSpec, space: Space) -> list[Constraint]:
+    """The comparisons, if they name no output."""
+    comparisons = [each for text in spec.objective.comparisons for each in parse_comparison(text)]
+    names = spec.names or []
+    if not all(each.names <= set(names) for each in comparisons):
+        return []
+
+    def excess(x: np.ndarray, comparison: Comparison) -> np.ndarray:
+        return comparison.excess({}, space.named(names, space.choices.encode(x)))
+
+    return [Constraint(excess, (c,), 0 if c.is_equality else -np.inf, 0) for c in comparisons]
 
 
 def _with_keywords(names: list[str], space: Space, fun: Function) -> Function:

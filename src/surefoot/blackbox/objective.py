@@ -37,7 +37,7 @@ class Objective:
             if not self.catch_errors:
                 raise
             return _failure(error)
-        return self.read(x, returned, limits)
+        return self._read_new(x, returned, limits)
 
     def evaluate_batch(self, points: np.ndarray) -> list[Evaluation]:
         """Call a vectorised function, which takes points as rows."""
@@ -48,13 +48,32 @@ class Objective:
             if not self.catch_errors:
                 raise
             return [_failure(error)] + [FAILED] * (len(points) - 1)
-        return list(map(self.read, points, _rows(returned, len(points)), limits))
+        return list(map(self._read_new, points, _rows(returned, len(points)), limits))
 
     def constraint_values(self, x: np.ndarray) -> ConstraintValues:
         """Of the constraints on the variables, which need no simulation."""
         parts = [constraint(self.space.choices.decode(x)) for constraint in self.constraints]
         g, h = zip((NONE, NONE), *parts, strict=True)
         return np.concatenate(g), np.concatenate(h)
+
+    def nearest_feasible(self, z: np.ndarray) -> np.ndarray:
+        """A point near `z` that meets the constraints on the variables, in unit coordinates."""
+        from scipy.optimize import least_squares
+
+        space, real, found = self.space, ~self.space.discrete, self.space.clip(z)
+
+        def violations(reals: np.ndarray) -> np.ndarray:
+            found[real] = reals
+            g, h = self.constraint_values(space.to_x(found[None])[0])
+            return np.append(np.maximum(g + 1e-12, 0), h)
+
+        if real.any() and np.isfinite(violations(found[real])).all():
+            bounds = space.low[real], space.high[real]
+            tight = {"ftol": None, "gtol": None, "xtol": 1e-15, "max_nfev": 100}
+            found[real] = least_squares(
+                violations, found[real], bounds=bounds, method="dogbox", **tight
+            ).x
+        return found
 
     def read(self, x: np.ndarray, returned: object, limits: ConstraintValues | None) -> Evaluation:
         """What `fun` returned at `x`, or an evaluation from a command or an earlier run."""
@@ -76,12 +95,22 @@ class Objective:
             f"value {evaluation.value:g}. Return a dict, or leave objective out."
         )
 
+    def _read_new(
+        self, x: np.ndarray, returned: Any, limits: ConstraintValues | None
+    ) -> Evaluation:
+        try:
+            return self.read(x, returned, limits)
+        except UnusableOutputError as error:
+            if not self.catch_errors:
+                raise
+            return Evaluation(math.inf, note=str(error), outputs=flatten_outputs(returned))
+
     def _read_outputs(
         self, x: np.ndarray, outputs: dict[str, Any], limits: ConstraintValues | None
     ) -> Evaluation:
         assert self.reader is not None
         variables = self.space.named(self.names, x) if self.names else {}
-        g, h = self.reader.constraint_values(variables | outputs)
+        g, h = self.reader.constraint_values(outputs, variables)
         if limits is not None:
             g, h = np.append(limits[0], g), np.append(limits[1], h)
         return to_evaluation(self.reader.evaluation(outputs), g, h)

@@ -18,7 +18,7 @@ from surefoot.blackbox.evaluation import Evaluation, to_evaluation, to_numbers
 MAX_NAMES_SHOWN = 20
 MAX_DEPTH = 20
 _OPERATOR = re.compile(r"(<=|>=|==|[<>=≤≥])")
-_NAME = re.compile(r"[^\W\d]\w*(?:[-./: ]\w+)*")
+_NAME = re.compile(r"[^\W\d]\w*(?:[-./: ]\w+)*(?: ?[(\[][\w ,/^]+[)\]])?")
 
 
 class UnusableOutputError(InputError):
@@ -45,12 +45,20 @@ class Comparison(NamedTuple):
             return f"{left} == {right}"
         return f"{left} <= {right}" if isinstance(self.smaller, str) else f"{right} >= {left}"
 
-    def excess(self, known: Mapping[str, object]) -> np.ndarray:
+    @property
+    def names(self) -> set[str]:
+        return {side for side in self[:2] if isinstance(side, str)}
+
+    def excess(self, outputs: Mapping[str, object], variables: Mapping[str, object]) -> np.ndarray:
         """By how much the smaller side exceeds the larger, for each of its entries."""
-        smaller, larger = (
-            np.array([side]) if isinstance(side, float) else numbers_in(known, side)
-            for side in self[:2]
-        )
+
+        def numbers(side: str | float) -> np.ndarray:
+            if not isinstance(side, str):
+                return np.array([side])
+            is_variable = side in variables and side not in outputs  # Only by its exact name.
+            return numbers_in(variables if is_variable else outputs, side)
+
+        smaller, larger = numbers(self.smaller), numbers(self.larger)
         if len({1, len(smaller), len(larger)}) > 2:
             raise UnusableOutputError(f"The two sides of {self} differ in length.")
         with np.errstate(invalid="ignore"):
@@ -109,10 +117,12 @@ class OutputReader(NamedTuple):
             numbers = -numbers
         return to_evaluation(numbers)._replace(outputs=outputs)
 
-    def constraint_values(self, known: Mapping[str, object]) -> ConstraintValues:
+    def constraint_values(
+        self, outputs: Mapping[str, object], variables: Mapping[str, object]
+    ) -> ConstraintValues:
         g, h = [NONE], [NONE]
         for comparison in self.comparisons:
-            (h if comparison.is_equality else g).append(comparison.excess(known))
+            (h if comparison.is_equality else g).append(comparison.excess(outputs, variables))
         return np.concatenate(g), np.concatenate(h)
 
 
@@ -131,10 +141,14 @@ def numbers_in(outputs: Mapping[str, object], name: str) -> np.ndarray:
 
 
 def find_name(outputs: Mapping[str, object], name: str) -> str:
-    """The name itself; or else the only one that is it, or ends in it, in any letter case."""
+    """The name itself; or else the only one that is it, or ends in it, in any letter case.
+
+    A unit or an index in brackets may follow.
+    """
     if name in outputs:
         return name
-    for pattern in (re.escape(name), rf".*[. ]{re.escape(name)}"):
+    stem = re.escape(name)
+    for pattern in (stem, rf"(.*[. ])?{stem} ?([(\[].*)?"):
         found = [key for key in outputs if re.fullmatch(pattern, key, re.I)]
         if len(found) == 1:
             return found[0]
@@ -161,12 +175,14 @@ def _flattened(table: Mapping[Any, object], path: tuple[str, ...]) -> Iterator[t
 
 
 def _to_json(value: Any) -> Any:
-    """Numbers that are not finite become None, and what has no JSON form its description."""
+    """NaN becomes None; infinity, and whatever else has no JSON form, becomes text."""
     if value is None or isinstance(value, str | bool | int):
         return value
     try:
         numbers = to_numbers(value, "An output")
     except InputError:
         return f"{value!r:.1000}"
-    listed = [number if math.isfinite(number) else None for number in numbers.tolist()]
+    listed = [
+        x if math.isfinite(x) else str(x) if math.isinf(x) else None for x in numbers.tolist()
+    ]
     return listed[0] if len(listed) == 1 else listed

@@ -21,7 +21,7 @@ _DOUBTFUL_BEFORE = re.compile(r"(?:[-‐‑‒–—]|-(?:[$£€¥(]|[A-Z]{3}) 
 _DOUBTFUL_AFTER = re.compile(r"[^\W\d]+\d|#|[kM]\b|-(?:\s|$)|[²³½¼¾]")
 _LABEL = re.compile(
     r"""(?<![\w.+-])(?P<name>[^\W\d][\w./-]*(?:[ ][\w./-]+){0,7})["']?"""
-    r"""(?:[ ]?[(\[][^()\[\]=:]{0,30}[)\]])?[ \t.]*[=:]"""
+    r"""(?P<brackets>[ ]?[(\[][^()\[\]=:]{0,30}[)\]])?[ \t.]*[=:]"""
 )
 
 
@@ -82,7 +82,11 @@ def _numbers(text: str, *, many: bool) -> list[float]:
                 f"it printed {text[-100:]!r}, which can be read in more than one way. Print a "
                 "plain number, or pick it out with --pattern."
             )
-    return [float(match[0].lower().replace("d", "e")) for match in matches]
+    return [_to_float(match[0]) for match in matches]
+
+
+def _to_float(text: str) -> float:
+    return float(text.lower().replace("d", "e"))
 
 
 def _json_object(text: str) -> dict[str, Any] | None:
@@ -96,24 +100,26 @@ def _labelled_values(line: str) -> dict[str, object]:
     labels = list(_LABEL.finditer(line))
     names, starts = [label["name"] for label in labels], [label.start() for label in labels]
     for index in range(1, len(labels)):
-        # Straight after a value, all but the last word may be its unit, or the value itself.
-        if not re.search(r"[,;|\t]\s*$|\S\s\s+$", line[labels[index - 1].end() : starts[index]]):
-            rest, space, names[index] = names[index].rpartition(" ")
-            starts[index] += len(rest + space)
+        # The first word may be the value before. A unit stays, as it could be part of the name.
+        if " " in names[index] and not line[labels[index - 1].end() : starts[index]].strip():
+            first, _, names[index] = names[index].partition(" ")
+            starts[index] += len(first)
     values = {}
     for name, label, end in zip(names, labels, [*starts[1:], None], strict=False):
         if text := line[label.end() : end].strip(" \t,;|'\"}"):
-            values[name.rstrip(". ")] = _value(text)
+            values[name.rstrip(". ") + (label["brackets"] or "")] = _value(text)
     return values
 
 
 def _value(text: str) -> object:
     """A number with any unit, or a list in brackets; otherwise the text."""
-    is_list = text.startswith("[") and text.endswith("]")
+    if text.startswith("[") and text.endswith("]"):
+        items = re.findall(r"[^][,;\s]+", text)
+        return list(map(_to_float, items)) if items and all(map(_NUMBER.fullmatch, items)) else text
     # A unit such as kg/m^3 or 1/s has digits of its own.
-    bare = text if is_list else re.sub(r"(?<=[^\W\d])(?:\^|\*\*)[-+]?\d|\b1/(?=[^\W\d])", "", text)
+    bare = re.sub(r"(?<=[^\W\d])(?:\^|\*\*)[-+]?\d|\b1/(?=[^\W\d])", "", text)
     with contextlib.suppress(ValueError):
-        numbers = _numbers(bare, many=is_list)
-        if numbers and (is_list or (len(numbers) == 1 and _NUMBER.match(bare.lstrip("$£€¥")))):
+        numbers = _numbers(bare, many=False)
+        if len(numbers) == 1 and _NUMBER.match(bare.lstrip("$£€¥")):
             return numbers
     return text

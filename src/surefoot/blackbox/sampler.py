@@ -149,7 +149,8 @@ class _StudySearch:
         if self._optimizer is None and self._should_hand_over(trials):
             self._start_optimizer(trials, sign, number)
         if self._optimizer is None:
-            x = self._propose_by_bayes(trials, sign, number)
+            if (x := self._propose_by_bayes(trials, sign, number)) is None:
+                return {}  # Every combination has been tried, so the independent sampler chooses.
         else:
             self._tell_new_trials(self._optimizer, trials, sign)
             x = self._space.choices.encode(self._optimizer.ask()[0])
@@ -173,7 +174,9 @@ class _StudySearch:
             for name, d in trial.distributions.items()
         )
 
-    def _propose_by_bayes(self, trials: list[FrozenTrial], sign: int, number: int) -> np.ndarray:
+    def _propose_by_bayes(
+        self, trials: list[FrozenTrial], sign: int, number: int
+    ) -> np.ndarray | None:
         located = [(each, x) for each in trials if (x := self._point(each)) is not None]
         ended = [(each, x) for each, x in located if each.state.is_finished()]
         pending = [x for each, x in located if each.state == _STATE.RUNNING]
@@ -183,8 +186,9 @@ class _StudySearch:
             self._space, [x for _, x in ended], _losses(finished, sign), g, pending
         )
         rng = rng_for(self._options.seed, "trial", number)
-        z = bayes.Proposer(self._space, observations, rng, noisy=self._options.noisy).propose()
-        return self._space.to_x((self._space.sample_uniform(rng) if z is None else z)[None])[0]
+        noisy = self._options.noisy or self._has_other_parameters(trials)
+        z = bayes.Proposer(self._space, observations, rng, noisy=noisy).propose()
+        return None if z is None else self._space.to_x(z[None])[0]
 
     def _start_optimizer(self, trials: list[FrozenTrial], sign: int, number: int) -> None:
         """It starts from the best trial, whose value it is then told."""

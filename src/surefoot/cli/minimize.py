@@ -84,7 +84,7 @@ class Minimize(RunCommand):
     tol: float | None = None
     """Stop once a local solver or CMA-ES has converged to this relative tolerance."""
     target: float | None = None
-    """Stop at a value this low."""
+    """Stop at a value this low; or, with --objective=-NAME, once that output is this high."""
     max_seconds: float | None = None
     """Start no evaluation after this long."""
     checkpoint_seconds: float = 1.0
@@ -188,7 +188,7 @@ class Minimize(RunCommand):
         if self.objective is not None and (self.pattern or self.residuals):
             raise InputError(
                 "objective picks the value by its name, so leave out pattern and residuals. An "
-                "output that is a list counts as residuals."
+                "output with several numbers counts as residuals."
             )
         timeout = None if self.timeout is None else finite_number("timeout", self.timeout)
         require(timeout is None or timeout > 0, "timeout", timeout, "be above 0", 60)

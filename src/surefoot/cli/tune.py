@@ -21,7 +21,8 @@ from surefoot.tuning.search_space import Variables, read_variables
 class Tune(PPOCommand):
     """Search PPO's hyperparameters. A setting in a flag or in --config is fixed.
 
-    The file may also hold trials, confirm_seeds and a [space] table.
+    The file may also hold trials, confirm_seeds and a [space] table. After --max-seconds, no
+    further trial starts.
     """
 
     trials: int = 30

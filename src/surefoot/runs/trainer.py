@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import resource
+import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -94,6 +95,7 @@ class Trainer:
             made = made.with_settings(placement)
             write_record(path, made.to_record())
         if lost := {k: v for k, v in member.settings.items() if getattr(made.config, k) != v}:
+            shutil.rmtree(path)
             raise InputError(
                 f"The setting {describe(lost)} cannot apply, as the environment or the initial "
                 "policy decides that. Take it out of the grid or the search space."

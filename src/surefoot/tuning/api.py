@@ -61,7 +61,8 @@ def tune(
         confirm_seeds: On how many more seeds the best settings and the baseline are then trained.
         early_stopping: Stop a trial that is below the median after a quarter or half of its steps.
         parallel: The most trials that train at once. Only with 1 does one seed give one result.
-        settings: These are fixed, and left out of the default space.
+        settings: These are fixed, and left out of the default space. After `max_seconds`, no
+            further trial starts.
     """
     base, inputs = PPOSpec.of(
         env,

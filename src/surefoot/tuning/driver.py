@@ -27,7 +27,7 @@ from surefoot.runs.progress import Progress
 from surefoot.runs.trainer import SweepOptions, Trainer
 from surefoot.tuning.report import REPORT
 from surefoot.tuning.result import TuneResult
-from surefoot.tuning.search_space import default_variables
+from surefoot.tuning.search_space import default_variables, describe_variable
 from surefoot.tuning.spec import MAX_TRIALS, TuneSpec
 from surefoot.tuning.strategy import Strategy
 from surefoot.tuning.trials import Confirmation, Trial, Trials
@@ -63,7 +63,6 @@ class Tuning(Driver):
         ray: str | None = None,
         parallel: int | None = None,
         workers: int | None = None,
-        max_seconds: float | None = None,
     ) -> None:
         assert context.path is not None
         self._context, self._folder = context, context.path
@@ -87,7 +86,7 @@ class Tuning(Driver):
             "curiosity_model": curiosity_model,
             "init": init,
         }
-        self._for_this_call = {"workers": workers, "max_seconds": max_seconds}
+        self._for_this_call = {"workers": workers}
         require(spec.trials <= MAX_TRIALS, "trials", spec.trials, f"be at most {MAX_TRIALS:,}", 30)
         rule = "be at least 1, as trials are compared by their evaluation"
         require(spec.config.eval_episodes > 0, "eval_episodes", 0, rule, 10)
@@ -118,6 +117,8 @@ class Tuning(Driver):
         job = Job(
             training.METHOD, self._inputs | self._for_this_call, self._options.callback, False
         )
+        space = (f"{name}: {describe_variable(each)}" for name, each in spec.space.items())
+        self._context.notify(f"Searching {'; '.join(space)}.")
         total = spec.trials + 2 * spec.confirm_seeds
         shown, ended = self._context.progress, sum(run.state != "running" for run in trials.runs)
         self._bar = Progress(str(self._folder), ended, total, shown=shown, unit="runs")
@@ -137,7 +138,11 @@ class Tuning(Driver):
     ) -> TuneSpec:
         """Make a run of it, to refuse bad input early and to learn what the environment decides."""
         baseline = spec.training({})
-        placement = {"device": spec.config.device, "devices": spec.config.devices}
+        placement: dict[str, object] = {
+            "device": spec.config.device,
+            "devices": spec.config.devices,
+        }
+        placement["max_seconds"] = spec.config.max_seconds
         if self._options.ray is not None:  # This machine need not have the cluster's devices.
             baseline = baseline.with_settings({"device": "cpu", "devices": 1})
         with tempfile.TemporaryDirectory(prefix="surefoot-") as scratch:
@@ -153,7 +158,10 @@ class Tuning(Driver):
         """Start trials while there are idle workers; after the last has ended, the confirmation."""
         spec, trials, strategy = self.spec, self._trials, self._strategy
         search = trials.search
-        while len(search) < spec.trials and len(self._failures) < MAX_FAILURES:
+        elapsed, limit = time.monotonic() - self._context.began, spec.config.max_seconds
+        has_result = any(trial.state == "complete" for trial in search)
+        total = len(search) if limit and elapsed > limit and has_result else spec.trials
+        while len(search) < total and len(self._failures) < MAX_FAILURES:
             if sum(trial.state == "running" for trial in search) >= self._trainer.width:
                 return
             member = MemberRecord(
@@ -164,15 +172,15 @@ class Tuning(Driver):
             )
             search.append(Trial(member))
             self._start(search[-1])
-        has_ended = len(search) == spec.trials and all(t.state != "running" for t in search)
+        has_ended = len(search) == total and all(t.state != "running" for t in search)
         if has_ended and not trials.confirmation and (best := strategy.best(search)) is not None:
-            first, folder = spec.seed + spec.trials, f"confirmation-{spec.trials}"
+            first, folder = spec.seed + total, f"confirmation-{total}"
             seeds = range(first, first + spec.confirm_seeds)
             tuned, baseline = (
                 [Trial(MemberRecord(f"{folder}/{name}/seed-{n}", n, settings)) for n in seeds]
                 for name, settings in (("tuned", search[best].member.settings), ("baseline", {}))
             )
-            trials.confirmation = Confirmation(spec.trials, best, tuned, baseline)
+            trials.confirmation = Confirmation(total, best, tuned, baseline)
             trials.write(self._folder)
             for run in tuned + baseline:
                 self._start(run)
@@ -246,7 +254,7 @@ class Tuning(Driver):
             "trials": [trial._asdict() | {"path": str(trial.path)} for trial in result.trials],
             "steps": sum(run.steps for run in self._trials.runs),
             "seconds": time.monotonic() - self._context.began,
-            "stopped_by": "trials",
+            "stopped_by": "trials" if len(search) == self.spec.trials else "max_seconds",
             "table": result.table(),
             "verdict": result.verdict(),
         }

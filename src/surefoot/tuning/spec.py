@@ -13,7 +13,10 @@ MAX_TRIALS = 1_000
 
 
 class TuneSpec(PPOSpec, kw_only=True, frozen=True):
-    """Its `config` is the baseline, on which each trial's settings are laid."""
+    """Its `config` is the baseline, on which each trial's settings are laid.
+
+    But its `max_seconds` is for the whole search.
+    """
 
     kind: ClassVar[str] = "tune"
     lengths: ClassVar[tuple[str, ...]] = ("trials",)
@@ -31,4 +34,5 @@ class TuneSpec(PPOSpec, kw_only=True, frozen=True):
     def training(self, settings: Settings) -> PPOSpec:
         """One run, with these settings."""
         base = PPOSpec(**{name: getattr(self, name) for name in PPOSpec.__struct_fields__})
-        return base.replace(config=dataclasses.replace(self.config, **settings), versions={})
+        config = dataclasses.replace(self.config, max_seconds=None, **settings)
+        return base.replace(config=config, versions={})

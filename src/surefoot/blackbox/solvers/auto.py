@@ -25,7 +25,7 @@ from surefoot.blackbox.space import Space
 def is_small_budget(space: Space, budget: int, *, noisy: bool) -> bool:
     """Whether `auto` should open with Bayesian optimisation, which needs a box to search."""
     limit = min(max(100, 15 * space.dim), 150) * (2 if noisy else 1)
-    return space.boxed and 0 < space.dim <= 30 and budget <= limit
+    return space.boxed and not space.is_wide and 0 < space.dim <= 30 and budget <= limit
 
 
 def first_descent(context: Context) -> Search[None]:
@@ -70,7 +70,7 @@ def _with_gradients(context: Context, start: Point) -> Search[None]:
     best_value = descent.point.value
     converged = deque([descent.converged], maxlen=100)
     while True:
-        if descent.converged:
+        if _has_descended(descent, start):
             shared.converge_at(descent.point)
         holds_best = best_value <= shared.best.value + 1e3 * probe.precision.error(best_value)
         mostly_converges = 2 * sum(converged) >= len(converged)
@@ -80,6 +80,11 @@ def _with_gradients(context: Context, start: Point) -> Search[None]:
         yield from descent.run()
         best_value = min(best_value, descent.point.value)
         converged.append(descent.converged)
+
+
+def _has_descended(descent: QuasiNewton, start: Point) -> bool:
+    """To a minimum. Differences also vanish at a start on a ridge, such as that of a `max`."""
+    return descent.converged and descent.point.value < start.value
 
 
 def _with_jacobians(context: Context, start: Point) -> Search[None]:
@@ -103,21 +108,26 @@ def _with_integers(context: Context, start: Point) -> Search[None]:
     """Descend from each new best point of CMA-ES that has other integers, and from random ones."""
     shared, space = context.shared, context.space
     probe: ProblemProbe | None = None
+    minima: set[float] = set()
+    """The values at which the real variables have converged."""
 
     def descend(context: Context, point: Point) -> Search[Point]:
         nonlocal probe
+        converged = False
         if point.g is not None or point.residuals is not None:
-            return (yield from _descend(context, point))[0]
-        probe = probe or (yield from probe_problem(context, point))
-        if not probe.smooth:
-            return point
-        descent = QuasiNewton(context, point, probe)
-        yield from descent.run()
-        return descent.point
+            point, converged = yield from _descend(context, point)
+        elif (probe := probe or (yield from probe_problem(context, point))).smooth:
+            descent = QuasiNewton(context, point, probe)
+            yield from descent.run()
+            point, converged = descent.point, _has_descended(descent, point)
+        minima.update([point.value] if converged else [])
+        return point
 
     while True:
+        minima.clear()
         point = yield from mixed_descent(context, start, descend)
-        shared.converge_at(point)
+        if point.value in minima or space.discrete.all():
+            shared.converge_at(point)
         known = shared.best
         while context.nfev > 0.4 * shared.nfev and shared.seed_point is None:
             yield Skip(space.dim)

@@ -106,7 +106,7 @@ class SharedState:
     """A point from the user that beat the best, and from which no solver has started yet."""
     jacobian: Jacobian | None = None
     opened_with: str | None = None
-    """"bayes", once that has chosen a point."""
+    """"bayes", once that has chosen a point; "auto" if it had to give way."""
     observations: list[Point] | None = None
     """Every evaluation, for as long as Bayesian optimisation needs them."""
     pending: Callable[[], Iterable[np.ndarray]] = tuple

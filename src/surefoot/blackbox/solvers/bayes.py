@@ -95,12 +95,16 @@ def bayesian_optimization(context: Context) -> Search[None]:
         is_known = not np.vstack([observations.points, observations.pending]).any(axis=1).all()
         z = proposer.propose() if is_known else np.zeros(space.dim)
         exhausted = z is None
+        if shared.tol is not None and proposer.radius <= shared.tol:
+            shared.converge_at(shared.best)
         shared.recommendation = proposer.recommendation or shared.recommendation
         context.status = lambda: Status(shared.best.z, proposer.radius)
         return (space.sample_uniform(context.rng) if z is None else z)[None]
 
     while shared.observations is not None and shared.told < opening_length(space.dim):
-        if exhausted or shared.has_equalities:  # No sample would ever meet an equality.
+        if shared.has_equalities:  # No sample would ever meet one.
+            shared.opened_with = "auto"
+        if exhausted or shared.has_equalities:
             break
         shared.opened_with = "bayes"
         yield Request(sample(), sample)
@@ -162,7 +166,7 @@ class Proposer:
 
     def _is_local_turn(self) -> bool:
         known, count = self._all, len(self._taken)
-        if self._noisy or count < 2 * self._space.dim + 6:
+        if count < 2 * self._space.dim + 6:
             return False
         has_improved = known.ranking()[0] >= count - 1
         return bool(has_improved or count % 2 == 0)
@@ -170,8 +174,7 @@ class Proposer:
     def _local_step(self, surrogate: "Surrogate") -> np.ndarray | None:
         """None if the neighbourhood has nothing more to give."""
         space, known, dim = self._space, self._all, self._space.dim
-        best = known.ranking()[0]
-        centre = known.points[best]
+        centre = surrogate.incumbent.z
         scales = np.minimum(surrogate.objective.length_scales, 4)
         scales /= scales.max()
         squares = squared_differences(centre[None], known.points, space.unordered)[0]
@@ -186,7 +189,10 @@ class Proposer:
             return None
         extent = float(np.median(distances[nearest]) * np.exp(np.log(scales).mean()))
         prior = Prior(squared_exponential, 4 * extent, noise=1e-7, min_noise=1e-12)
-        model = Surrogate(local, space.unordered, prior, noisy=False)
+        if self._noisy:
+            prior = prior._replace(noise=1e-3, min_noise=1e-7, noise_std=5)
+            self.radius = max(self.radius, float(np.median(distances[nearest])))
+        model = Surrogate(local, space.unordered, prior, noisy=self._noisy)
         reach = np.maximum(self.radius * scales / dim**0.25, space.integer_spacing(centre))
         reach[space.unordered] = 0
         low, high = space.clip(centre - reach), space.clip(centre + reach)
@@ -272,6 +278,7 @@ class Surrogate:
             rough = prior._replace(kernel=matern, noise=1e-3, min_noise=1e-4)
             self._constraints.append(GaussianProcess.fit(data.points, labels, unordered, rough))
 
+        self._noise = objective.noise * objective.variance if noisy else 0.0
         estimates = objective.predict(good.points)[0] if noisy else objective.values
         best = np.lexsort((estimates, good.violations))[0]
         self.incumbent = Point(good.points[best], unwarp(estimates[best]))
@@ -287,6 +294,8 @@ class Surrogate:
         if self._to_beat is None:
             return score
         mean, std = self.objective.predict(points)
+        if self._noise:  # Augmented EI (Huang et al. 2006): what is known well is worth less.
+            score += np.log1p(-1 / np.sqrt(1 + std**2 / self._noise + 1e-12))
         return score + log_expected_improvement(self._to_beat - mean, std)
 
     def _log_feasibility(self, points: np.ndarray) -> np.ndarray:
