@@ -60,7 +60,7 @@ def neural(bench: Bench) -> Iterator[Row]:
 
 def four_functions(bench: Bench) -> Iterator[Row]:
     yield ["Case", "Solver", *FOUR.values()]
-    cases = [(10, [2000])] if bench.quick else [(10, [2000, 20_000]), (200, [20_000])]
+    cases = [(10, [2000])] if bench.quick else [(200, [20_000])]
     solvers = ["egl", "igl", "auto", "IPOP"]
     for dim, marks in cases:
         jobs = [{"solver": solver, "dim": dim, "marks": marks} for solver in solvers]
@@ -79,7 +79,7 @@ def egl(bench: Bench) -> Iterator[Row]:
     """At D = 10, the median error over five seeds, after 2,000 / 20,000 evaluations."""
     yield ["Solver", *FOUR.values()]
     instance, count = (6, 2) if bench.quick else (1, 5)
-    for solver in ("egl", "igl"):
+    for solver in ("egl", "igl", "auto", "IPOP"):
         job = {"solver": solver, "dim": 10, "marks": [2000, 20_000], "instance": instance}
         runs = bench.scores("blackbox_runs.errors", [job | {"seed": s} for s in range(count)])
         medians = np.maximum(np.median(runs, axis=0), 1e-8)

@@ -12,6 +12,7 @@ import pytest
 
 import surefoot
 from surefoot.base.errors import InputError
+from surefoot.cli.main import run
 from surefoot.workers.ray import RayWorker, connect_to_ray
 from surefoot.workers.remote import WorkerJob
 
@@ -21,6 +22,7 @@ from helpers import TASKS, rows, same, small, train
 
 def sweep(cluster):
     """A node is lost in the middle of a member, which carries on from its last checkpoint."""
+    searches(cluster)  # While both nodes are there. A cluster of its own would take longer.
     marker = Path("go-on").resolve()
     Path("hold.py").write_text(
         "import os, time\n"
@@ -48,6 +50,21 @@ def sweep(cluster):
         assert same(surefoot.load(member.path), alone)
         assert rows(member.path) == rows(f"alone-{member.seed}")
         assert (member.path / "report.html").exists()
+
+
+def searches(cluster):
+    """A function, a program and the trials of `tune`."""
+    found = surefoot.minimize(lambda x: os.getpid(), None, [(0, 1)], 12, ray=cluster.address)
+    assert len(set(found.func_vals) - {os.getpid()}) == 2
+    flags = ["--bounds", "a=0:1", "--budget", "9", "--ray", cluster.address, "--out", "program"]
+    assert run(["minimize", "echo {a}", *flags]) == 0
+    assert len(list(Path("program/evaluations").iterdir())) == 9
+    arguments = {"trials": 3, "confirm_seeds": 1, "space": {"clip": (0.1, 0.3)}}
+    config = small(eval_episodes=1)
+    result = surefoot.tune("CartPole-v1", 64, config=config, ray=cluster.address, **arguments)
+    (member,) = result.tuned.members
+    alone = surefoot.train("CartPole-v1", 64, member.seed, config=result.config)
+    assert same(surefoot.load(member.path), alone)
 
 
 def simulator(cluster):

@@ -21,7 +21,7 @@ class EGLConfig(Config):
     """The cone's half-angle is π divided by this."""
     radius: Positive = 0.2
     """The exploration radius is this times the square root of the number of variables."""
-    radius_shrink: Annotated[float, Range(above=0, at_most=1)] = 0.88
+    radius_shrink: Annotated[float, Range(above=0, at_most=1)] = 0.97
     """The radius is multiplied by this at each restart."""
 
     # The network and its training
@@ -55,13 +55,13 @@ class EGLConfig(Config):
     """No step is longer than the radius."""
     jump_to_best: bool = True
     """Before its step, the iterate moves to the batch's best point."""
-    patience: NonNegativeInt = 3
+    patience: NonNegativeInt = 10
     """A restart needs more than this many iterations without improvement."""
     least_iterations: NonNegativeInt = 8
     """A restart also needs more than this many iterations since the last one."""
     trust_region: bool = True
     """A restart shrinks the trust region around the best point."""
-    shrink: Annotated[float, Range(above=0, at_most=1)] = 0.97
+    shrink: Annotated[float, Range(above=0, at_most=1)] = 0.9
     """The trust region's width is multiplied by this at each restart."""
 
     @classmethod
@@ -75,14 +75,11 @@ _PAPER: dict[str, Any] = {
     "batch": 64,
     "warm_up": 5,
     "radius": 0.1,
-    "radius_shrink": 0.97,
     "hidden_sizes": (256, 512, 512, 256),
     "learning_rate": 1e-3,
     "passes": 60,
     "minibatch_size": 1024,
     "replay": 32,
     "second_order": False,
-    "patience": 10,
     "least_iterations": 40,
-    "shrink": 0.9,
 }
