@@ -124,6 +124,9 @@ def test_only_valid_settings_are_tried_and_each_before_any_repeats():
 
 def test_the_median_rule_waits_for_five_trials_at_each_milestone():
     searching, member = strategy({"clip": (0.1, 0.4)}), MemberRecord("", 0, {})
-    trials = [Trial(member, milestones={100: s, 200: 2 * s}) for s in (1, 9, 3, 7)]
+    trials = [Trial(member, "complete", milestones={100: s, 200: 2 * s}) for s in (1, 9, 3, 7)]
+    trials.append(Trial(member, "stopped", milestones={100: 0}))
     assert searching.thresholds(trials) == {}
-    assert searching.thresholds([*trials, Trial(member, milestones={100: 2})]) == {100: 3}
+    assert searching.thresholds([*trials, Trial(member, "complete", milestones={100: 2})]) == {
+        100: 3
+    }

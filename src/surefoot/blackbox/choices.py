@@ -12,7 +12,7 @@ from surefoot.base.errors import InputError
 
 MAX_CHOICES = 1_000
 
-Choice = str | float | bool | None
+Choice = str | int | float | bool | None
 ChoicesLike = Mapping[int, Sequence[Choice]]
 
 

@@ -17,6 +17,8 @@ from surefoot.tuning.trials import Trial
 EVALUATIONS = 4
 """A trial is evaluated so many times, and compared with others after the first and the second."""
 MIN_TRIALS_TO_COMPARE = 5
+INITIAL_TRIALS = 6
+"""So many fill the space. With only tens of trials, a model should guide most of them."""
 
 
 class Strategy:
@@ -32,7 +34,7 @@ class Strategy:
         space, baseline = self._space, self._space.point(settings_of(self._spec.config))
         if not trials and space.is_valid(baseline):
             return space.settings(baseline)
-        if (z := self._proposer(trials).propose()) is not None:
+        if (z := self._proposer(trials).propose(INITIAL_TRIALS)) is not None:
             return space.settings(space.space.to_x(z[None])[0])
         if not trials:
             try:
@@ -44,9 +46,9 @@ class Strategy:
 
     def thresholds(self, trials: list[Trial]) -> dict[int, float]:
         """The median stopping rule (Golovin et al. 2017), for the next trial."""
-        found = {}
+        found, curves = {}, [trial.milestones for trial in trials if trial.state == "complete"]
         for steps in self.milestones if self._spec.early_stopping else ():
-            scores = [trial.milestones[steps] for trial in trials if steps in trial.milestones]
+            scores = [curve[steps] for curve in curves if steps in curve]
             if len(scores) >= MIN_TRIALS_TO_COMPARE:
                 found[steps] = float(np.median(scores))
         return found

@@ -87,18 +87,19 @@ class Observations(NamedTuple):
 def bayesian_optimization(context: Context) -> Search[None]:
     shared, space = context.shared, context.space
     context.phase, exhausted = "bayes", False
+    radius = 1.0
+    context.status = lambda: Status(shared.best.z, radius)
 
     def sample() -> np.ndarray:
-        nonlocal exhausted
+        nonlocal exhausted, radius
         observations = Observations.of(context)
         proposer = Proposer(space, observations, context.rng, noisy=shared.noisy)
         is_known = not np.vstack([observations.points, observations.pending]).any(axis=1).all()
         z = proposer.propose() if is_known else np.zeros(space.dim)
-        exhausted = z is None
-        if shared.tol is not None and proposer.radius <= shared.tol:
+        exhausted, radius = z is None, proposer.radius or radius
+        if shared.tol is not None and radius <= shared.tol:
             shared.converge_at(shared.best)
         shared.recommendation = proposer.recommendation or shared.recommendation
-        context.status = lambda: Status(shared.best.z, proposer.radius)
         return (space.sample_uniform(context.rng) if z is None else z)[None]
 
     while shared.observations is not None and shared.told < opening_length(space.dim):
@@ -130,14 +131,15 @@ class Proposer:
         self._taken = np.vstack([observations.points, observations.pending])
         self.recommendation: Point | None = None
         """With noise, the evaluated point whose posterior mean is lowest, and that mean."""
-        self.radius = 1.0
+        self.radius = 0.0
+        """That of the best point's neighbourhood, after a local step."""
 
-    def propose(self) -> np.ndarray | None:
-        """None if it finds no new point."""
+    def propose(self, initial_points: int = 18) -> np.ndarray | None:
+        """None if it finds no new point. At most `initial_points` only fill the space."""
         known, space = self._all, self._space
         values = known.values[np.isfinite(known.values)]
         is_flat = len(values) < 3 or not (np.ptp(values) > 0 or known.violations.any())
-        is_early = len(self._taken) < min(space.dim, 15) + 3
+        is_early = len(self._taken) < min(space.dim + 3, initial_points)
         if is_flat or is_early or len(known.pending) > MAX_POINTS:
             return self._fill_space()
         data = self._subset()
