@@ -233,8 +233,15 @@ def test_a_damaged_file_is_read_or_refused_but_never_crashes():
     [
         (["dog", "cat"], None, {"cat": 0, "dog": 1}),
         (["2", "10"], None, {"2": 2, "10": 10}),
-        (["Great_Dane"], {"tench, Tinca": 0, "great dane": 1}, {"Great_Dane": 1}),
-        (["n01", "n02"], {"a": 0, "b": 1, "c": 2}, {}),
+        (["Great_Dane"], ["tench, Tinca", "great dane"], {"Great_Dane": 1}),
+        (["n01", "n02"], ["a", "b", "c"], {}),
+        (["n01", "n02", "n03"], ["crane", "b", "crane"], {"n01": 0, "n02": 1, "n03": 2}),
+        (
+            ["missile", "projectile"],
+            ["missile", "projectile, missile"],
+            {"missile": 0, "projectile": 1},
+        ),
+        (["cardigan", "2"], ["cardigan", "Cardigan, corgi", "crane"], {"cardigan": 0, "2": 2}),
         (["train"], None, {}),
     ],
 )
@@ -243,6 +250,13 @@ def test_folders_become_classes_only_where_they_can_be(names, known, numbers):
         Path(name).mkdir()
         Path(name, "a.jpg").touch()
     assert datasets.class_indices([Path()], known) == numbers
+
+
+def test_a_folder_that_could_be_two_classes_is_refused():
+    Path("crane").mkdir()
+    Path("crane/a.jpg").touch()
+    with pytest.raises(InputError, match="class 0 or 2"):
+        datasets.class_indices([Path()], ["crane", "b", "crane"])
 
 
 def test_images_of_any_size_and_mode_are_scaled_and_a_broken_one_is_named():

@@ -11,6 +11,7 @@ from surefoot.pruning.agent import (
     budget_penalty,
     paired_rewards,
     range_penalty,
+    worst_if_not_finite,
 )
 from surefoot.pruning.pipeline import Pipeline
 from surefoot.pruning.search import WidthSearch, lamp_ratios, uniform_ratios
@@ -138,3 +139,8 @@ def test_with_no_time_to_rank_the_agents_widths_it_says_so(monkeypatch):
     monkeypatch.setattr(Pipeline, "_seconds_for_search", lambda _: 1e-6)
     report = prune(trained(), params=0.5, search="agent").report
     assert "before the search ranked any" in report.notes[0]
+
+
+def test_an_episode_without_a_finite_loss_gets_the_lowest_reward():
+    losses = worst_if_not_finite(np.array([1, np.nan, 3, np.inf, -np.inf, 2]))
+    assert losses.tolist() == [1, 5, 3, 5, 5, 2]

@@ -153,7 +153,7 @@ class AgentSearch:
         batch, behavior, ratios = self.rollout(scales, noise.reshape(len(noise), -1))
         samples = search_set.take(rng.integers(search_set.size, size=pairs).repeat(2))
         losses = self._masked_model.losses(samples, budget.fit_many(ratios, scales))
-        losses = np.nan_to_num(losses, nan=0, posinf=0, neginf=0)
+        losses = worst_if_not_finite(losses)
 
         loss_scale = self.loss_scale.updated(float(np.abs(losses).mean()))
         usage = budget.usage(ratios * budget.sizes) / scales
@@ -235,6 +235,15 @@ class AgentSearch:
     def _masked_model(self) -> "MaskedModel":
         samples = self._context.search_set
         return MaskedModel(self._context, samples.first(max(samples.size // 8, 64)))
+
+
+def worst_if_not_finite(losses: np.ndarray) -> np.ndarray:
+    """An episode that broke the model counts as clearly worse than any that did not."""
+    finite = losses[np.isfinite(losses)]
+    if not len(finite):
+        return np.zeros_like(losses)
+    margin = np.ptp(finite) or abs(finite[0]) or 1.0
+    return np.where(np.isfinite(losses), losses, finite.max() + margin)
 
 
 def paired_rewards(losses: np.ndarray, scale: LossScale, usage: np.ndarray) -> np.ndarray:

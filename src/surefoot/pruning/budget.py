@@ -86,7 +86,8 @@ class CostModel:
         for name, parameter in model.named_parameters():
             layer, _, kind = name.rpartition(".")
             is_weight = kind == "weight"
-            is_bare = (name, "out") in fractions or kind not in ("weight", "bias")
+            is_own = kind in ("weight", "bias") or layers.is_custom_norm(model.get_submodule(layer))
+            is_bare = (name, "out") in fractions or not is_own
             inputs.append(fractions.get((layer, "in"), unpruned) if is_weight else unpruned)
             outputs.append(fractions.get((name if is_bare else layer, "out"), unpruned))
             costs.append((parameter.numel(), stats.layer_macs.get(layer, 0) if is_weight else 0))

@@ -3,11 +3,12 @@
 import contextlib
 import fnmatch
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import SupportsFloat
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.pruning import tree
@@ -71,6 +72,44 @@ def check_runs_on(model: nn.Module, task: Task, batch: Samples) -> None:
             "The model's outputs are random, even in evaluation mode, so pruning cannot be "
             "verified. Turn off its sampling or dropout, for example with forward=."
         )
+
+
+def check_stands_alone(copy: nn.Module, original: nn.Module, task: Task) -> None:
+    """A closure is not copied with its layer, so it would go on running the original's weights."""
+    watcher = _WeightWatcher(original)
+    with (
+        copy.register_forward_pre_hook(lambda *_: setattr(watcher, "is_active", True)),
+        copy.register_forward_hook(lambda *_: setattr(watcher, "is_active", False)),
+        watcher,
+    ):
+        task.run_example(copy)
+    if watcher.used:
+        raise InputError(
+            f"A copy of the model still uses the original's {watcher.used[0]}, as a forward or a "
+            "hook there is a closure over its layer, such as activation checkpointing leaves. "
+            "Prune the model before wrapping it, or undo that with `del layer.forward`."
+        )
+
+
+class _WeightWatcher(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._names = {id(weight): name for name, weight in model.named_parameters()}
+        self.is_active = False
+        self.used: list[str] = []
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        _types: object,
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        result = function(*args, **(kwargs or {}))
+        if self.is_active and isinstance(result, torch.Tensor):  # Reading a dtype is no use of it.
+            given = (id(each) for each in (*args, *(kwargs or {}).values()))
+            self.used += [self._names[key] for key in given if key in self._names]
+        return result
 
 
 def check_labels(task: Task, samples: Samples, name: str) -> None:

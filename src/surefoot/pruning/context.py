@@ -39,6 +39,7 @@ class PruningContext:
         self.original, self.config, self.seed = model, spec.config, spec.seed
         samples, complete = read_samples(batches, "batches", spec.seed)
         self.dense, task = _working_copy(model, task, samples.first(3))
+        checks.check_stands_alone(self.dense, model, task)
         self.stats = model_stats(self.dense, task.run_example, task.example.size)
         if not self.stats.layer_macs:
             raise InputError("Nothing can be pruned: no convolution or linear layer runs.")

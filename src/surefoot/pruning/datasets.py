@@ -198,7 +198,7 @@ def read_folder(
     return _loader(load, rng_for(seed, "files").permutation(len(files)), batch_size=32)
 
 
-def class_indices(paths: Sequence[Path], model_labels: Mapping[str, int] | None) -> dict[str, int]:
+def class_indices(paths: Sequence[Path], model_labels: Sequence[str] | None) -> dict[str, int]:
     """Number the subfolders by the model's labels, by numeric names, or else in sorted order.
 
     The result is empty if they cannot be the classes, so that the images go without labels.
@@ -207,18 +207,31 @@ def class_indices(paths: Sequence[Path], model_labels: Mapping[str, int] | None)
     names = sorted(
         {f.relative_to(p).parts[0] for p in folders for f in _find_images(p) if f.parent != p}
     )
-    synonyms = {
-        _normalize_name(synonym): index
-        for label, index in (model_labels or {}).items()
-        for synonym in (*label.split(","), label)
-    }
-    if all(_normalize_name(name) in synonyms for name in names):
-        return {name: synonyms[_normalize_name(name)] for name in names}
-    if all(name.isdecimal() for name in names):
-        return {name: int(name) for name in names}
+    matches = {name: _matching_classes(name, model_labels or ()) for name in names}
+    if not all(matches.values()):
+        matches = {k: [int(k)] if k.isdecimal() else found for k, found in matches.items()}
+    if all(matches.values()):
+        for name, found in matches.items():
+            if len(found) > 1:
+                raise InputError(
+                    f"The folder {name!r} could be the model's class "
+                    f"{' or '.join(map(str, found))}. Rename it to the right number."
+                )
+        return {name: found[0] for name, found in matches.items()}
     if len(names) < 2 or (model_labels and len(names) != len(model_labels)):
         return {}
     return {name: index for index, name in enumerate(names)}
+
+
+def _matching_classes(name: str, labels: Sequence[str]) -> list[int]:
+    """Those whose label it is; or else whose first synonym; or else any. Exact case comes first."""
+    for count in (0, 1, None):
+        for normalize in (lambda text: text.strip().replace("_", " "), _normalize_name):
+            spellings = ([label] if count == 0 else label.split(",")[:count] for label in labels)
+            wanted = normalize(name)
+            if found := [i for i, each in enumerate(spellings) if wanted in map(normalize, each)]:
+                return found
+    return []
 
 
 def _normalize_name(name: str) -> str:

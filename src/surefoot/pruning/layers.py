@@ -30,6 +30,23 @@ def is_depthwise(layer: nn.Module) -> bool:
     return isinstance(layer, Conv) and 1 < layer.groups == layer.in_channels == layer.out_channels
 
 
+def is_custom_norm(layer: nn.Module) -> bool:
+    """A normalisation of the user's own, such as a frozen BatchNorm or an RMSNorm.
+
+    It has no inner layers, and each of its tensors has one entry for each channel.
+    """
+    if isinstance(layer, Prunable) or next(layer.children(), None) is not None:
+        return False
+    shapes = {x.squeeze().shape for x in _channelwise_tensors(layer).values()}
+    is_norm = "norm" in type(layer).__name__.lower() or hasattr(layer, "running_var")
+    return is_norm and len(shapes) == 1 and len(shapes.pop()) == 1
+
+
+def _channelwise_tensors(layer: nn.Module) -> dict[str, Tensor]:
+    named = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    return {name: x for name, x in named if x.numel() > 1}
+
+
 def channel_axis(layer: nn.Module) -> int:
     return -1 if isinstance(layer, nn.Linear | nn.LayerNorm) else 1
 
@@ -40,6 +57,8 @@ def width(layer: nn.Module | Tensor, side: str) -> int:
         return layer.shape[int(side)]
     if isinstance(layer, nn.LayerNorm):
         return layer.normalized_shape[-1]
+    if is_custom_norm(layer):
+        return next(iter(_channelwise_tensors(layer).values())).numel()
     return int(getattr(layer, _width_attribute(layer, side)))
 
 
@@ -86,6 +105,8 @@ def apply_pruning(
             _select(model.get_submodule(owner), parameter, int(side), indices)
         elif isinstance(layer := model.get_submodule(name), ConvOrLinear):
             _prune_conv_or_linear(layer, side, indices)
+        elif is_custom_norm(layer):
+            _prune_custom_norm(layer, indices)
         else:
             _prune_channelwise(layer, indices)
     return model
@@ -120,6 +141,15 @@ def _prune_channelwise(layer: nn.Module, indices: Tensor) -> None:
         layer.normalized_shape = (*layer.normalized_shape[:-1], len(indices))
     else:
         setattr(layer, _width_attribute(layer, "out"), len(indices))
+
+
+def _prune_custom_norm(layer: nn.Module, indices: Tensor) -> None:
+    old, new = width(layer, "out"), len(indices)
+    for name, x in _channelwise_tensors(layer).items():
+        _select(layer, name, x.shape.index(old), indices)
+    for name in ("num_features", "num_channels", "normalized_shape", "hidden_size", "dim"):
+        if (value := vars(layer).get(name)) in (old, (old,), [old]):
+            setattr(layer, name, new if isinstance(value, int) else (new,))
 
 
 def _prune_conv_or_linear(layer: ConvOrLinear, side: str, indices: Tensor) -> None:

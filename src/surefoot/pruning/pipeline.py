@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot.base.console import warn
 from surefoot.base.errors import RunError
 from surefoot.pruning.budget import model_stats
 from surefoot.pruning.context import PruningContext
@@ -138,6 +139,7 @@ class Pipeline(Algorithm[State]):
         elif not ranked:
             self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
         pruned = self._finetuned()
+        self._warn_of_collapse(pruned)
         report, kept = self._report(pruned), context.keep_indices(pruned.widths)
         model = rebuild(context.original, kept, pruned.model.state_dict(), "the result")
         result = Pruned(model, report, kept, context.task)
@@ -145,6 +147,20 @@ class Pipeline(Algorithm[State]):
             about = Checkpoint({}, {"stopped_by": ending.stopped_by})
             write_checkpoint(self._run.path / PRUNED, result._to_checkpoint() | about)
         return RunResult(result, report.to_json())
+
+    def _warn_of_collapse(self, pruned: Candidate) -> None:
+        """A user's score or loss has no known zero, so it is not judged."""
+        context, metric = self._context, self._context.task.metric
+        dense = self._evaluate(context.budget.sizes, context.dense).accuracy
+        classes = context.task.num_classes
+        chance = 1 / classes if classes and metric != "fidelity" else 0.0
+        is_ruined = dense > 1.5 * chance and not pruned.accuracy >= (dense + chance) / 2
+        if metric in ("accuracy", "agreement", "fidelity") and is_ruined:
+            self._notes.append(
+                f"The model has collapsed: its {metric} fell from {dense:.2f} to "
+                f"{pruned.accuracy:.2f}. Raise the budget, or add finetune_seconds."
+            )
+            warn(self._notes[-1])
 
     def _repair(self, widths: np.ndarray) -> Candidate:
         """Verify `widths`, and evaluate them after a full repair."""

@@ -120,7 +120,7 @@ def _update_layer(
     if norm is not None:
         assert norm.running_mean is not None
         assert norm.running_var is not None
-        scale = (1 if norm.weight is None else norm.weight) / (norm.running_var + norm.eps).sqrt()
+        scale = (1 if norm.weight is None else norm.weight) / (norm.running_var + _eps(norm)).sqrt()
         # A dead channel would need huge weights to have any effect.
         alive = scale.abs() > 1e-3 * scale.abs().max()
         inverse_scale = torch.where(alive, 1 / scale, 0).reshape(offset.shape)
@@ -216,6 +216,8 @@ def reestimate_batchnorm(model: nn.Module, after: Collection[str] | None = None)
 
 class _Call(NamedTuple):
     node: Node | None
+    source: Node | None
+    """That of its input."""
     output_ndim: int
     is_standard: bool
     """The layer runs once, and computes what its base class does."""
@@ -224,7 +226,7 @@ class _Call(NamedTuple):
 def find_refit_points(model: nn.Module, run: layers.RunModel) -> list[RefitPoint]:
     """A point for each standard convolution and linear layer, read from the autograd graph."""
     calls, consumers = _trace(model, run)
-    names = {call.node: name for name, call in calls.items()}
+    norms = {call.source: n for n, call in calls.items() if _is_norm(model.get_submodule(n))}
 
     def sole_consumer(node: Node | None) -> Node | None:
         return consumers[node][0] if len(consumers[node]) == 1 else None
@@ -235,9 +237,9 @@ def find_refit_points(model: nn.Module, run: layers.RunModel) -> list[RefitPoint
         layer = model.get_submodule(name)
         if not (call.is_standard and isinstance(layer, ConvOrLinear)):
             continue
-        norm = names.get(sole_consumer(call.node))
+        norm = norms.get(call.node) if sole_consumer(call.node) else None
         same_axis = not isinstance(layer, nn.Linear) or call.output_ndim == 2
-        if norm and same_axis and calls[norm].is_standard and _is_norm(model.get_submodule(norm)):
+        if norm and same_axis and calls[norm].is_standard:
             consumer = sole_consumer(calls[norm].node)
         else:
             norm = None
@@ -321,7 +323,9 @@ def _trace(
 
     def record(name: str, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         standard = name not in calls and len(inputs) == 1 and _is_standard(layer, inputs[0], output)
-        calls[name] = _Call(output.grad_fn, output.ndim, standard)
+        calls[name] = _Call(
+            output.grad_fn, inputs[0].grad_fn if inputs else None, output.ndim, standard
+        )
 
     traced = (
         (n, m) for n, m in model.named_modules() if isinstance(m, ConvOrLinear) or _is_norm(m)
@@ -343,9 +347,12 @@ def _trace(
 @torch.no_grad()
 def _is_standard(layer: nn.Module, x: Tensor, output: Tensor) -> bool:
     """A subclass may pad, rescale or rectify on its own, so compare it with the formula."""
-    if isinstance(layer, BatchNorm):
+    if _is_norm(layer):
+        norm = cast(BatchNorm, layer)
+        if x.ndim < 2 or x.shape[1] != layers.width(norm, "out"):
+            return False
         expected = functional.batch_norm(
-            x, layer.running_mean, layer.running_var, layer.weight, layer.bias, eps=layer.eps
+            x, norm.running_mean, norm.running_var, norm.weight, norm.bias, eps=_eps(norm)
         )
         return is_close(expected, output, tolerance=3e-3)
     assert isinstance(layer, ConvOrLinear)
@@ -359,7 +366,15 @@ def _is_standard(layer: nn.Module, x: Tensor, output: Tensor) -> bool:
 
 
 def _is_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, BatchNorm) and layer.running_mean is not None
+    """A BatchNorm with statistics, or a frozen one of the user's own."""
+    if isinstance(layer, BatchNorm):
+        return layer.running_mean is not None
+    tensors = (getattr(layer, n, None) for n in ("weight", "bias", "running_mean", "running_var"))
+    return layers.is_custom_norm(layer) and all(x is not None and x.ndim == 1 for x in tensors)
+
+
+def _eps(norm: BatchNorm) -> float:
+    return getattr(norm, "eps", 1e-5)
 
 
 def _is_operation(node: Node | None, name: str) -> bool:

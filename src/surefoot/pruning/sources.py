@@ -30,7 +30,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
 class LoadedModel(NamedTuple):
     model: nn.Module
     processor: ImageProcessor | None = None
-    labels: Mapping[str, int] | None = None
+    labels: list[str] | None = None
 
 
 @isolated()  # Building a model draws its initial weights.
@@ -145,7 +145,7 @@ def _from_hugging_face(name: str) -> LoadedModel:
         ) from None
     if missing := sorted(loading_info["missing_keys"]):
         raise InputError(f"{name} is not a trained classifier: it has no {missing[0]}.")
-    labels = {label: int(index) for index, label in model.config.id2label.items()}
+    labels = [label for _, label in sorted(model.config.id2label.items(), key=lambda x: int(x[0]))]
     return LoadedModel(model, processor, labels)
 
 

@@ -116,6 +116,7 @@ class _DependencyGraph:
                 example_inputs=None,
                 forward_fn=lambda model, _: _run_all_heads(model, run),
                 output_transform=lambda out: [x for x in tree.leaves(out) if x.grad_fn],
+                customized_pruners=dict.fromkeys(_custom_norm_types(model), _CustomNormPruner()),
                 verbose=False,
             )
         except Exception as error:
@@ -155,12 +156,30 @@ class _DependencyGraph:
         name = self._layer_names.get(layer)
         if name is None or (isinstance(layer, nn.PReLU) and layer.num_parameters == 1):
             return None
-        if not isinstance(layer, layers.Prunable):
+        if not (isinstance(layer, layers.Prunable) or layers.is_custom_norm(layer)):
             raise _SkipError(f"its channels reach {name}, a {type(layer).__name__}")
         weight = getattr(layer, "weight", None)
-        if weight is not None and self._uses[id(weight)] != 1:
+        is_buffer = any(weight is buffer for buffer in layer.buffers(recurse=False))
+        if weight is not None and not is_buffer and self._uses[id(weight)] != 1:
             raise _SkipError(f"the weight of {name} is shared or computed")
         return name, "out" if self._graph.is_out_channel_pruning_fn(dependency.handler) else "in"
+
+
+class _CustomNormPruner(torch_pruning.pruner.BasePruningFunc):
+    """Tells the graph that such a layer's inputs and outputs are the same channels."""
+
+    def prune_out_channels(self, layer: nn.Module, idxs: Sequence[int]) -> nn.Module:
+        raise AssertionError("The graph is only read. Layers are cut by apply_pruning.")
+
+    def get_out_channels(self, layer: nn.Module) -> int:
+        return layers.width(layer, "out")
+
+    prune_in_channels, get_in_channels = prune_out_channels, get_out_channels
+
+
+def _custom_norm_types(model: nn.Module) -> set[type]:
+    others = {type(layer) for layer in model.modules() if not layers.is_custom_norm(layer)}
+    return {type(layer) for layer in model.modules()} - others
 
 
 def _run_all_heads(model: nn.Module, run: RunModel) -> list[tree.TensorTree]:
@@ -252,9 +271,16 @@ def _masking_hooks(
     for (name, side), indices in kept.items():
         if side == "in":
             yield model.get_submodule(name).register_forward_pre_hook(partial(_mask, indices))
-        elif side == "out" and isinstance(model.get_submodule(name), layers.CrossChannelNorm):
+        elif side == "out" and _may_mix_channels(model.get_submodule(name)):
             hook = partial(_normalize_kept, pruned.get_submodule(name), indices)
             yield model.get_submodule(name).register_forward_hook(hook)
+
+
+def _may_mix_channels(layer: nn.Module) -> bool:
+    is_batchnorm = hasattr(layer, "running_var")
+    return isinstance(layer, layers.CrossChannelNorm) or (
+        layers.is_custom_norm(layer) and not is_batchnorm
+    )
 
 
 def _mask(indices: Tensor, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -270,8 +296,11 @@ def _normalize_kept(
     """Replace a norm's output by that of its `pruned` copy, which sees only the kept channels."""
     x = inputs[0]
     indices = indices.to(output.device)
-    channels_first = getattr(layer, "data_format", "") == "channels_first" or (
-        isinstance(layer, nn.LayerNorm) and x.shape[-1] != layer.normalized_shape[-1]
+    channels_first = (
+        isinstance(layer, nn.GroupNorm)
+        or getattr(layer, "data_format", "") == "channels_first"
+        or x.shape[-1] != layers.width(layer, "out")
+        or (x.shape[1] == x.shape[-1] and type(layer).__name__.lower().endswith("2d"))
     )
-    axis = 1 if channels_first else channel_axis(layer)
+    axis = 1 if channels_first else -1
     return torch.zeros_like(output).index_copy(axis, indices, pruned(x.index_select(axis, indices)))
