@@ -93,7 +93,7 @@ def test_a_restart_shrinks_the_trust_region_around_the_best_point_and_drops_what
         Context(space, shared, rng), surefoot.EGLConfig(shrink=0.5, radius_shrink=0.97), True
     )
     best = np.array([0.9, 0.2, -0.1])
-    solver._fit(Response(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), []))
+    solver._fit(Response(np.array([best, [0.1, 0, 0], [-0.5, 0, 0]]), np.arange(3.0), [], []))
     shared.best, radius = Point(best, 0.0), solver.radius
     solver.restart()
     np.testing.assert_allclose(solver.region, [[0.5, 0.2, -0.1], [0.5] * 3])

@@ -41,7 +41,8 @@ def stop(metrics, model):
 def hang_up(metrics, model):
     os.kill(os.getpid(), signal.SIGHUP)
 """
-pytestmark = pytest.mark.parametrize("kind", api.KINDS)
+# A search of hyperparameters has no loop of its own: its trials get these options.
+pytestmark = pytest.mark.parametrize("kind", [kind for kind in api.KINDS if kind != "tune"])
 
 
 @pytest.fixture(autouse=True)
