@@ -70,13 +70,17 @@ def problem(name, split):
         return model, (images[:7000], labels[:7000]), (images[7000:], labels[7000:])
     from transformers import AutoModelForImageClassification
 
+    train, test = imagenet(split)
+    return AutoModelForImageClassification.from_pretrained(name).eval(), (train, None), (test, None)
+
+
+def imagenet(split):
     with zipfile.ZipFile(cifar.DATA / "pruning" / "imagenet_1k_samples.zip") as archive:
         files = sorted(file for file in archive.namelist() if file.endswith(".jpg"))
         pixels = np.stack([Image.open(archive.open(file)).convert("RGB") for file in files])
     train, test = pixels[0::2], pixels[1::2]
     train, test = (train, test) if split == "test" else (train[0::2], train[1::2])
-    model = AutoModelForImageClassification.from_pretrained(name).eval()
-    return model, (cifar.normalized(train), None), (cifar.normalized(test), None)
+    return cifar.normalized(train), cifar.normalized(test)
 
 
 def cifar_forms(name):

@@ -20,7 +20,7 @@ class Export(Command):
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run or a policy file."""
     file: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="FILE.onnx")]
-    """Where to write it."""
+    """Where to write it. For a pruned Hugging Face model, this may also be a folder."""
     best: bool = False
     """Take the policy that did best in periodic evaluation, even if the run ended on another."""
 
@@ -32,7 +32,7 @@ class Export(Command):
             text += f" Largest relative error against the {subject}: {error:.1e}"
         return Output({"max_error": error, "path": str(self.file)}, text)
 
-    def _export_model(self) -> float:
+    def _export_model(self) -> float | None:
         from surefoot.pruning.api import export_run
 
         return export_run(self.path, self.file)

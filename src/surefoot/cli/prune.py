@@ -32,12 +32,12 @@ class Settings(PruneConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Prune(RunCommand):
-    """Prune channels from a PyTorch network until it is within a budget."""
+    """Prune channels, heads and blocks from a PyTorch network until it is within a budget."""
 
     model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
-    """The model, as file.py:factory or the name or folder of a Hugging Face image classifier."""
+    """The model, as file.py:factory or the name or folder of a Hugging Face model."""
     data: Annotated[str, tyro.conf.arg(metavar="PATH")]
-    """The data, as an .npz file with images and labels, or a folder of images."""
+    """The data: an .npz file, a folder of images, or texts in .txt, .csv, .tsv or .jsonl."""
     weights: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """Load weights from this safetensors file or weights-only checkpoint."""
     validation: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
@@ -52,6 +52,12 @@ class Prune(RunCommand):
     """The length to which an image's short side is resized. It defaults to --size."""
     gray: bool = False
     """Convert images to greyscale, with one channel."""
+    text_column: tuple[str, ...] = ()
+    """The column of a table that holds the text, by name or by number from 1; two for a pair."""
+    label_column: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """The column that holds the labels. Columns with usual names are found without these flags."""
+    max_length: int | None = None
+    """The most tokens in a sample. It defaults to 512, or 256 for a language model's .txt file."""
     ignore: tuple[str, ...] = ()
     """Keep all output channels of these layers, given by name or pattern."""
     forward: str | None = None

@@ -3,26 +3,21 @@
 It follows the static agent of Chen, Chen and Pan (NeurIPS 2020). PPO trains it on masks, with one
 episode for each sample of a forward pass.
 
-A plain mask predicts little of a repaired model. So each masked channel is replaced by what
-least-squares reconstruction could recover of it: its best linear prediction from the kept
-channels. In the Gram-Schmidt basis of the ranked channels, that prediction is again a plain mask.
+It starts from given ratios, and learns what those miss: how the groups interact.
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import torch
 from gymnasium.spaces import Box
 from jaxtyping import Float
-from torch import Tensor, nn
 
 from surefoot.base.seeds import rng_for
 from surefoot.core.arrays import Array, PyTree
@@ -40,17 +35,16 @@ from surefoot.ppo.batch import Batch
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.update import Behavior, Hyperparameters, TrainState, update
 from surefoot.pruning.context import PruningContext
-from surefoot.pruning.data import Samples
-from surefoot.pruning.layers import channel_axis, temporary_hooks
-from surefoot.pruning.reconstruction import damped_cholesky
-from surefoot.pruning.structure import Member
+from surefoot.pruning.masks import MaskedModel
+from surefoot.pruning.samples import draw
+from surefoot.pruning.schedule import episodes_per_update
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 
-Tensors = tuple[Tensor, ...]
-
 HIDDEN_SIZE = 64
 INITIAL_STD = 0.15
+SUBLAYER_RANGE = 1.4
+"""How far the ratio of heads or MLP units moves for a unit of action, relative to its start."""
 OTHER_BUDGET_FRACTION = 0.25
 """The fraction of the episodes whose budget is drawn from the whole curve."""
 LOSS_SCALE_WARMUP = 200
@@ -79,7 +73,7 @@ class ActorCritic(NamedTuple):
         return 2 * HIDDEN_SIZE
 
     def __call__(self, inputs: Inputs, carry: Carry, done: Done) -> tuple[Array, Array, Carry]:
-        """The outputs are the mean, around feature 0 (the uniform ratio), and a log-std offset."""
+        """The outputs are the mean, around feature 0 (the start), and a log-std offset."""
         assert carry is not None
         output, carry = self.lstm(jax.nn.relu(self.embedding(inputs.vector)), carry, done)
         shift, raw_std, value = jnp.split(self.heads(output), 3, axis=-1)
@@ -88,7 +82,7 @@ class ActorCritic(NamedTuple):
 
 
 def create_agent(rng: np.random.Generator, features: int) -> Agent:
-    """The heads start near 0, so the initial policy chooses the uniform ratio."""
+    """The heads start near 0, so the initial policy chooses the ratios that it starts from."""
     network = ActorCritic(
         embedding=Dense.create(rng, features, HIDDEN_SIZE, math.sqrt(HIDDEN_SIZE) / 2),
         lstm=LSTM.create(rng, HIDDEN_SIZE, HIDDEN_SIZE),
@@ -124,12 +118,14 @@ class AgentSearch:
         self._context, budget, count = context, context.budget, len(context.groups)
         self._log_scale_range = np.log(min([1.0, *scales])), np.log(max([1.0, *scales]))
         self._min_ratios = budget.min_widths / budget.sizes
+        self.start = budget.uniform_ratios()
+        """The ratios of the untrained policy. Their depth is kept."""
         without_each = budget.usage(budget.sizes - np.diag(budget.sizes))
         cost_fractions = 1 - without_each / budget.usage(budget.sizes)
         self._group_features = np.column_stack(
             [np.log2(budget.sizes) / 10, cost_fractions, np.arange(count) / count, np.eye(count)]
         )
-        self.num_episodes = 128 if context.stats.seconds < 0.002 else 32
+        self.num_episodes = episodes_per_update(context.stats)
         minibatch_size = count * min(EPISODES_PER_MINIBATCH, self.num_episodes)
         self._hp = replace(HYPERPARAMETERS, sequence_length=count, minibatch_size=minibatch_size)
         # The agent stays on the CPU, and leaves any accelerator to the model being pruned.
@@ -151,8 +147,11 @@ class AgentSearch:
         scales = np.where(rng.random(pairs) < OTHER_BUDGET_FRACTION, other_scales, 1).repeat(2)
         noise = rng.standard_normal((len(self._group_features), pairs, 1)) * [1, -1]
         batch, behavior, ratios = self.rollout(scales, noise.reshape(len(noise), -1))
-        samples = search_set.take(rng.integers(search_set.size, size=pairs).repeat(2))
-        losses = self._masked_model.losses(samples, budget.fit_many(ratios, scales))
+        samples = draw(search_set, rng, pairs).take(np.arange(pairs).repeat(2))
+        widths = budget.fit_many(ratios, scales)
+        if budget.costs.has_depth:  # One forward pass has one depth.
+            widths[:, -1] = widths[:, -1].max()
+        losses = self._masked_model.losses(samples, widths)
         losses = worst_if_not_finite(losses)
 
         loss_scale = self.loss_scale.updated(float(np.abs(losses).mean()))
@@ -188,20 +187,23 @@ class AgentSearch:
     def rollout(
         self, scales: Float[np.ndarray, " episodes"], noise: Float[np.ndarray, "groups episodes"]
     ) -> tuple[Batch, Behavior, Float[np.ndarray, "episodes groups"]]:
-        """The policy sees its previous ratio, and the budget left if the rest were uniform."""
+        """The policy sees its previous change, and the budget left if the rest were unchanged."""
         budget, agent = self._context.budget, self.state.agent
-        uniform = previous = budget.uniform_ratio(scales)
-        ratios = uniform[:, None].repeat(len(noise), axis=1)
+        start = budget.shifted(np.tile(self.start, (len(scales), 1)), scales)
+        centers, ranges = self._action_ranges(start)
+        ratios, change = start.copy(), np.zeros(len(scales))
         carry = agent.initial_carry(len(scales))
         steps = []
         for group, features in enumerate(self._group_features):
             budget_left = 1 - budget.usage(ratios * budget.sizes) / scales
-            columns = uniform, previous - uniform, budget_left, np.tile(features, (len(scales), 1))
+            columns = centers[:, group], change, budget_left, np.tile(features, (len(scales), 1))
             observation = np.column_stack(columns).astype(np.float32)
-            draw = noise[group, :, None].astype(np.float32)
+            drawn = noise[group, :, None].astype(np.float32)
             with self._device.use():
-                action, log_prob, value, carry = to_host(_act(agent, observation, carry, draw))
-            ratios[:, group] = previous = np.clip(action[:, 0], self._min_ratios[group], 1)
+                action, log_prob, value, carry = to_host(_act(agent, observation, carry, drawn))
+            moved = start[:, group] + ranges[:, group] * (action[:, 0] - centers[:, group])
+            ratios[:, group] = np.clip(moved, self._min_ratios[group], 1)
+            change = ratios[:, group] - start[:, group]
             steps.append((observation, action, log_prob, value))
         observation, action, log_prob, value = map(np.stack, zip(*steps, strict=True))
         done = np.zeros(noise.shape, bool)
@@ -219,6 +221,19 @@ class AgentSearch:
         )
         return batch, Behavior(log_prob, value, np.roll(value, -1, axis=0)), ratios
 
+    def _action_ranges(self, start: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The action that keeps each start, and how far a unit of action moves the ratio.
+
+        For channels the action is the ratio. A transformer's ratios range from 0.01 to 1, so there
+        it is a relative change, wide enough to reach the next head.
+        """
+        budget = self._context.budget
+        is_sublayer = np.array([group.is_sublayer for group in self._context.groups])
+        steps = np.array([group.num_parts for group in self._context.groups]) / budget.sizes
+        relative = np.maximum(SUBLAYER_RANGE * np.minimum(start, 0.5), 0.5 * steps / INITIAL_STD)
+        ranges = np.where(is_sublayer, relative, 1) * budget.is_free(start * budget.sizes)
+        return np.where(is_sublayer, 0.5, start), ranges
+
     def to_checkpoint(self) -> Checkpoint:
         return Checkpoint(to_arrays(self._trained(), "agent"), {"loss_scale": self.loss_scale})
 
@@ -232,7 +247,7 @@ class AgentSearch:
         return {"network": self.state.agent.network, "optimizer": self.state.optimizer}
 
     @cached_property
-    def _masked_model(self) -> "MaskedModel":
+    def _masked_model(self) -> MaskedModel:
         samples = self._context.search_set
         return MaskedModel(self._context, samples.first(max(samples.size // 8, 64)))
 
@@ -275,92 +290,3 @@ def _act(agent: Agent, observation: Array, carry: Carry, noise: Array) -> PyTree
     policy, value, next_carry = agent(observation, None, carry)
     action = policy.sample(noise)
     return action, policy.log_prob(action), value, next_carry
-
-
-class MaskedModel:
-    """The dense model, with masks at the inputs of every group's consumers."""
-
-    def __init__(self, context: PruningContext, calibration_set: Samples) -> None:
-        self._model, self._task = context.dense, context.task
-        self._consumers = [(i, m) for i, g in enumerate(context.groups) for m in g.consumers]
-        grams: dict[int, Tensor] = {}
-
-        def accumulate(index: int, layer: nn.Module, inputs: Tensors) -> None:
-            _, member = self._consumers[index]
-            x = _group_channels(inputs[0].movedim(channel_axis(layer), -1), member)
-            rows = x.flatten(0, -2)
-            stride = (len(rows) // 8192) | 1  # An even stride could stay in one column of pixels.
-            rows = nn.functional.pad(rows[::stride], (0, 1), value=1).double()
-            grams[index] = grams.get(index, 0) + rows.T @ rows
-
-        with self._hook_consumers(accumulate):
-            self._task.predict(self._model, calibration_set)
-        self._bases = {
-            index: _gram_schmidt_basis(grams[index], context.rankings[group], context.config.repair)
-            for index, (group, _) in enumerate(self._consumers)
-            if index in grams
-        }
-
-    @torch.no_grad()
-    def losses(self, samples: Samples, widths: np.ndarray) -> np.ndarray:
-        """The loss of each sample, under its own row of `widths`."""
-        task = self._task
-        chunks = list(samples.chunks(task.chunk_size))
-        rows = torch.from_numpy(widths).to(task.device).split([chunk.size for chunk in chunks])
-        losses = []
-        for chunk, chunk_widths in zip(chunks, rows, strict=True):
-            with self._hook_consumers(partial(self._mask, chunk_widths)):
-                losses.append(task.sample_losses(task.run(self._model, chunk.inputs), chunk))
-        return np.concatenate(losses)
-
-    def _mask(self, widths: Tensor, index: int, layer: nn.Module, args: Tensors) -> Tensors | None:
-        group, member = self._consumers[index]
-        mean, to_basis, from_basis = self._bases[index]
-        x = args[0].movedim(channel_axis(layer), -1)
-        if len(x) % len(widths):
-            return None  # Its rows are not the samples, so it is not masked.
-        channels = _group_channels(x, member)
-        rows = channels.reshape(len(widths), -1, len(mean))
-        first = int(widths[:, group].min())  # Every sample keeps the channels before this one.
-        removed = torch.arange(first, len(mean), device=x.device) >= widths[:, group, None]
-        lost = (rows @ to_basis[:, first:]).sub_(mean @ to_basis[:, first:]).mul_(removed[:, None])
-        masked = torch.addmm(rows.flatten(0, 1), lost.flatten(0, 1), from_basis[first:], alpha=-1)
-        if _spans_layer(member):
-            x = masked.reshape(x.shape)
-        else:
-            x = x.clone()
-            x[..., member.indices.T] = masked.reshape(channels.shape)
-        return x.movedim(-1, channel_axis(layer)), *args[1:]
-
-    def _hook_consumers(
-        self, hook: Callable[[int, nn.Module, Tensors], Tensors | None]
-    ) -> AbstractContextManager[None]:
-        return temporary_hooks(
-            self._model.get_submodule(member.layer).register_forward_pre_hook(partial(hook, index))
-            for index, (_, member) in enumerate(self._consumers)
-        )
-
-
-def _group_channels(x: Tensor, member: Member) -> Tensor:
-    """Select the group's channels along the last axis."""
-    return x if _spans_layer(member) else x[..., member.indices.T]
-
-
-def _spans_layer(member: Member) -> bool:
-    return torch.equal(member.indices, torch.arange(member.width)[:, None])
-
-
-def _gram_schmidt_basis(gram: Tensor, ranking: Tensor, repair: str) -> Tensors:
-    """The mean, and the maps to and from the basis. `gram` ends with a constant channel of 1."""
-    rows = int(gram[-1, -1])
-    ranking = ranking.to(gram.device)
-    mean = gram[-1, :-1] / rows
-    if repair == "least-squares":
-        scatter = (gram[:-1, :-1] - rows * mean.outer(mean))[ranking[:, None], ranking]
-        factor = damped_cholesky(scatter, rows) / rows**0.5
-    else:
-        factor = torch.eye(len(mean)).to(gram)
-    if repair == "none":  # Nothing replaces a removed channel, not even its mean.
-        mean = torch.zeros_like(mean)
-    from_basis = factor.T[:, ranking.argsort()]
-    return mean.float(), from_basis.inverse().float(), from_basis.float()

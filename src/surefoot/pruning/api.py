@@ -28,11 +28,15 @@ except ImportError as error:
     raise missing_extra("prune", "Pruning") from error
 
 from surefoot.pruning.checks import check_model, ignored_names
+from surefoot.pruning.clock import Clock
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.data import read_samples
 from surefoot.pruning.isolation import seeded
 from surefoot.pruning.pipeline import FINISHED, Pipeline
+from surefoot.pruning.pretrained import from_pretrained as from_pretrained
+from surefoot.pruning.pretrained import is_pretrained
 from surefoot.pruning.result import Pruned, rebuild, saved_indices, saved_weights, weight_arrays
+from surefoot.pruning.samples import typical
 from surefoot.pruning.sources import open_sources, with_absolute_paths
 from surefoot.pruning.task import CostFn, ForwardFn, MetricFn, Task
 
@@ -55,7 +59,7 @@ def prune(
     progress: bool = True,
     **settings: Any,
 ) -> Pruned:
-    """Remove channels from a copy of `model` until it is within a budget.
+    """Remove channels, heads and blocks from a copy of `model` until it is within a budget.
 
     The result has the smaller network as `.model`, and its metrics as `.report`. Calls from
     several threads run one after another.
@@ -73,8 +77,8 @@ def prune(
         cost: `cost(model)`, such as its latency, to be held to `cost_share` or `cost_limit`.
         callback: Called as `callback(metrics, model)` after each step; True stops the run. `model`
             is the network in fine-tuning, and None during the search.
-        settings: Any field of `PruneConfig`, such as `macs`, `seconds`, `finetune_seconds`,
-            `search` and `round_to`. They override `config`.
+        settings: Any field of `PruneConfig`, such as `macs`, `speedup`, `max_drop`, `seconds`,
+            `hf_compatible` and `metric`. They override `config`.
     """
     check_model(model)
     if params is not None:
@@ -93,12 +97,17 @@ def load(path: StrPath, model: nn.Module) -> nn.Module:
     return rebuild(model, saved_indices(saved), saved_weights(saved), path)
 
 
-def export_run(path: Path, file: Path) -> float:
+def export_run(path: Path, file: Path) -> float | None:
+    """Write ONNX, and return its relative error; or write a Hugging Face model's folder."""
     spec = read_spec(path, PruneSpec)
     if spec.sources is None:
         raise InputError(f"{path} was made from Python, so export it there: result.export(file).")
-    model, batches, _ = open_sources(spec.sources, spec.seed)
-    return _reopen(path, model, batches, Task(forward=resolve(spec.forward))).export(file)
+    model, batches, _, processor = open_sources(spec.sources, spec.seed)
+    result = _reopen(path, model, batches, Task(forward=resolve(spec.forward)))
+    if is_pretrained(model) and not file.suffix[1:].isalpha():
+        result.save_pretrained(file, processor)
+        return None
+    return result.export(file)
 
 
 def new_spec(
@@ -144,7 +153,7 @@ def _open_run(
 ) -> Pipeline | _FinishedRun:
     """The keyword arguments replace what the spec names, or could not name."""
     if spec.sources and (model is None or batches is None):
-        named_model, named_batches, named_validation = open_sources(spec.sources, spec.seed)
+        named_model, named_batches, named_validation, _ = open_sources(spec.sources, spec.seed)
         model = named_model if model is None else model
         batches = named_batches if batches is None else batches
         validation = named_validation if validation is None else validation
@@ -173,7 +182,8 @@ def _open_run(
             spec = spec.replace(sources=sources, ignore=ignored_names(model, spec.ignore))
         record = ModelRecord(label, "" if run.path is None else _fingerprint(model))
         spec = spec.replace(model=record, validates=validation is not None)
-    return Pipeline(spec, run, PruningContext(spec, model, task, batches, validation))
+    clock = Clock(spec.config.seconds, run.notify, run.began)
+    return Pipeline(spec, run, PruningContext(spec, model, task, batches, validation, clock))
 
 
 def _load_task(spec: PruneSpec, **given: object) -> Task:
@@ -194,10 +204,10 @@ def _load_task(spec: PruneSpec, **given: object) -> Task:
 def _reopen(path: Path, model: nn.Module, batches: object, task: Task) -> Pruned:
     saved = _read_result(path)
     samples, _ = read_samples(batches, "batches", seed=0, limit=4)
-    task = dataclasses.replace(task, example=samples.first(3))
+    task = dataclasses.replace(task, example=typical(samples, 3))
     report = Report.from_json(saved.metadata["report"])
     kept = saved_indices(saved)
-    return Pruned(rebuild(model, kept, saved_weights(saved), path), report, kept, task)
+    return Pruned(rebuild(model, kept, saved_weights(saved), path), report, kept, task, model)
 
 
 def _read_result(path: Path) -> Checkpoint:

@@ -1,6 +1,7 @@
 """Checks on the user's model, labels and functions. Each fails before the search begins."""
 
 import contextlib
+import dataclasses
 import fnmatch
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -13,11 +14,10 @@ from torch.overrides import TorchFunctionMode
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.pruning import tree
 from surefoot.pruning.config import PruneConfig
-from surefoot.pruning.data import Samples
-from surefoot.pruning.structure import is_close
-from surefoot.pruning.task import Task, check_finite
-
-IGNORE_INDEX = -100
+from surefoot.pruning.objectives import IGNORE_INDEX, Classes, Tokens
+from surefoot.pruning.samples import Samples, SampleSet
+from surefoot.pruning.task import Task
+from surefoot.pruning.tree import is_close
 
 
 def check_model(model: object) -> nn.Module:
@@ -55,7 +55,7 @@ def check_runs_on(model: nn.Module, task: Task, batch: Samples) -> None:
     try:
         outputs = tree.float_leaves(task.run(model, batch.inputs))
         repeated = tree.float_leaves(task.run(model, batch.inputs))
-    except (RuntimeError, TypeError, ValueError, LookupError) as error:
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
         given = [f"{x.dtype} {tuple(x.shape)}" for x in tree.leaves(batch.inputs)]
         raise InputError(
             f"The model cannot run on inputs of {', '.join(given)}: {error}. "
@@ -112,32 +112,53 @@ class _WeightWatcher(TorchFunctionMode):
         return result
 
 
-def check_labels(task: Task, samples: Samples, name: str) -> None:
-    if not (task.num_classes and task.labelled) or task.loss or task.score:
-        return
-    labels = tree.leaves(samples.labels)[0].long()
-    wrong = labels[((labels < 0) | (labels >= task.num_classes)) & (labels != IGNORE_INDEX)]
-    if len(wrong):
+def check_finite(outputs: list[torch.Tensor]) -> None:
+    if not all(x.isfinite().all() for x in outputs):
         raise InputError(
-            f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
-            f"has {task.num_classes} classes, numbered 0 to {task.num_classes - 1}. "
-            f"Renumber the labels, and give {IGNORE_INDEX} to those that should be ignored."
+            "The model's outputs are not finite. Check its weights and inputs; if it masks with "
+            "-inf, clamp that with forward=."
         )
 
 
-def check_functions(task: Task, config: PruneConfig, train: Samples, held_out: Samples) -> None:
-    """Call the user's score and loss on the dense outputs of the held-out samples."""
-    dense = held_out.dense_outputs
-    if task.score is not None:
-        with _wrap_user_error("score"):
-            score = task.score(tree.map_tensors(torch.clone, dense), task.targets(held_out))
-            finite_number("score", score)
-    if task.loss is None:
+def check_labels(task: Task, samples: SampleSet, name: str) -> None:
+    objective = task.objective
+    uses_labels = task.labelled and task.metric in ("accuracy", "token accuracy", "perplexity")
+    if not (uses_labels and isinstance(objective, Classes | Tokens)):
         return
+    labels = torch.cat([tree.leaves(each.labels)[0].long().flatten() for each in samples.buckets])
+    wrong = labels[((labels < 0) | (labels >= objective.count)) & (labels != IGNORE_INDEX)]
+    if len(wrong) and task.loss is None:
+        raise InputError(
+            f"{name} holds the label {wrong[0].item()}, which is out of range: the model "
+            f"has {objective.count} classes, numbered 0 to {objective.count - 1}. "
+            f"Renumber the labels, and give {IGNORE_INDEX} to those that should be ignored."
+        )
+    if (labels == IGNORE_INDEX).all():
+        raise InputError(f"Every label in {name} is {IGNORE_INDEX}, so nothing can be scored.")
+
+
+def check_functions(task: Task, config: PruneConfig, train: SampleSet, scored: SampleSet) -> None:
+    """Call the user's loss and score on the dense outputs of the samples that are `scored`."""
+    if task.loss is not None:
+        _check_loss(task, config, train, max(scored.buckets, key=lambda bucket: bucket.size))
+    if task.score is not None:
+
+        def score(outputs: object, labels: object) -> float:
+            assert task.score is not None
+            return finite_number("score", task.score(outputs, labels))
+
+        with _wrap_user_error("score"):
+            dataclasses.replace(task, score=score).evaluate(None, scored, interval=False)
+
+
+def _check_loss(task: Task, config: PruneConfig, train: SampleSet, held_out: Samples) -> None:
+    assert task.loss is not None
+    dense = held_out.dense_outputs
     with _wrap_user_error("loss"):
         finite_number("loss", task.mean_loss(dense, held_out))
-        if task.labelled:
-            for chunk in train.chunks(max(held_out.size, task.chunk_size)):
+        alike = [bucket for bucket in train.buckets if bucket.shapes == held_out.shapes]
+        for bucket in alike if task.labelled else ():
+            for chunk in bucket.chunks(max(held_out.size, 16)):
                 # Any outputs will do to find a label that the loss refuses.
                 rows = torch.arange(chunk.size) % held_out.size
                 labels = tree.map_tensors(lambda x: x.to(task.device), chunk.labels)

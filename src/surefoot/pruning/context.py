@@ -1,208 +1,422 @@
 """What is computed once for the dense model, from which any widths give a repaired model."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from typing import cast
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError
-from surefoot.pruning import checks, importance, layers, reconstruction, tree
-from surefoot.pruning.budget import Budget, model_stats
-from surefoot.pruning.data import Samples, iterate_batches, read_samples
+from surefoot.pruning import checks, inference, layers, padding, reconstruction, schedule, tree
+from surefoot.pruning.budget import Budget
+from surefoot.pruning.clock import Clock
+from surefoot.pruning.costs import CostModel
+from surefoot.pruning.counting import ModelStats, model_stats
+from surefoot.pruning.data import iterate_batches, read_samples
+from surefoot.pruning.devices import allow_recurrent_gradients
+from surefoot.pruning.discovery import discover
 from surefoot.pruning.distillation import shuffled_batches
-from surefoot.pruning.spec import PruneSpec
-from surefoot.pruning.structure import find_groups, keep_indices
+from surefoot.pruning.importance import Importance
+from surefoot.pruning.latency import OnnxTimer
+from surefoot.pruning.lockstep import LockstepReconstruction
+from surefoot.pruning.objectives import Tokens
+from surefoot.pruning.samples import Samples, SampleSet, typical
+from surefoot.pruning.schedule import Counts
+from surefoot.pruning.spec import PruneSpec, Schedule
+from surefoot.pruning.structure import keep_indices
 from surefoot.pruning.task import Task
+from surefoot.pruning.working_copy import with_unpacked_attention, working_copy
 
 MAX_HELD_OUT = 5000
-MAX_OUTPUT_BYTES = 512 << 20
+MAX_CALIBRATION = 4096
+MAX_OUTPUT_BYTES = 256 << 20
 MAX_ACTIVATION_BYTES = 600 << 20
-"""The limit on one layer's output for the whole calibration set, which is passed at once."""
+"""The limit on one layer's output for the whole calibration set, which is in memory at once."""
 CHUNK_BYTES = 1 << 22
 """The size of the largest activation in one forward pass, small enough to stay in the cache."""
+MIN_CHUNK_TOKENS = 640
+MIN_TOKENS = 2048
+"""In a calibration set, however little time there is."""
+
+Reconstruction = reconstruction.LeastSquaresReconstruction | LockstepReconstruction
 
 
 class PruningContext:
-    """A private copy of the dense model, its channel groups, the budget and the data.
+    """A private copy of the dense model, its groups, the budget, the data and the schedule.
 
     A repair is whatever `config.repair` names. The search makes quick ones, on a small
-    calibration set, and the result gets a `full` one.
+    calibration set, and the result gets a `full` one. In the models made here, a removed block is
+    only bypassed, until they are `finalized`.
     """
 
     def __init__(
-        self, spec: PruneSpec, model: nn.Module, task: Task, batches: object, validation: object
+        self,
+        spec: PruneSpec,
+        model: nn.Module,
+        task: Task,
+        batches: object,
+        validation: object,
+        clock: Clock | None = None,
     ) -> None:
         self.original, self.config, self.seed = model, spec.config, spec.seed
-        samples, complete = read_samples(batches, "batches", spec.seed)
-        self.dense, task = _working_copy(model, task, samples.first(3))
-        checks.check_stands_alone(self.dense, model, task)
-        self.stats = model_stats(self.dense, task.run_example, task.example.size)
-        if not self.stats.layer_macs:
-            raise InputError("Nothing can be pruned: no convolution or linear layer runs.")
-        chunk_size = min(max(CHUNK_BYTES // self.stats.largest_activation_bytes, 8), 256)
-        self.task = replace(task, chunk_size=chunk_size)
-        self.train_set, held_out = self._split(samples, validation)
-        self._find_structure(set(spec.ignore))
-        self._user_costs: dict[tuple[int, ...], float] = {}
-        self._reconstructions: dict[bool, reconstruction.LeastSquaresReconstruction] = {}
-        user_cost = None if task.cost is None else self.user_cost
-        self.budget = Budget(self.dense, self.groups, self.stats, self.config, user_cost)
-
-        first = self.train_set.first(self._max_samples(0.015 * self.config.seconds, 4096))
-        self.search_set = self.task.with_dense_outputs(self.dense, first)
-        """The samples for importance, calibration and the search."""
-        self.task = task = self.task.inferred_from(self.search_set)
-        checks.check_labels(task, samples, "batches")
-        checks.check_labels(task, held_out, "validation")
-        self.held_out = task.with_dense_outputs(self.dense, held_out)
-        checks.check_functions(task, self.config, self.train_set, self.held_out)
-
-        self.notes = [] if complete else [f"Only the first {samples.size:,} samples were read."]
-        if task.labelled and task.metric == "fidelity":
-            self.notes.append(
-                "The labels went unused: they do not each name one output. Give loss= or score=."
-            )
-        if task.metric == "agreement":
-            self.notes.append(
-                "The outputs were taken for class scores. If they are not, give loss= or score=."
-            )
+        self.clock = clock or Clock()
+        self.notes: list[str] = []
+        self._pad_id = padding.padding_id(model)
+        samples, complete = read_samples(batches, "batches", spec.seed, pad_id=self._pad_id)
+        if not complete:
+            self.notes.append(f"Only the first {samples.size:,} samples were read.")
+        samples = self._open_model(task, samples, set(spec.ignore))
+        held_out = None if validation is None else self._read_validation(validation, samples)
+        self._make_budget()
+        self.schedule = self._plan(spec.schedule, samples, held_out)
+        self._split(samples, held_out)
+        self.notes += inference.remarks(self.task, self.config.metric)
+        self._reconstructions: dict[bool, Reconstruction] = {}
         # Without validation data, a second pass over the loader would show the held-out samples.
         if complete or validation is None:
-            self.finetune_batches = shuffled_batches(self.train_set, min(32, 2 * chunk_size))
+            size = self.task.chunk_size if self.typical.mask is not None else 32
+            size = min(size, 2 * self.task.chunk_size)
+            self.finetune_batches = shuffled_batches(self.train_set, size)
         else:
-            self.finetune_batches = _cycle(batches)
+            self.finetune_batches = _cycle(batches, self._pad_id)
 
-    def _split(self, samples: Samples, validation: object) -> tuple[Samples, Samples]:
-        """The samples to prune with, and the held-out ones to report on."""
-        if validation is None:
-            limit = self._max_samples(0.02 * self.config.seconds, MAX_HELD_OUT)
-            count = min(max(round(self.config.held_out * samples.size), 1), samples.size - 3, limit)
-            return samples.take(slice(count, None)), samples.first(count)
-        held_out, _ = read_samples(validation, "validation", self.seed)
-        if (held_out.labels is None) != (samples.labels is None):
+    # Preparation
+
+    def _open_model(self, task: Task, samples: SampleSet, ignored: set[str]) -> SampleSet:
+        """Make the working copy, and find what it can lose. Returns the samples, trimmed."""
+        config = self.config
+        dense, task = working_copy(self.original, task, typical(samples, 3))
+        checks.check_stands_alone(dense, self.original, task)
+        if "heads" in config.structures:
+            dense = with_unpacked_attention(dense, task, ignored)
+        self.dense, run = dense, partial(task.run, dense)
+        samples = padding.trimmed(samples, run, self.seed)
+        self.typical = example = typical(samples, 3)
+        """The samples on which MACs are counted and time is measured."""
+        task = inference.infer_task(task, dense, example, config.metric)
+        checks.check_labels(task, samples, "batches")
+        self.task = replace(task, example=padding.shortened(example, run) or example)
+        self.stats = self.count(dense)
+        if not self.stats.layer_shapes:
+            raise InputError("Nothing can be pruned: no convolution or linear layer runs.")
+        has_padding = len(samples.buckets) > 1 or any(
+            each.mask is not None and not each.mask.all() for each in samples.buckets
+        )
+        self.structure = structure = discover(
+            dense,
+            self.original,
+            self.task.run_example,
+            self.stats,
+            config,
+            ignored,
+            has_padding=has_padding,
+        )
+        self.groups, self.skipped = structure.groups, structure.skipped
+        allow_recurrent_gradients(dense)
+        self.task = replace(self.task, chunk_size=self._chunk_size())
+        return samples
+
+    def _chunk_size(self) -> int:
+        length, fitting = self.typical.length, CHUNK_BYTES / self.stats.largest_activation_bytes
+        if self.typical.mask is not None:
+            return int(np.clip(fitting * length, MIN_CHUNK_TOKENS, 256 * length))
+        return int(np.clip(fitting, 4 if self.structure.transformer.attention else 8, 256))
+
+    @cached_property
+    def _largest_inner_bytes(self) -> int:
+        """Of one sample's activations, except such outputs as those over a vocabulary."""
+        refittable = {point.layer for point in self.structure.refit_points}
+        shapes = [shapes for name, shapes in self.stats.layer_shapes.items() if name in refittable]
+        return 4 * max((output.numel() for _, output in shapes), default=2) // 2
+
+    def _read_validation(self, validation: object, samples: SampleSet) -> SampleSet:
+        held_out, _ = read_samples(validation, "validation", self.seed, pad_id=self._pad_id)
+        if (held_out.buckets[0].labels is None) != (samples.buckets[0].labels is None):
             raise InputError("Only one of batches and validation has labels. Give both or neither.")
-        checks.check_runs_on(self.dense, self.task, held_out.first(3))
-        return samples, held_out.first(self._max_samples(math.inf, held_out.size))
+        checks.check_runs_on(self.dense, self.task, typical(held_out, 3))
+        checks.check_labels(self.task, held_out, "validation")
+        return padding.trimmed(held_out, partial(self.task.run, self.dense), self.seed)
 
-    def _max_samples(self, seconds: float, limit: int) -> int:
-        """How many samples fit into a pass of so many seconds whose outputs stay in memory."""
-        outputs = self.task.run_example(self.dense)
-        bytes_per_sample = tree.size_in_bytes(outputs) / self.task.example.size
-        in_time = max(seconds / self.stats.seconds, 128)
-        return max(int(min(in_time, limit, MAX_OUTPUT_BYTES / bytes_per_sample)), 4)
+    def _make_budget(self) -> None:
+        stack, module_seconds = self.structure.stack, None
+        self.timer: OnnxTimer | None = None
+        if self.config.speedup:
+            self.clock.notify("Timing the dense model in onnxruntime.")
+            self.timer = OnnxTimer(self.dense, self.task, self.typical)
+            module_seconds = self.timer.module_seconds(self.dense, self.stats, stack)
+        self._costs = costs = CostModel(self.dense, self.groups, self.stats, stack, module_seconds)
+        self._user_costs: dict[tuple[int, ...], float] = {}
+        user_cost = None if self.task.cost is None else self.user_cost
+        self.budget = Budget(
+            costs, self.groups, self.config, self.structure.restrictions, user_cost
+        )
 
-    @torch.enable_grad()
-    def _find_structure(self, ignored: set[str]) -> None:
-        """It is read from autograd, which records nothing of a frozen model."""
-        model, run = self.dense.requires_grad_(True), self.task.run_example
-        names = list(self.stats.layer_macs)
-        self.groups, self.skipped = find_groups(model, run, names, ignored, self.config.min_ratio)
-        self._refit_points = reconstruction.find_refit_points(model, run)
-        model.requires_grad_(False)
-        if not self.groups:
-            reasons = [f"\n  {name}: {reason}" for name, reason in self.skipped.items()]
-            raise InputError(f"Nothing can be pruned in this model.{''.join(reasons[:10])}")
+    def _plan(
+        self, earlier: Schedule | None, samples: SampleSet, validation: SampleSet | None
+    ) -> Schedule:
+        structure, config = self.structure, self.config
+        chunk = next(self.task.chunks(typical(samples, 256)))
+        self.workload = workload = schedule.measure_workload(
+            self.dense,
+            self.task,
+            config,
+            chunk,
+            self.stats,
+            refittable={point.layer for point in structure.refit_points},
+            consumers={member.layer for group in self.groups for member in group.consumers},
+            writers=structure.transformer.writers,
+            readers=structure.transformer.layers if structure.lockstep_points else (),
+            in_lockstep=structure.lockstep_points is not None,
+            export_seconds=self.timer.seconds_per_model if self.timer else 0.0,
+        )
+        if earlier is not None:
+            return earlier
+        least, most = self._count_limits(samples, validation)
+        needed = schedule.seconds_needed(workload, self.clock.elapsed, least)
+        if needed > config.seconds:
+            self.notes.append(
+                f"seconds={config.seconds:g} is too little: on this machine, even the least "
+                f"calibration takes about {needed:,}. Give {3 * needed:,} for a good result."
+            )
+            warn(self.notes[-1])
+        elapsed = self.clock.elapsed
+        return schedule.make_schedule(
+            workload, elapsed, least, most, validates=validation is not None
+        )
+
+    def _count_limits(
+        self, samples: SampleSet, validation: SampleSet | None
+    ) -> tuple[Counts, Counts]:
+        """The fewest samples that are of use, and the most that the data and the memory allow."""
+        task, example = self.task, self.typical.first(2)
+        outputs = task.stored(task.run(self.dense, example.inputs), example)
+        stored = max(2 * MAX_OUTPUT_BYTES // tree.size_in_bytes(outputs), 4)
+        if validation is None:
+            share = max(round(self.config.held_out * samples.size), 1)
+            held_out = min(share, samples.size - 3, MAX_HELD_OUT, stored)
+        else:
+            held_out = min(validation.size, stored)
+        train = min(samples.size - held_out * (validation is None), MAX_CALIBRATION)
+        in_lockstep = self.structure.lockstep_points is not None
+        # In lockstep, the dense model's activations are held as well.
+        activations = (2 if in_lockstep else 1) * self._largest_inner_bytes
+        calibration = min(train, max(MAX_ACTIVATION_BYTES // activations, 2))
+        search = min(train, stored)
+        most = Counts(
+            held_out, search, train, calibration if in_lockstep else min(calibration, search)
+        )
+        fewest = 32
+        if in_lockstep:
+            positions = max((layer.positions for layer in self.workload.layers), default=1)
+            fewest = int(np.clip(MIN_TOKENS // max(positions, 1), 4, 32))
+        scored = fewest if isinstance(task.objective, Tokens) else 32
+        return Counts(*np.minimum((scored, fewest, fewest, fewest), most)), most
+
+    def _split(self, samples: SampleSet, validation: SampleSet | None) -> None:
+        """Set the held-out samples apart, and get the dense model's outputs."""
+        counts = self.schedule
+        if validation is None:
+            held_out = samples.first(min(counts.held_out, samples.size - 3))
+            self.train_set = samples.take(slice(held_out.size, None))
+        else:
+            held_out, self.train_set = validation.first(counts.held_out), samples
+            if held_out.size < validation.size:
+                self.notes.append(
+                    f"Time and memory allowed {held_out.size:,} of the {validation.size:,} "
+                    "validation samples to be scored."
+                )
+        self.clock.notify(self._describe_plan(held_out.size))
+        # Where the calibration set needs no outputs, the search is given other samples.
+        in_lockstep = self.structure.lockstep_points is not None
+        rows = slice(-counts.search, None) if in_lockstep else slice(counts.search)
+        self.search_set = self._with_dense_outputs(
+            self.train_set.take(rows), "the search's samples"
+        )
+        self.task = inference.with_variances(self.task, self.search_set)
+        self.held_out = self._with_dense_outputs(held_out, "the held-out samples")
+        checks.check_functions(self.task, self.config, self.train_set, self.held_out)
+
+    def _describe_plan(self, held_out: int) -> str:
+        counts = self.schedule
+        needed = self.clock.elapsed + self.workload.total(self.counts)
+        searches = counts.method in ("agent", "random", "minimize")
+        rest = f", and the search may use the rest of {self.config.seconds:,g}" if searches else ""
+        return (
+            f"Groups to prune: {len(self.groups)}. Layers left alone: {len(self.skipped)}. "
+            f"Search: {counts.method}. Metric: {self.task.metric}, on {held_out:,} samples. "
+            f"Calibration: {counts.calibration:,} samples. This takes about {needed:,.0f} s{rest}."
+        )
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(*(getattr(self.schedule, name) for name in Counts._fields))
+
+    def _with_dense_outputs(self, samples: SampleSet, what: str) -> SampleSet:
+        advance, done = self.clock.phase(f"Running the dense model on {what}"), 0
+
+        def on_chunk(chunk: Samples) -> None:
+            nonlocal done
+            advance(done / samples.size)
+            done += chunk.size
+
+        samples = samples.map(lambda each: self.task.with_dense_outputs(self.dense, each, on_chunk))
+        checks.check_finite(
+            [x for b in samples.buckets for x in tree.float_leaves(b.dense_outputs)]
+        )
+        return samples
+
+    @cached_property
+    def importance(self) -> Importance:
+        started = self.clock.elapsed
+        importance = Importance(
+            self.dense,
+            self.task,
+            self.config,
+            self.groups,
+            {point.layer for point in self.structure.refit_points},
+            self.train_set.first(self.schedule.importance),
+            self.search_set,
+            self.structure.stack,
+            self.clock,
+        )
+        if self.structure.stack is not None:
+            self._costs.rank_blocks(importance.rankings[-1].numpy())
+            self._user_costs.clear()
+        expected = self.workload.importance(self.schedule.importance)
+        self._slowdown = max((self.clock.elapsed - started) / (expected + 2), 1)
+        return importance
+
+    @property
+    def rankings(self) -> list[Tensor]:
+        return self.importance.rankings
+
+    # From widths to models
+
+    def count(self, model: nn.Module) -> ModelStats:
+        inputs = self.typical.first(2).inputs
+        return model_stats(model, lambda model: self.task.run(model, inputs), 2)
 
     def user_cost(self, widths: np.ndarray) -> float:
         """The user's cost function, measured once for each set of widths."""
         assert self.task.cost is not None
         key = tuple(widths.tolist())
         if key not in self._user_costs:
-            # The cost depends only on shapes, so any ranking will do.
+            # The cost depends only on shapes, so any ranking will do, except that of the blocks.
             rankings = [group.rank(torch.zeros(group.size)) for group in self.groups]
+            if self.structure.stack is not None:
+                rankings[-1] = torch.from_numpy(self._costs.block_ranking)
             model = layers.apply_pruning(self.original, keep_indices(self.groups, rankings, key))
             self._user_costs[key] = checks.finite_number("cost", self.task.cost(model.eval()))
         return self._user_costs[key]
 
-    @cached_property
-    def importances(self) -> list[Tensor]:
-        """For each group, a score for each channel."""
-        if self.config.importance == "magnitude":
-            return [importance.magnitude(self.dense, group) for group in self.groups]
-        samples = self.search_set.first(max(self.search_set.size // 4, 256))
-        if self.config.importance == "taylor":
-            return importance.taylor(self.dense, self.task, self.groups, samples)
-        names = {point.layer for point in self._refit_points}
-        return importance.reconstruction_error(self.dense, self.task, self.groups, names, samples)
-
-    @cached_property
-    def rankings(self) -> list[Tensor]:
-        """For each group, its channels from the most important to the least."""
-        return [group.rank(x) for group, x in zip(self.groups, self.importances, strict=True)]
-
     def keep_indices(self, widths: np.ndarray) -> layers.KeepIndices:
         return keep_indices(self.groups, self.rankings, widths)
 
+    def removed_blocks(self, widths: np.ndarray) -> list[int]:
+        return [] if self.structure.stack is None else self.rankings[-1][widths[-1] :].tolist()
+
+    def bypassing(self, widths: np.ndarray) -> contextlib.AbstractContextManager[None]:
+        """Inside, the dense model skips the blocks that `widths` remove."""
+        if (stack := self.structure.stack) is None:
+            return contextlib.nullcontext()
+        return stack.bypassing(self.dense, self.removed_blocks(widths))
+
     def prune(self, widths: np.ndarray) -> nn.Module:
-        model = layers.apply_pruning(self.dense, self.keep_indices(widths))
+        kept = {key: x for key, x in self.keep_indices(widths).items() if key[1] != "blocks"}
+        model = layers.apply_pruning(self.dense, kept, shared=layers.embedding_weights(self.dense))
+        if self.structure.stack is not None:
+            self.structure.stack.bypass(model, self.removed_blocks(widths))
         return layers.to_channels_last(model) if self.task.channels_last else model
 
-    def prune_and_repair(self, widths: np.ndarray, *, full: bool) -> nn.Module:
+    def finalized(self, model: nn.Module, widths: np.ndarray) -> nn.Module:
+        """A view of `model` without the blocks that it bypasses."""
+        kept = {key: x for key, x in self.keep_indices(widths).items() if key[1] == "blocks"}
+        return layers.apply_pruning(model, kept, shared=model.parameters()) if kept else model
+
+    def prune_and_repair(self, widths: np.ndarray, *, full: bool, label: str = "") -> nn.Module:
         model, kept = self.prune(widths), self.keep_indices(widths)
         if kept and self.config.repair == "least-squares":
-            self.calibrate(full=full)
-            self._reconstructions[full](model, kept)
+            for name, fit in self.importance.fits.items():
+                if (name, "in") in kept and (name, "out") not in kept:
+                    fit.write_to(cast(nn.Linear, model.get_submodule(name)))
+            refit = self.calibrate(full=full)
+            assert refit is not None
+            advance = self.clock.phase(label) if label else lambda _: None
+            if isinstance(refit, LockstepReconstruction):
+                refit(model, kept, advance, self._layers_in(self.removed_blocks(widths)))
+            else:
+                refit(model, kept, advance)
         elif kept and self.config.repair == "batchnorm":
+            bucket = max(self._calibration_set(full=full).buckets, key=lambda each: each.size)
             with reconstruction.reestimate_batchnorm(model):
-                self.task.run(model, self._calibration_set(full=full).inputs)
+                self.task.run(model, bucket.inputs)
         return model
 
-    def calibrate(self, *, full: bool) -> None:
-        """Record the targets of least-squares reconstruction, if they are needed and missing."""
+    def _layers_in(self, blocks: list[int]) -> set[str]:
+        stack = self.structure.stack
+        return {n for n in self.stats.layer_shapes if stack and stack.block_of(n) in blocks}
+
+    def calibrate(self, *, full: bool) -> Reconstruction | None:
+        """The least-squares reconstruction, if there is one. It records its targets only once."""
         if self.config.repair == "least-squares" and full not in self._reconstructions:
-            samples, rows_per_weight = self._calibration_set(full=full), 100 if full else 16
-            self._reconstructions[full] = reconstruction.LeastSquaresReconstruction(
-                self.dense, self.task, self._refit_points, samples, rows_per_weight
-            )
+            samples, points = self._calibration_set(full=full), self.structure.lockstep_points
+            if points is not None:
+                self._reconstructions[full] = LockstepReconstruction(
+                    self.dense, self.task, points, samples, self.importance.fits, quick=not full
+                )
+            else:
+                assert isinstance(samples, Samples)
+                self._reconstructions[full] = reconstruction.LeastSquaresReconstruction(
+                    self.dense, self.task, self.structure.refit_points, samples, 100 if full else 16
+                )
+        return self._reconstructions.get(full)
+
+    def release(self) -> None:
+        """Free what only repairs need, before the result is built."""
+        self._reconstructions.clear()
+        self.importance.fits.clear()
 
     def trial_loss(self, widths: np.ndarray) -> float:
         """The loss after a quick repair, on samples outside its calibration set."""
-        samples = self.search_set.take(slice(-max(self.search_set.size // 4, 1), None))
-        outputs = self.task.predict(self.prune_and_repair(widths, full=False), samples)
-        return self.task.mean_loss(outputs, samples).item()
+        part = 4 if self.structure.lockstep_points is None else 2
+        samples = self.search_set.take(slice(-max(self.search_set.size // part, 2), None))
+        return self.task.loss_on(self.prune_and_repair(widths, full=False), samples)
 
-    def _calibration_set(self, *, full: bool) -> Samples:
-        size = self.search_set.size
-        wanted = size if full else max(size // 8, min(size // 2, 96))
-        in_memory = MAX_ACTIVATION_BYTES // self.stats.largest_activation_bytes
-        return self.search_set.first(max(min(wanted, in_memory), 2))
+    def _calibration_set(self, *, full: bool) -> SampleSet:
+        size = self._calibration_size
+        if not full:
+            tokens = MIN_TOKENS // max(self.typical.length, 1)
+            fewest = 96 if self.structure.lockstep_points is None else min(tokens, size // 4)
+            size = max(size // 8, min(size // 2, fewest))
+        if self.structure.lockstep_points is None:
+            return self.train_set.first(max(size, 2))
+        # A repair starts from the fit to importance's samples, so it learns most from others.
+        rows = self.schedule.importance + np.arange(max(size, 2))
+        return self.train_set.take(rows % self.train_set.size)
 
-
-def _working_copy(model: nn.Module, task: Task, example: Samples) -> tuple[nn.Module, Task]:
-    """A frozen float32 copy in evaluation mode, and the task with its device and memory layout."""
-    if next(model.parameters(), None) is None:
-        raise InputError("Nothing can be pruned: the model has no parameters.")
-    try:
-        model = layers.copy_model(model).float().eval().requires_grad_(False)
-    except (RuntimeError, TypeError) as error:
-        raise InputError(
-            f"The model cannot be copied: {error}. Remove what it holds besides its layers, "
-            "such as hooks, masks or stored activations."
-        ) from error
-    for layer in model.modules():
-        if isinstance(layer, layers.Prunable):
-            layer.register_forward_pre_hook(_make_input_positional, with_kwargs=True)
-    task = replace(task, example=example, device=next(model.parameters()).device)
-    checks.check_runs_on(model, task, example)
-    try:  # Channels last is faster, unless the model's code relies on the usual layout.
-        converted = layers.to_channels_last(layers.copy_model(model))
-        replace(task, channels_last=True).run_example(converted)
-    except RuntimeError:
-        return model, task
-    return converted, replace(task, channels_last=True)
+    @cached_property
+    def _calibration_size(self) -> int:
+        """As planned, or down to a third of that if the run has fallen behind its schedule."""
+        _ = self.importance
+        counts, workload = self.counts, self.workload
+        sizes = np.linspace(counts.calibration, counts.calibration / 3, 9)
+        seconds = (workload.after_importance(counts._replace(calibration=size)) for size in sizes)
+        fitting = (
+            size
+            for size, need in zip(sizes, seconds, strict=True)
+            if self._slowdown * need < self.clock.remaining
+        )
+        return math.ceil(next(fitting, max(sizes[-1], min(counts.calibration, 32))))
 
 
-def _make_input_positional(
-    _layer: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
-) -> tuple[tuple[object, ...], dict[str, object]] | None:
-    """Other hooks do not see an input that is given by keyword."""
-    return (tuple(kwargs.values()), {}) if not args and len(kwargs) == 1 else None
-
-
-def _cycle(batches: object) -> Iterator[Samples]:
+def _cycle(batches: object, pad_id: int | None) -> Iterator[Samples]:
     while True:
-        yield from (batch for batch in iterate_batches(batches, "batches") if batch.size > 1)
+        yield from (
+            batch for batch in iterate_batches(batches, "batches", pad_id) if batch.size > 1
+        )

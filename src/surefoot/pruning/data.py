@@ -1,9 +1,6 @@
 """Reading users' batches into memory, as samples."""
 
-import hashlib
-import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,7 +10,8 @@ from surefoot.base.errors import InputError
 from surefoot.base.text import format_count
 from surefoot.pruning import tree
 from surefoot.pruning.isolation import isolated
-from surefoot.pruning.tree import TensorTree
+from surefoot.pruning.padding import find_mask
+from surefoot.pruning.samples import Samples, SampleSet, join, shuffled_by_content
 
 MIN_SAMPLES = 4
 MAX_SAMPLES = 100_000
@@ -22,70 +20,34 @@ BLOCK_BYTES = 64 << 20
 """Batches are joined to this size as they come: the allocator never gives small ones back."""
 
 
-class Samples(NamedTuple):
-    inputs: TensorTree
-    labels: TensorTree = None
-    dense_outputs: TensorTree = None
-    """The dense model's outputs, once they are known."""
-
-    @property
-    def size(self) -> int:
-        return len(tree.leaves(self.inputs)[0])
-
-    @property
-    def shapes(self) -> list[tuple[int, ...]]:
-        return [tuple(x.shape[1:]) for x in tree.leaves(self)]
-
-    def take(self, rows: tree.Rows) -> Self:
-        return tree.take(self, rows)
-
-    def first(self, count: int) -> Self:
-        return self.take(slice(count))
-
-    def chunks(self, size: int) -> Iterator[Self]:
-        """No chunk is a single sample, whose batch axis a model's `squeeze()` would remove."""
-        edges = [*range(0, max(self.size - 1, 1), size), self.size]
-        return (self.take(slice(start, stop)) for start, stop in itertools.pairwise(edges))
-
-    def digests(self, seed: int = 0) -> list[bytes]:
-        """A hash of each sample's inputs."""
-        columns = [x.reshape(self.size, -1).numpy() for x in tree.leaves(self.inputs)]
-        rows = (b"".join(part.tobytes() for part in row) for row in zip(*columns, strict=True))
-        return [hashlib.sha1(b"%d " % seed + row).digest() for row in rows]
-
-
 @isolated()  # A loader's random draws must not shift those of the search.
 def read_samples(
-    batches: object, name: str, seed: int, limit: int = MAX_SAMPLES
-) -> tuple[Samples, bool]:
-    """The samples up to `limit` or `MAX_BYTES`, and whether they are all of them.
-
-    They come in a random order that depends on their content and not on the loader's order, so a
-    resumed run holds out the same ones.
-    """
+    batches: object, name: str, seed: int, limit: int = MAX_SAMPLES, pad_id: int | None = None
+) -> tuple[SampleSet, bool]:
+    """The samples up to `limit` or `MAX_BYTES`, shuffled, and whether they are all of them."""
     blocks: list[Samples] = []
     pending: list[Samples] = []
-    shapes = None
-    count = total_bytes = 0
+    first = None
+    count = total_bytes = joined_bytes = 0
     complete = True
-    for batch in iterate_batches(batches, name):
+    for batch in iterate_batches(batches, name, pad_id):
         if count >= limit or total_bytes >= MAX_BYTES:
             complete = False
             break
-        if total_bytes >= BLOCK_BYTES * (len(blocks) + 1):
-            blocks.append(tree.concatenate(pending))
-            pending = []
+        if total_bytes - joined_bytes >= BLOCK_BYTES:
+            blocks += join(pending).buckets
+            pending, joined_bytes = [], total_bytes
         # Copy it, as a loader may reuse one buffer for every batch.
         pending.append(tree.map_tensors(lambda x: x.detach().to("cpu", copy=True), batch))
         count += batch.size
         total_bytes += tree.size_in_bytes(batch)
-        shapes = shapes or batch.shapes
-        if batch.shapes != shapes:
+        first = first or pending[0]
+        if _without_lengths(batch) != _without_lengths(first):
             pair = isinstance(batches, tuple) and len(batches) == 2
             advice = "Put one batch in a list: [(inputs, labels)]" if pair else "Resize or pad them"
             raise InputError(
-                f"The samples of {name} must share one shape, but {shapes} is followed "
-                f"by {batch.shapes}. {advice}."
+                f"The samples of {name} must share one shape, except for the length of sequences, "
+                f"but {list(first.shapes)} is followed by {list(batch.shapes)}. {advice}."
             )
     if count < MIN_SAMPLES:
         found = f"holds only {format_count(count, 'sample')}" if count else "is empty"
@@ -98,14 +60,27 @@ def read_samples(
     blocks += pending
     if not all(x.isfinite().all() for block in blocks for x in tree.float_leaves(block.inputs)):
         raise InputError(f"The inputs in {name} hold NaN or infinite values. Remove those samples.")
-    samples = tree.concatenate(blocks)
+    is_ragged = len({block.shapes for block in blocks}) > 1
+    if is_ragged or any(block.mask is not None for block in blocks):
+        blocks = [_as_sequences(block) for block in blocks]
+    samples = join(blocks)
     del blocks, pending
-    digests = samples.digests(seed)
-    order = sorted(range(count), key=lambda row: digests[row])
-    return samples.take(torch.tensor(order)), complete
+    return shuffled_by_content(samples, seed), complete
 
 
-def iterate_batches(batches: object, name: str) -> Iterator[Samples]:
+def _without_lengths(batch: Samples) -> list[tuple[int, ...]]:
+    """The length of a sequence is the first axis of a sample that is not an image."""
+    return [shape if len(shape) > 2 else (len(shape), *shape[1:]) for shape in batch.shapes]
+
+
+def _as_sequences(batch: Samples) -> Samples:
+    if batch.mask is not None:
+        return batch
+    shape = next((x.shape[:2] for x in tree.leaves(batch) if x.ndim > 1), (batch.size, 1))
+    return batch._replace(mask=torch.ones(shape, dtype=torch.bool))
+
+
+def iterate_batches(batches: object, name: str, pad_id: int | None = None) -> Iterator[Samples]:
     if isinstance(batches, Iterator):
         raise InputError(
             f"{name} can be read only once, as it is a {type(batches).__name__}. "
@@ -119,13 +94,13 @@ def iterate_batches(batches: object, name: str) -> Iterator[Samples]:
             f"{name} must give batches, and is a {type(batches).__name__}. "
             "Pass a DataLoader, or a list such as [(inputs, labels)]."
         )
-    return (_parse_batch(batch, name) for batch in batches)
+    return (_parse_batch(batch, name, pad_id) for batch in batches)
 
 
-def _parse_batch(batch: object, name: str) -> Samples:
+def _parse_batch(batch: object, name: str, pad_id: int | None) -> Samples:
     if isinstance(batch, Mapping):
         inputs = {key: value for key, value in batch.items() if _is_input(key, value)}
-        parts = [inputs, batch.get("labels", batch.get("label"))]
+        parts = [tree.like_mapping(batch, inputs), batch.get("labels", batch.get("label"))]
     else:
         parts = list(batch) if isinstance(batch, tuple | list) else [batch]
     if len(parts) not in (1, 2) or not tree.leaves(parts[0]):
@@ -145,7 +120,7 @@ def _parse_batch(batch: object, name: str) -> Samples:
         )
     if samples.labels is not None and not tree.leaves(samples.labels):
         raise InputError(f"The labels in {name} must be tensors. Give classes by their numbers.")
-    return samples
+    return samples._replace(mask=find_mask(samples.inputs, pad_id))
 
 
 def _is_input(key: str, value: object) -> bool:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from surefoot.pruning import tree
+from surefoot.pruning.attention import find_heads
 from surefoot.pruning.config import PruneConfig
-from surefoot.pruning.data import Samples
-from surefoot.pruning.layers import ConvOrLinear, is_depthwise
+from surefoot.pruning.layers import ConvOrLinear, embedding_weights, is_depthwise
+from surefoot.pruning.samples import Samples, SampleSet
 from surefoot.pruning.task import Task
 from surefoot.pruning.tree import TensorTree
 
@@ -19,6 +20,7 @@ WARMUP_FRACTION = 0.03
 ADAM_LR_SCALE = 0.2
 """Adam trains the biases, scales and whatever else Muon does not, at this fraction of its rate."""
 MUON_MOMENTUM = 0.8
+LEARNING_RATE, TRANSFORMER_LEARNING_RATE = 5e-3, 1e-3
 
 
 class Distiller:
@@ -31,12 +33,17 @@ class Distiller:
         self._teacher = teacher
         self._task = task
         self._config = config
-        matrices = set(student.parameters()).intersection(
+        has_attention = any(map(find_heads, student.modules()))
+        default_rate = TRANSFORMER_LEARNING_RATE if has_attention else LEARNING_RATE
+        self._learning_rate = config.learning_rate or default_rate
+        # Few of an embedding's rows are ever seen, so it is left as it is.
+        self._trained = set(student.parameters()).difference(embedding_weights(student))
+        matrices = self._trained.intersection(
             m.weight
             for m in student.modules()
             if isinstance(m, ConvOrLinear) and not is_depthwise(m)
         )
-        others = [p for p in student.parameters() if p not in matrices]
+        others = [p for p in student.parameters() if p in self._trained - matrices]
         self._muon = Muon(matrices)
         self._adam = torch.optim.Adam([{"params": others}])
 
@@ -46,18 +53,19 @@ class Distiller:
         if self._config.augment and task.loss is None:
             batch = batch._replace(inputs=augment(batch.inputs))
         batch = task.with_dense_outputs(self._teacher, batch)
-        self.student.requires_grad_(True).zero_grad()
+        for weight in self._trained:
+            weight.requires_grad_(True).grad = None
         with torch.enable_grad():
             outputs = task.run(self.student, batch.inputs)
-            loss = task.distillation_loss(outputs, batch.dense_outputs).mean()
+            loss = task.objective.distillation_loss(outputs, batch).mean()
             if task.loss is not None:
                 loss = loss + task.mean_loss(outputs, batch)
             loss.backward()
         if loss.isfinite():
             lr_scale = min(progress / WARMUP_FRACTION, 0.5 + 0.5 * math.cos(math.pi * progress))
-            self._adam.param_groups[0]["lr"] = ADAM_LR_SCALE * lr_scale * self._config.learning_rate
+            self._adam.param_groups[0]["lr"] = ADAM_LR_SCALE * lr_scale * self._learning_rate
             self._adam.step()
-            self._muon.step(lr_scale * self._config.learning_rate)
+            self._muon.step(lr_scale * self._learning_rate)
         return loss.item()
 
 
@@ -96,12 +104,17 @@ def orthogonalize(matrix: Float[Tensor, "rows columns"]) -> Float[Tensor, "rows 
     return matrix
 
 
-def shuffled_batches(samples: Samples, batch_size: int) -> Iterator[Samples]:
-    """Yield batches for ever, reshuffling for each epoch."""
-    batch_size = min(batch_size, samples.size)
+def shuffled_batches(samples: SampleSet, batch_size: int) -> Iterator[Samples]:
+    """Yield batches for ever, reshuffling for each epoch. Those of sequences count tokens."""
     while True:
-        order = torch.randperm(samples.size)[: samples.size // batch_size * batch_size]
-        yield from (samples.take(rows) for rows in order.split(batch_size))
+        batches = []
+        for bucket in samples.buckets:
+            size = min(max(batch_size // bucket.length, 2), bucket.size)
+            order = torch.randperm(bucket.size)[: bucket.size // size * size]
+            batches += [(bucket, rows) for rows in order.split(size)]
+        for index in torch.randperm(len(batches)).tolist():
+            bucket, rows = batches[index]
+            yield bucket.take(rows)
 
 
 def augment(inputs: TensorTree) -> TensorTree:

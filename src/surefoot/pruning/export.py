@@ -2,39 +2,101 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from surefoot.base.errors import RunError
+from surefoot.base.errors import InputError, RunError
 from surefoot.base.extras import import_extra
 from surefoot.core.onnx import RunGraph, write_onnx
-from surefoot.pruning import tree
+from surefoot.pruning import padding, tree
 from surefoot.pruning.isolation import isolated
 from surefoot.pruning.layers import copy_model
+from surefoot.pruning.samples import Samples, is_per_token
 from surefoot.pruning.task import Task
+from surefoot.pruning.working_copy import disable_cache
+
+MAX_BYTES = 2 << 30
+"""Protocol buffers hold no more."""
 
 
-@isolated()  # The exporter patches global state while it traces.
 def export_onnx(model: nn.Module, task: Task, path: Path) -> float:
-    flat = _FlatModel(copy_model(model).float().cpu(), task).eval()
-    inputs = [x.contiguous() for x in tree.leaves(task.example.inputs)]
-    with torch.no_grad():
-        expected = [x.numpy().astype(float) for x in flat([x.clone() for x in inputs])]
+    exported = OnnxModel(model, task)
+    return write_onnx(
+        path, exported.serialize, exported.errors, tolerance=1e-3, subject="model", extra="prune"
+    )
 
-    def build() -> bytes:
-        return _to_onnx(flat, [x[:2].clone() for x in inputs], num_outputs=len(expected))
 
-    def errors(run: RunGraph) -> Iterator[float]:
-        arrays = (x.numpy() for x in inputs)
-        actual = run(dict(zip(_names("input", len(inputs)), arrays, strict=True)))
-        for found, wanted in zip(actual.values(), expected, strict=True):
-            yield np.abs(found - wanted).max() / (np.abs(wanted).max() + 1e-30)
+class OnnxModel:
+    """For any batch size, and for sequences of any length that the model takes."""
 
-    return write_onnx(path, build, errors, tolerance=1e-3, subject="model", extra="prune")
+    def __init__(self, model: nn.Module, task: Task) -> None:
+        weights = list(model.parameters())
+        if 4 * sum(weight.numel() for weight in weights) >= MAX_BYTES:
+            raise InputError("The model is over 2 GiB in float32, the limit for one ONNX file.")
+        as_they_are = (x for x in weights if x.dtype == torch.float32 and x.device.type == "cpu")
+        model = copy_model(model, shared=as_they_are).float().cpu()
+        disable_cache(model)
+        self._example, self._flat = task.example, _FlatModel(model, task).eval()
+        self._shorter = padding.shortened(task.example, self._outputs)
+        inputs = task.example.inputs
+        is_flat = isinstance(inputs, Mapping) and all(
+            isinstance(x, Tensor) or not tree.leaves(x) for x in inputs.values()
+        )
+        keys = [key for key in inputs if tree.leaves(inputs[key])] if is_flat else None
+        self._input_names = keys or _names("input", len(tree.leaves(inputs)))
+
+    def feed(self, samples: Samples) -> dict[str, np.ndarray]:
+        arrays = (x.contiguous().numpy() for x in tree.leaves(samples.inputs))
+        return dict(zip(self._input_names, arrays, strict=True))
+
+    def errors(self, run: RunGraph) -> Iterator[float]:
+        """On another batch size than the traced one, and another length."""
+        for samples in filter(None, (self._example, self._shorter)):
+            pairs = zip(
+                run(self.feed(samples)).values(), self._outputs(samples.inputs), strict=True
+            )
+            for found, wanted in pairs:
+                difference = np.abs(found - wanted.numpy().astype(float))
+                if samples.mask is not None and is_per_token(wanted, samples.mask):
+                    difference = difference[samples.mask.numpy()]
+                yield difference.max() / (wanted.abs().max().item() + 1e-30)
+
+    @isolated()  # The exporter patches global state while it traces.
+    def serialize(self) -> bytes:
+        import_extra("onnxscript", extra="prune", purpose="Exporting")
+        example = self._example.first(2)
+        inputs = [x.contiguous().clone() for x in tree.leaves(example.inputs)]
+        has_length = [self._shorter is not None and is_per_token(x, example.mask) for x in inputs]
+        axes = [{0: "batch", 1: "sequence"} if each else {0: "batch"} for each in has_length]
+        # The exporter would log a warning for each torchvision operator that is missing.
+        logger = logging.getLogger("torch.onnx._internal.exporter._registration")
+        logger.addFilter(_is_error)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                program = torch.onnx.export(
+                    self._flat,
+                    (inputs,),
+                    dynamo=True,
+                    verbose=False,
+                    input_names=self._input_names,
+                    output_names=_names("output", len(self._outputs(example.inputs))),
+                    dynamic_shapes=(axes,),
+                )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).partition("\n")[0]
+            raise RunError(f"PyTorch cannot export this model to ONNX: {cause}") from error
+        finally:
+            logger.removeFilter(_is_error)
+        assert program is not None
+        return program.model_proto.SerializeToString()
+
+    @torch.no_grad()
+    def _outputs(self, inputs: tree.TensorTree) -> list[Tensor]:
+        return self._flat([x.contiguous().clone() for x in tree.leaves(inputs)])
 
 
 class _FlatModel(nn.Module):
@@ -49,31 +111,6 @@ class _FlatModel(nn.Module):
         remaining = iter(inputs)
         nested = tree.map_tensors(lambda _: next(remaining), self._task.example.inputs)
         return tree.leaves(self._task.call(self.model, nested))
-
-
-def _to_onnx(flat: _FlatModel, inputs: list[Tensor], num_outputs: int) -> bytes:
-    import_extra("onnxscript", extra="prune", purpose="Exporting")
-    # The exporter would log a warning for each torchvision operator that is missing.
-    logger = logging.getLogger("torch.onnx._internal.exporter._registration")
-    logger.addFilter(_is_error)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            program = torch.onnx.export(
-                flat,
-                (inputs,),
-                dynamo=True,
-                verbose=False,
-                input_names=_names("input", len(inputs)),
-                output_names=_names("output", num_outputs),
-                dynamic_shapes=([{0: "batch"} for _ in inputs],),
-            )
-    except torch.onnx.OnnxExporterError as error:
-        cause = str(error.__cause__ or error).partition("\n")[0]
-        raise RunError(f"PyTorch cannot export this model to ONNX: {cause}") from error
-    finally:
-        logger.removeFilter(_is_error)
-    assert program is not None
-    return program.model_proto.SerializeToString()
 
 
 def _is_error(record: logging.LogRecord) -> bool:

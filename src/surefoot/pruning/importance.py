@@ -1,28 +1,111 @@
-"""Channel importance, by weight magnitude, by Taylor expansion or by reconstruction error.
+"""Importance, by weight magnitude, by Taylor expansion or by reconstruction error.
 
-Each criterion gives a score for every channel of a group, and the lowest are removed first.
+Each criterion gives a score for every channel, head or unit of a group, and the lowest are removed
+first. A group's sensitivity is the loss that is then expected at each width.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
+from typing import cast
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-from surefoot.pruning import layers, reconstruction
-from surefoot.pruning.data import Samples
+from surefoot.pruning import layers
+from surefoot.pruning.blocks import Stack, stream_of
+from surefoot.pruning.clock import Clock
+from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.layers import ConvOrLinear, get_conv_or_linear
-from surefoot.pruning.reconstruction import as_rows, damped_cholesky, gram_matrix, weight_matrix
-from surefoot.pruning.structure import Group, Member
+from surefoot.pruning.reconstruction import as_rows, weight_matrix
+from surefoot.pruning.samples import Mask, Samples, SampleSet, token_rows
+from surefoot.pruning.structure import Group
+from surefoot.pruning.sublayers import NestedFit, SublayerStats
+from surefoot.pruning.surgeon import LayerStats, eliminate_greedily
 from surefoot.pruning.task import Task
 from surefoot.pruning.tree import TensorTree
 
-ROWS_PER_WEIGHT = 30
-MAX_ELIMINATION_STEPS = 48
-"""A wider group loses several channels in each step."""
+Loss = Callable[[TensorTree, Samples], Tensor]
+
+
+class Importance:
+    """The ranking of each group, and what was learned of the dense model along the way.
+
+    Only `scored` has dense outputs. A group with a consumer that is not `refittable` has no
+    reconstruction error, and is scored by magnitude instead.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        task: Task,
+        config: PruneConfig,
+        groups: Sequence[Group],
+        refittable: Container[str],
+        samples: SampleSet,
+        scored: SampleSet,
+        stack: Stack | None,
+        clock: Clock,
+    ) -> None:
+        self._model, self._task, self._groups, self._scored = model, task, groups, scored
+        by_error, repairs = config.importance == "reconstruction", config.repair == "least-squares"
+        measured = [
+            group
+            for group in groups
+            if all(member.layer in refittable for member in group.consumers)
+            and (by_error or (repairs and group.is_sublayer))
+        ]
+        stats, count = _layer_stats(model, task, measured, samples, clock)
+        if config.importance == "taylor":
+            by_taylor = taylor(model, task, groups, scored.first(samples.size), task.taylor_loss)
+        self.scores: list[Tensor] = []
+        self.rankings: list[Tensor] = []
+        """For each group, its channels from the most important to the least."""
+        self.fits: dict[str, NestedFit] = {}
+        """For each layer that reads heads or MLP units, if it is to be refitted."""
+        self._errors: dict[int, Tensor] = {}
+        for index, group in enumerate(clock.track("Ranking", groups)):
+            own = [stats[m.layer] for m in group.consumers if m.layer in stats]
+            has_stats = 0 < len(own) == len(group.consumers)
+            if stack is not None and group.kind == "blocks":
+                scores = block_fisher(model, task, stack, samples.first(max(samples.size // 16, 2)))
+            elif by_error and has_stats:
+                scores = eliminate_greedily(group, own)
+            else:
+                scores = (
+                    by_taylor[index] if config.importance == "taylor" else magnitude(model, group)
+                )
+            self.scores.append(scores)
+            self.rankings.append(ranking := group.rank(scores))
+            if has_stats and repairs and isinstance(own[0], SublayerStats):
+                (member,) = group.consumers
+                fit = NestedFit.of(own[0], member.indices[ranking], count)
+                self.fits[member.layer] = fit
+                self._errors[index] = _from_the_end(fit.errors.reshape(group.size, -1).sum(1))
+                del stats[member.layer]
+            elif has_stats and by_error and not group.is_sublayer:
+                self._errors[index] = scores[ranking].flip(0).cummax(0).values.flip(0)
+
+    @cached_property
+    def sensitivities(self) -> list[Float[np.ndarray, " widths"]]:
+        """For each group and each width from 0 up, the Fisher approximation of the loss.
+
+        Where the reconstruction error is unknown, it is the Fisher information of the masks.
+        """
+        unknown = [i for i in range(len(self._groups)) if i not in self._errors]
+        groups, samples = [self._groups[i] for i in unknown], self._scored.first(256)
+        masks = taylor(self._model, self._task, groups, samples, self._task.fisher_probe)
+        errors = self._errors | {
+            index: _from_the_end(fisher[self.rankings[index]] / samples.size)
+            for index, fisher in zip(unknown, masks, strict=True)
+        }
+        return [np.append(errors[index].double().numpy(), 0) for index in sorted(errors)]
+
+
+def _from_the_end(errors: Tensor) -> Tensor:
+    return errors.flip(0).cumsum(0).flip(0)
 
 
 def magnitude(model: nn.Module, group: Group) -> Float[Tensor, " channels"]:
@@ -40,21 +123,24 @@ def magnitude(model: nn.Module, group: Group) -> Float[Tensor, " channels"]:
     return total
 
 
-def taylor(model: nn.Module, task: Task, groups: Sequence[Group], samples: Samples) -> list[Tensor]:
+def taylor(
+    model: nn.Module, task: Task, groups: Sequence[Group], samples: SampleSet, loss: Loss
+) -> list[Tensor]:
     """The squared first-order change in each sample's loss without the channel, summed.
 
     This follows Molchanov et al. (2019), with the gate at the inputs of the channel's consumers.
     """
     chunks = defaultdict(list)
 
-    def record(name: str, x: Tensor, output_gradient: Tensor) -> None:
+    def record(name: str, x: Tensor, output_gradient: Tensor, _mask: Mask) -> None:
         layer = model.get_submodule(name)
         with torch.enable_grad():
             (gradient,) = torch.autograd.grad(layer.forward(x.requires_grad_()), x, output_gradient)
         chunks[name].append(as_rows(layer, gradient * x.detach()).sum(1).cpu())
 
     names = {member.layer for group in groups for member in group.consumers}
-    _backpropagate(model, task, samples, names, task.taylor_loss, record)
+    if names:
+        _backpropagate(model, task, task.chunks(samples), names, loss, record)
     changes = {name: torch.cat(parts) for name, parts in chunks.items()}
     scores = []
     for group in groups:
@@ -68,150 +154,80 @@ def taylor(model: nn.Module, task: Task, groups: Sequence[Group], samples: Sampl
     return scores
 
 
-def reconstruction_error(
-    model: nn.Module,
-    task: Task,
-    groups: Sequence[Group],
-    refittable: Container[str],
-    samples: Samples,
-) -> list[Tensor]:
-    """The error that remains without a channel, once its consumers have been refitted.
+def block_fisher(
+    model: nn.Module, task: Task, stack: Stack, samples: SampleSet
+) -> Float[Tensor, " blocks"]:
+    """The Fisher information of a gate between each block's output and its input."""
+    scores = torch.zeros(len(stack.blocks))
 
-    This is the Optimal Brain Surgeon of Hassibi and Stork (1993), for blocks of weights, with a
-    consumer's errors weighted by the Fisher information of its outputs. A group that has a
-    consumer which cannot be refitted is scored by `magnitude`.
-    """
-    names = {m.layer for group in groups for m in group.consumers if m.layer in refittable}
-    stats: dict[str, _LayerStats] = {}
+    def record(name: str, change: Tensor, gradient: Tensor, mask: Mask) -> None:
+        by_token = token_rows(gradient * change, mask).sum(1)
+        scores[stack.blocks.index(name)] += by_token.square().sum().item()
 
-    def record(name: str, x: Tensor, gradient: Tensor) -> None:
-        if name not in stats:
-            stats[name] = _LayerStats(get_conv_or_linear(model, name), samples.size)
-        stats[name].add(x, gradient)
+    def change(inputs: object, output: Tensor) -> Tensor:
+        return output - stream_of(inputs)
 
-    if names:
-        _backpropagate(model, task, samples, names, lambda out, _: task.fisher_probe(out), record)
-    return [
-        _eliminate_greedily(group, stats)
-        if all(member.layer in stats for member in group.consumers)
-        else magnitude(model, group)
-        for group in groups
-    ]
-
-
-class _LayerStats:
-    """Sums over a layer's input patches, and over the gradients at its outputs."""
-
-    def __init__(self, layer: ConvOrLinear, num_samples: int) -> None:
-        self.layer, self._num_samples = layer, num_samples
-        weight = weight_matrix(layer).flatten(2)
-        groups, outputs, fan_in = weight.shape
-        self._per_sample = math.ceil(ROWS_PER_WEIGHT * max(fan_in, 100) / num_samples)
-        self.rows = 0
-        self.total = weight.new_zeros(groups, fan_in)
-        self.gram = weight.new_zeros(groups, fan_in, fan_in)
-        self.fisher = weight.new_zeros(groups, outputs, outputs)
-
-    def add(self, x: Tensor, gradient: Tensor) -> None:
-        positions = reconstruction.sample_positions(self.layer, gradient, self._per_sample)
-        patches = reconstruction.im2col(self.layer, x, gradient, positions)
-        by_group = as_rows(self.layer, gradient).flatten(0, 1).unflatten(1, (len(patches), -1))
-        self.rows += patches.shape[1]
-        self.total += patches.sum(1)
-        self.gram += gram_matrix(patches)
-        self.fisher += gram_matrix(by_group.transpose(0, 1)) / self._num_samples
-
-
-def _eliminate_greedily(group: Group, stats: dict[str, _LayerStats]) -> Float[Tensor, " channels"]:
-    """Remove the cheapest channels in turn, and score each by the total error when it goes."""
-    surgeons = [
-        _BrainSurgeon(member, stats[member.layer], index)
-        for member in group.consumers
-        for index in range(len(stats[member.layer].gram))
-    ]
-    scores = torch.full((group.size,), math.nan, dtype=torch.float64)
-    total = 0.0
-    block_size = group.size // group.num_blocks
-    starts = torch.arange(group.num_blocks)[:, None] * block_size
-    per_step = math.ceil(block_size / MAX_ELIMINATION_STEPS)
-    for remaining in range(block_size, 0, -per_step):
-        saliency = torch.where(scores.isnan(), 0, math.inf).double()
-        for surgeon in surgeons:
-            saliency.index_add_(0, surgeon.channels, surgeon.saliency())
-        by_block = saliency.reshape(group.num_blocks, -1)
-        lowest = by_block.topk(min(per_step, remaining), largest=False)
-        removed = (lowest.indices + starts).T.flatten()
-        # The small terms keep the scores strictly increasing.
-        scores[removed] = total + (lowest.values.T.flatten() + 1e-12 * total + 1e-30).cumsum(0)
-        total = scores[removed[-1]].item()
-        for surgeon in surgeons:
-            surgeon.remove(removed)
+    _backpropagate(
+        model, task, task.chunks(samples), stack.blocks, task.fisher_probe, record, change
+    )
     return scores
 
 
-class _BrainSurgeon:
-    """The weights and inverse Hessian of one consumer, or of one group of a grouped convolution.
+def _layer_stats(
+    model: nn.Module, task: Task, groups: Sequence[Group], samples: SampleSet, clock: Clock
+) -> tuple[dict[str, LayerStats | SublayerStats], int]:
+    """The statistics of the groups' consumers, and how many samples there was time for."""
+    sublayers = {group.consumers[0].layer for group in groups if group.is_sublayer}
+    stats: dict[str, LayerStats | SublayerStats] = {}
 
-    Each channel owns a block of adjacent columns.
-    """
+    def record(name: str, x: Tensor, gradient: Tensor, mask: Mask) -> None:
+        if name not in stats:
+            layer = get_conv_or_linear(model, name)
+            is_sublayer = name in sublayers
+            stats[name] = (
+                SublayerStats(cast(nn.Linear, layer))
+                if is_sublayer
+                else LayerStats(layer, samples.size)
+            )
+        stats[name].add(x, gradient, mask)
 
-    def __init__(self, member: Member, stats: _LayerStats, index: int) -> None:
-        weight = weight_matrix(stats.layer)[index]
-        inputs = weight.shape[-1]
-        self.channels = (member.indices[:, 0] // inputs == index).nonzero()[:, 0]
-        kernel_offsets = torch.arange(0, weight[0].numel(), inputs)
-        columns = member.indices[self.channels, :, None] % inputs + kernel_offsets
-        columns = columns.flatten().to(weight.device)
-        self._block_size = len(columns) // len(self.channels)
-        dtype = torch.float64 if len(columns) <= 2000 else torch.float32
-        mean = stats.total[index, columns].to(dtype) / stats.rows
-        gram = stats.gram[index][columns[:, None], columns].to(dtype)
-        factor = damped_cholesky(gram.addr_(mean, mean, alpha=-stats.rows), stats.rows)
-        self._inverse = torch.cholesky_inverse(factor).mul_(stats.rows)
-        values, vectors = torch.linalg.eigh(stats.fisher[index].double())
-        fisher_root = vectors * (values.clamp(min=0) + 0.01 * values.mean()).sqrt()
-        self._weight = fisher_root.T.to(dtype) @ weight.flatten(1)[:, columns].to(dtype)
-
-    def saliency(self) -> Float[Tensor, " channels"]:
-        """The error that the removal of each channel would add."""
-        shape = (len(self.channels), self._block_size)
-        blocks = self._inverse.unflatten(0, shape).unflatten(2, shape).diagonal(dim1=0, dim2=2)
-        weights = self._weight.T.unflatten(0, shape)
-        errors = torch.linalg.solve(blocks.movedim(-1, 0), weights @ weights.mT)
-        return errors.diagonal(dim1=1, dim2=2).sum(1).double().clamp(min=0).cpu()
-
-    def remove(self, channels: Tensor) -> None:
-        """Compensate for `channels` with the other weights, and downdate the inverse Hessian."""
-        starts = torch.isin(self.channels, channels).nonzero() * self._block_size
-        columns = (starts + torch.arange(self._block_size)).flatten().to(self._weight.device)
-        rows = self._inverse[columns]
-        update = torch.linalg.solve(rows[:, columns], rows)
-        self._weight.addmm_(self._weight[:, columns], update, alpha=-1)
-        self._inverse.addmm_(rows.T, update, alpha=-1)
-        self._inverse[columns] = 0
-        self._inverse[:, columns] = 0
-        self._inverse[columns, columns] = 1  # This keeps the removed channels' blocks invertible.
+    names = {member.layer for group in groups for member in group.consumers}
+    chunks = list(task.chunks(samples)) if names else []
+    chunks = [chunks[i] for i in np.random.default_rng(0).permutation(len(chunks))]
+    timed = clock.track("Measuring importance", chunks, until=clock.importance_deadline)
+    return stats, _backpropagate(model, task, timed, names, task.fisher_probe, record)
 
 
 @torch.enable_grad()
 def _backpropagate(
     model: nn.Module,
     task: Task,
-    samples: Samples,
+    chunks: Iterable[Samples],
     names: Iterable[str],
-    loss: Callable[[TensorTree, Samples], Tensor],
-    hook: Callable[[str, Tensor, Tensor], None],
-) -> None:
-    """Call `hook(name, input, output_gradient)` for the named layers of a frozen model."""
+    loss: Loss,
+    hook: Callable[[str, Tensor, Tensor, Mask], None],
+    saved: Callable[[object, Tensor], Tensor] = lambda inputs, _: stream_of(inputs),
+) -> int:
+    """Call `hook(name, saved(inputs, output), output_gradient, mask)` for the named modules.
+
+    The model is frozen, so no weight's gradient is computed. Returns the number of samples.
+    """
     zero = torch.zeros((), device=task.device, requires_grad=True)
+    count = 0
 
-    def attach(name: str, _layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if not output.requires_grad:
-            output = output + zero
-        output.register_hook(partial(hook, name, inputs[0].detach()))
-        return output
+    def attach(
+        name: str, _module: nn.Module, args: object, kwargs: object, output: object
+    ) -> object:
+        first = stream_of(output)
+        traced = first if first.requires_grad else first + zero
+        held = [saved((args, kwargs), first).detach()]  # It is freed as soon as it has been used.
+        traced.register_hook(lambda gradient: hook(name, held.pop(), gradient, chunk.mask))
+        return (traced, *output[1:]) if isinstance(output, tuple) else traced
 
-    handles = (model.get_submodule(n).register_forward_hook(partial(attach, n)) for n in names)
+    modules = ((name, model.get_submodule(name)) for name in names)
+    handles = (m.register_forward_hook(partial(attach, n), with_kwargs=True) for n, m in modules)
     with layers.temporary_hooks(handles):
-        for chunk in samples.chunks(task.chunk_size):
+        for chunk in chunks:
             loss(task.run(model, chunk.inputs), chunk).backward()
+            count += chunk.size
+    return count

@@ -1,4 +1,4 @@
-"""Removing channels from single layers."""
+"""Removing channels from single layers, and applying all the cuts of a model."""
 
 import contextlib
 import copy
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from surefoot.pruning import attention, blocks
 from surefoot.pruning.tree import TensorTree
 
 TransposedConv: TypeAlias = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
@@ -21,13 +22,23 @@ CrossChannelNorm: TypeAlias = nn.GroupNorm | nn.LayerNorm
 Prunable: TypeAlias = ConvOrLinear | BatchNorm | InstanceNorm | CrossChannelNorm | nn.PReLU
 
 KeepIndices: TypeAlias = Mapping[tuple[str, str], Tensor]
-"""The kept channels by name and side: a layer's "in" or "out", or a bare parameter's axis."""
+"""What is kept, by name and side: a layer's "in" or "out", a bare parameter's axis, an attention
+module's "heads", or a stack's "blocks"."""
 RunModel: TypeAlias = Callable[[nn.Module], TensorTree]
 """Returns a model's outputs for a few example inputs."""
 
 
 def is_depthwise(layer: nn.Module) -> bool:
     return isinstance(layer, Conv) and 1 < layer.groups == layer.in_channels == layer.out_channels
+
+
+def is_transposed_linear(layer: nn.Module) -> bool:
+    """The Conv1D of transformers, as in GPT-2: a linear layer whose weight is inputs by outputs."""
+    return type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
+
+
+def is_norm(layer: nn.Module) -> bool:
+    return isinstance(layer, CrossChannelNorm | nn.RMSNorm) or is_custom_norm(layer)
 
 
 def is_custom_norm(layer: nn.Module) -> bool:
@@ -77,9 +88,14 @@ def get_conv_or_linear(model: nn.Module, name: str) -> ConvOrLinear:
     return cast(ConvOrLinear, model.get_submodule(name))
 
 
-def copy_model(model: nn.Module, *, share_parameters: bool = False) -> nn.Module:
+def embedding_weights(model: nn.Module) -> list[Tensor]:
+    """They are large, and nothing changes them."""
+    return [layer.weight for layer in model.modules() if isinstance(layer, nn.Embedding)]
+
+
+def copy_model(model: nn.Module, *, shared: Iterable[Tensor] = ()) -> nn.Module:
     """A deep copy, even of a model that stores tensors which belong to an autograd graph."""
-    memo: dict[int, Tensor] = {id(p): p for p in model.parameters()} if share_parameters else {}
+    memo = {id(x): x for x in shared}
     for layer in model.modules():
         for value in vars(layer).values():
             if isinstance(value, dict):
@@ -95,16 +111,26 @@ def to_channels_last(model: nn.Module) -> nn.Module:
 
 
 def apply_pruning(
-    model: nn.Module, kept: KeepIndices, *, share_parameters: bool = False
+    model: nn.Module, kept: KeepIndices, *, shared: Iterable[Tensor] = ()
 ) -> nn.Module:
-    """A copy of `model` that has only the `kept` channels."""
-    model = copy_model(model, share_parameters=share_parameters)
-    for (name, side), indices in kept.items():
+    """A copy of `model` that has only what is `kept`. Of `shared`, only what is cut is copied."""
+    model = copy_model(model, shared=shared)
+    # Heads are found by their layers' old sizes, and the removal of blocks renames layers.
+    for name, side in sorted(kept, key=lambda key: {"heads": 0, "blocks": 2}.get(key[1], 1)):
+        indices = kept[name, side]
         if side.isdigit():
             owner, _, parameter = name.rpartition(".")
             _select(model.get_submodule(owner), parameter, int(side), indices)
+        elif side == "heads":
+            if attention.can_unpack(model.get_submodule(name)):
+                attention.unpack(model, name)
+            attention.set_head_count(model.get_submodule(name), len(indices))
+        elif side == "blocks":
+            blocks.remove_blocks(model, name, indices.tolist())
         elif isinstance(layer := model.get_submodule(name), ConvOrLinear):
             _prune_conv_or_linear(layer, side, indices)
+        elif is_transposed_linear(layer):
+            _prune_transposed_linear(layer, side, indices)
         elif is_custom_norm(layer):
             _prune_custom_norm(layer, indices)
         else:
@@ -171,6 +197,13 @@ def _prune_conv_or_linear(layer: ConvOrLinear, side: str, indices: Tensor) -> No
 
         _replace(layer, "weight", select_within_groups)
     setattr(layer, _width_attribute(layer, side), len(indices))
+
+
+def _prune_transposed_linear(layer: nn.Module, side: str, indices: Tensor) -> None:
+    if side == "out":
+        _select(layer, "bias", 0, indices)
+    _select(layer, "weight", int(side == "out"), indices)
+    setattr(layer, "nf" if side == "out" else "nx", len(indices))
 
 
 def _select(layer: nn.Module, name: str, axis: int, indices: Tensor) -> None:

@@ -1,35 +1,34 @@
 """One run, top to bottom: the uniform baseline, the search, the repair, then fine-tuning."""
 
-import dataclasses
 import hashlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from surefoot.base.console import warn
 from surefoot.base.errors import RunError
-from surefoot.pruning.budget import model_stats
+from surefoot.pruning import targets
+from surefoot.pruning.assessment import assess, metrics_of
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.distillation import Distiller
-from surefoot.pruning.layers import copy_model
-from surefoot.pruning.result import Pruned, rebuild, saved_weights, weight_arrays
-from surefoot.pruning.search import WidthSearch
+from surefoot.pruning.layers import copy_model, embedding_weights
+from surefoot.pruning.result import Pruned, check_outputs, rebuild, saved_weights, weight_arrays
+from surefoot.pruning.search import WidthSearch, first_ratios, uniform_ratios
 from surefoot.pruning.spec import PruneSpec
-from surefoot.pruning.structure import check_masked_equivalence
-from surefoot.pruning.summary import ModelMetrics, Report
+from surefoot.pruning.summary import ModelMetrics
+from surefoot.pruning.targets import Candidate
+from surefoot.pruning.verification import check_masked_equivalence
+from surefoot.pruning.working_copy import weights_in_layout_of
 from surefoot.runs.algorithm import Algorithm, Ending, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint, write_checkpoint
 from surefoot.runs.folder import PRUNED
 from surefoot.runs.metrics import Metrics
 
-CURVE_FRACTION = 0.15
-"""The largest fraction of the time that the other sizes on the curve may take."""
-TIMING_SECONDS = 1.0
+CURVE_FRACTION = 0.1
+"""The largest fraction of the time that is set aside for the other sizes on the curve."""
 FINISHED = "finished"
 _DISPLAYED = {"masked_loss": "masked loss", "best_loss": "best", "finetune_loss": "fine-tuning"}
 
@@ -44,32 +43,37 @@ class State(NamedTuple):
     """The search as it was after this step, so that a dropped step is not saved with it."""
 
 
-class Candidate(NamedTuple):
-    widths: np.ndarray
-    model: nn.Module
-    accuracy: float
-    loss: float
-
-    def is_as_good_as(self, other: "Candidate") -> bool:
-        """Accuracy decides, and the loss breaks a tie."""
-        return (self.accuracy, -self.loss) >= (other.accuracy, -other.loss) and self.loss < np.inf
-
-
 class Pipeline(Algorithm[State]):
     """A step is one of the search until its time is up, and then one of fine-tuning."""
 
     def __init__(self, spec: PruneSpec, run: RunContext, context: PruningContext) -> None:
-        self.spec, self._run, self._context = spec, run, context
+        self.spec = spec.replace(schedule=context.schedule)
+        self._run, self._context, self._clock = run, context, context.clock
         self._config, self._notes = spec.config, context.notes
         self._held_out_digest = hashlib.sha1(b"".join(context.held_out.digests())).hexdigest()
-        self._search = WidthSearch(context)
         self._distiller: Distiller | None = None
-        run.notify(
-            f"Groups of channels to prune: {len(context.groups)}. Layers left alone: "
-            f"{len(context.skipped)}. Building the uniform baseline."
+        budget, earlier = context.budget, run.saved.metadata if run.saved else {}
+        self._dense = Candidate(
+            budget.sizes, context.dense, context.task.evaluate(None, context.held_out)
         )
-        self._uniform = self._repair(self._search.uniform_widths)
-        earlier = run.saved.metadata if run.saved else {}
+        _ = context.importance  # The costs depend on which blocks would go first.
+        if "limits" in earlier:
+            budget.limits[:] = earlier["limits"]
+        self._speed = targets.SpeedTarget(context) if self._config.speedup else None
+        uniform = self._fast_enough(lambda: budget.fit(uniform_ratios(context)))
+        self._sufficient: Candidate | None = None
+        """The smallest candidate that was found to be within `max_drop`."""
+        if earlier.get("sufficient"):
+            self._sufficient = self._repair(np.array(earlier["sufficient"]), "the earlier best")
+        elif self._config.max_drop and "limits" not in earlier:
+            self._sufficient = targets.smallest_within_drop(
+                context,
+                self._dense.score,
+                lambda: self._repair(budget.fit(first_ratios(context)), "a size for max_drop"),
+            )
+        self._search = WidthSearch(context)
+        uniform = self._search.uniform_widths if self._config.max_drop else uniform
+        self._uniform = self._repair(uniform, "the uniform baseline")
         self._earlier_seconds = earlier.get("seconds", 0.0)
         allowed = earlier.get("allowed")
         self._search_limit = self._seconds_for_search() if allowed is None else allowed
@@ -103,6 +107,8 @@ class Pipeline(Algorithm[State]):
             "search": state.search_seconds,
             "fine-tuning": state.finetune_seconds,
             "held_out": self._held_out_digest,
+            "limits": self._context.budget.limits.tolist(),
+            "sufficient": None if self._sufficient is None else self._sufficient.widths.tolist(),
         }
         return state.search | Checkpoint(weights, metadata)
 
@@ -134,38 +140,35 @@ class Pipeline(Algorithm[State]):
         context, ranked = self._context, self._search.finished or self._search.trials
         if ending.stopped_by != FINISHED:
             self._notes.append(f"The run was stopped early, by {ending.stopped_by}.")
-        elif not ranked and self._search_limit:
+        elif not ranked and self._search_limit and context.schedule.method != "sensitivity":
             self._notes.append("Time ran out before the search ranked any widths. Raise seconds.")
-        elif not ranked:
+        elif not ranked and not self._search_limit and self._chosen is self._uniform:
             self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
-        pruned = self._finetuned()
-        self._warn_of_collapse(pruned)
-        report, kept = self._report(pruned), context.keep_indices(pruned.widths)
-        model = rebuild(context.original, kept, pruned.model.state_dict(), "the result")
-        result = Pruned(model, report, kept, context.task)
+        pruned, curve = self._finetuned(), self._curve
+        speedup = None if self._speed is None else self._speed.measure(pruned.widths)
+        context.release()
+        final, kept = (
+            context.finalized(pruned.model, pruned.widths),
+            context.keep_indices(pruned.widths),
+        )
+        weights = weights_in_layout_of(final, context.original)
+        model = rebuild(context.original, kept, weights, "the result")
+        check_outputs(model, pruned.model, context.task, "The result, as a copy of your model,")
+        candidates = self._dense, self._uniform, self._chosen, pruned
+        report = assess(context, *candidates, curve, speedup, self._earlier_seconds)
+        result = Pruned(model, report, kept, context.task, context.original)
         if self._run.path is not None:
             about = Checkpoint({}, {"stopped_by": ending.stopped_by})
             write_checkpoint(self._run.path / PRUNED, result._to_checkpoint() | about)
         return RunResult(result, report.to_json())
 
-    def _warn_of_collapse(self, pruned: Candidate) -> None:
-        """A user's score or loss has no known zero, so it is not judged."""
-        context, metric = self._context, self._context.task.metric
-        dense = self._evaluate(context.budget.sizes, context.dense).accuracy
-        classes = context.task.num_classes
-        chance = 1 / classes if classes and metric != "fidelity" else 0.0
-        is_ruined = dense > 1.5 * chance and not pruned.accuracy >= (dense + chance) / 2
-        if metric in ("accuracy", "agreement", "fidelity") and is_ruined:
-            self._notes.append(
-                f"The model has collapsed: its {metric} fell from {dense:.2f} to "
-                f"{pruned.accuracy:.2f}. Raise the budget, or add finetune_seconds."
-            )
-            warn(self._notes[-1])
+    def _fast_enough(self, choose: Callable[[], np.ndarray]) -> np.ndarray:
+        return choose() if self._speed is None else self._speed.fit(choose)
 
-    def _repair(self, widths: np.ndarray) -> Candidate:
+    def _repair(self, widths: np.ndarray, what: str) -> Candidate:
         """Verify `widths`, and evaluate them after a full repair."""
         context = self._context
-        kept = context.keep_indices(widths)
+        kept = {key: x for key, x in context.keep_indices(widths).items() if key[1] != "blocks"}
         if reason := check_masked_equivalence(context.dense, kept, context.task.run_example):
             raise RunError(
                 f"The groups can each be pruned alone, but not together: {reason}. "
@@ -173,55 +176,65 @@ class Pipeline(Algorithm[State]):
             )
         context.calibrate(full=True)  # This happens only once, so it is not timed.
         start = time.monotonic()
-        candidate = self._evaluate(widths, context.prune_and_repair(widths, full=True))
+        model = context.prune_and_repair(widths, full=True, label=f"Repairing {what}")
+        candidate = self._evaluate(widths, model)
         self._repair_seconds = time.monotonic() - start
         return candidate
 
-    def _elapsed(self) -> float:
-        return time.monotonic() - self._run.began
+    def _evaluate(
+        self, widths: np.ndarray, model: nn.Module, *, interval: bool = True
+    ) -> Candidate:
+        task, held_out = self._context.task, self._context.held_out
+        advance = self._clock.phase("Scoring")
+        return Candidate(widths, model, task.evaluate(model, held_out, advance, interval=interval))
 
     def _seconds_for_search(self) -> float:
         if self._search.finished:
             return 0.0
-        total = self._config.seconds
+        total, workload = self._config.seconds, self._context.workload
         curve_seconds = min(CURVE_FRACTION * total, 0.3 * self._repair_seconds * self._config.curve)
-        reserved = 1.15 * self._repair_seconds + curve_seconds + 2 * TIMING_SECONDS
-        return max(0.98 * total - self._elapsed() - reserved, 0.0)
+        reserved = 1.15 * self._repair_seconds + 3 * workload.export_seconds + workload.finishing
+        return max(self._clock.remaining - reserved - curve_seconds, 0.0)
 
     @cached_property
     def _chosen(self) -> Candidate:
-        """The search's best, unless the baseline does better on the held-out samples."""
-        uniform = self._uniform
-        widths = self._search.widths()
-        had_no_time = not (self._search_limit or self._search.finished)
-        if had_no_time or np.array_equal(widths, uniform.widths):
-            return uniform
-        best = self._repair(widths)
-        if best.is_as_good_as(uniform):
-            return best
-        self._notes.append(f"The search's best scored {best.accuracy:.4f}, so uniform was kept.")
-        return uniform
+        """The search's best, unless another candidate does better on the held-out samples."""
+        uniform, sufficient = self._uniform, self._sufficient
+        known = [uniform] if sufficient is None else [uniform, sufficient]
+        searched = self._search_limit or self._search.finished
+        if searched or self._clock.remaining + 0.05 * self._config.seconds > self._repair_seconds:
+            widths = self._fast_enough(self._search.widths)
+            if not any(np.array_equal(widths, each.widths) for each in known):
+                known.append(self._repair(widths, "the result"))
+        if self._speed is not None and self._config.max_drop:  # These were not all timed.
+            speedup = self._config.speedup or 1
+            known = [c for c in known if self._speed.measure(c.widths) >= speedup] or known[-1:]
+        best = known[0]
+        for candidate in known[1:]:
+            best = candidate if candidate.score.is_as_good_as(best.score) else best
+        if best is uniform and known[-1] is not uniform:
+            value = known[-1].score.value
+            self._notes.append(f"The search's best scored {value:.4f}, so uniform was kept.")
+        return best
 
     @cached_property
     def _curve(self) -> list[ModelMetrics]:
         """Evaluate as many of the other sizes as time allows."""
         points = []
-        point_seconds = 0.25 * self._repair_seconds
-        remaining = self._config.seconds - TIMING_SECONDS - self._elapsed()
-        for scale in self._search.scales:
-            remaining -= point_seconds
-            if remaining < 0:
+        point_seconds = 0.4 * self._repair_seconds
+        for scale in self._clock.track("Scoring other sizes", self._search.scales):
+            if self._clock.remaining < 1.2 * point_seconds + self._context.workload.finishing:
                 break
             start = time.monotonic()
             widths = self._search.widths(scale)
             model = self._context.prune_and_repair(widths, full=False)
-            points.append(self._metrics(self._evaluate(widths, model)))
+            points.append(metrics_of(self._context, self._evaluate(widths, model, interval=False)))
             point_seconds = time.monotonic() - start
         return points
 
     def _distil(self, weights: Mapping[str, Tensor]) -> Distiller:
         """Start fine-tuning, from the chosen model or from `weights`."""
-        student = copy_model(self._chosen.model)
+        student = copy_model(self._chosen.model, shared=embedding_weights(self._chosen.model))
         student.load_state_dict(weights, strict=False)
         _ = self._curve  # It has to fit in `seconds`, so it comes first.
         self._distiller = Distiller(student, self._context.dense, self._context.task, self._config)
@@ -231,77 +244,13 @@ class Pipeline(Algorithm[State]):
         if self._distiller is None:
             return self._chosen
         tuned = self._evaluate(self._chosen.widths, self._distiller.student)
-        if tuned.is_as_good_as(self._chosen):
+        if tuned.score.is_as_good_as(self._chosen.score):
             return tuned
         self._notes.append(
-            f"Fine-tuning scored {tuned.accuracy:.4f}, and was undone. "
+            f"Fine-tuning scored {tuned.score.value:.4f}, and was undone. "
             "Try more finetune_seconds, or a lower learning_rate."
         )
         return self._chosen
-
-    def _report(self, pruned: Candidate) -> Report:
-        context, curve = self._context, self._curve
-        candidates = self._evaluate(context.budget.sizes, context.dense), self._uniform, pruned
-        latencies = self._latencies([candidate.model for candidate in candidates])
-        dense, uniform, final = map(self._metrics, candidates, latencies)
-        max_params, max_macs = context.budget.limits
-        if final.params > max_params or final.macs > max_macs:
-            raise RunError(
-                f"The pruned model has {final.params:,} parameters and {final.macs:,} MACs, which "
-                "is over the budget: its cost depends on its widths in an unexpected way."
-            )
-        widths = np.column_stack([candidate.widths for candidate in candidates]).tolist()
-        return Report(
-            metric=context.task.metric,
-            held_out=context.held_out.size,
-            dense=dense,
-            uniform=uniform,
-            repaired=dataclasses.replace(final, accuracy=self._chosen.accuracy),
-            pruned=final,
-            widths={group.name: row for group, row in zip(context.groups, widths, strict=True)},
-            left_alone=context.skipped,
-            curve=curve,
-            notes=self._notes,
-            seconds=round(self._earlier_seconds + self._elapsed(), 1),
-        )
-
-    def _evaluate(self, widths: np.ndarray, model: nn.Module) -> Candidate:
-        task, held_out = self._context.task, self._context.held_out
-        is_dense = model is self._context.dense
-        outputs = held_out.dense_outputs if is_dense else task.predict(model, held_out)
-        loss = task.mean_loss(outputs, held_out).item()
-        return Candidate(widths, model, task.accuracy(outputs, held_out), loss)
-
-    def _metrics(self, candidate: Candidate, latency_ms: float | None = None) -> ModelMetrics:
-        """Sizes are counted on the model itself. Only a timed model gets the user's cost."""
-        task = self._context.task
-        stats = model_stats(candidate.model, task.run_example, task.example.size)
-        with_cost = task.cost is not None and latency_ms is not None
-        return ModelMetrics(
-            params=stats.params,
-            macs=stats.macs,
-            accuracy=candidate.accuracy,
-            latency_ms=latency_ms,
-            cost=self._context.user_cost(candidate.widths) if with_cost else None,
-        )
-
-    def _latencies(self, models: Sequence[nn.Module]) -> list[float]:
-        """Median milliseconds per sample. The models take turns, so noise affects them alike."""
-        task = self._context.task
-        batch = self._context.held_out.first(min(task.chunk_size, 32))
-
-        def time_once(model: nn.Module) -> float:
-            start = time.perf_counter()
-            task.run(model, batch.inputs)
-            if torch.device(task.device).type != "cpu":
-                torch.accelerator.synchronize()
-            return 1e3 * (time.perf_counter() - start) / batch.size
-
-        deadline = time.perf_counter() + TIMING_SECONDS
-        rounds: list[list[float]] = []
-        while len(rounds) < 3 or (len(rounds) < 30 and time.perf_counter() < deadline):
-            rounds.append([time_once(model) for model in models])
-        return np.median(rounds, axis=0).tolist()
 
 
 def _advance(spent: float, started: float, limit: float) -> float:

@@ -8,7 +8,7 @@ measured, and writing any layer as a matrix product (im2col).
 
 import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -23,14 +23,17 @@ from torch.utils.hooks import RemovableHandle
 
 from surefoot.base.errors import RunError
 from surefoot.pruning import layers, tree
-from surefoot.pruning.data import Samples
+from surefoot.pruning.devices import to_float64
 from surefoot.pruning.layers import BatchNorm, ConvOrLinear, channel_axis, temporary_hooks
-from surefoot.pruning.structure import is_close
+from surefoot.pruning.samples import Mask, Samples, aligned
 from surefoot.pruning.task import Task
+from surefoot.pruning.tree import is_close
 
 MAX_PATCH_ENTRIES = 1 << 26
 MAX_FAN_IN = 8192
 """A wider layer's normal equations would take over half a gigabyte."""
+MAX_OUTPUTS = 22_000
+"""The outputs of a wider layer, such as one over a vocabulary, would fill the memory."""
 RELU_ITERATIONS = 6
 _ADDITIONS = (torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__, Tensor.__radd__)
 
@@ -64,8 +67,7 @@ class LeastSquaresReconstruction:
 
         def record(point: RefitPoint, _: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
             layer = layers.get_conv_or_linear(dense, point.layer)
-            max_rows = MAX_PATCH_ENTRIES // (fan_in(layer) * len(weight_matrix(layer)))
-            rows = min(rows_per_weight * max(fan_in(layer), 100), max_rows)
+            rows = rows_to_fit(layer, rows_per_weight)
             positions = sample_positions(layer, output, math.ceil(rows / len(output)))
             self._targets[point.layer] = positions, _values_at(layer, output, shortcut, positions)
 
@@ -75,7 +77,9 @@ class LeastSquaresReconstruction:
         self._points = [point for point in points if point.layer in self._targets]
 
     @torch.no_grad()
-    def __call__(self, model: nn.Module, kept: layers.KeepIndices) -> None:
+    def __call__(
+        self, model: nn.Module, kept: layers.KeepIndices, advance: Callable[[float], None]
+    ) -> None:
         """Refit `model` in one forward pass over the calibration set, pausing at each point."""
 
         def refit(point: RefitPoint, x: Tensor, output: Tensor, shortcut: Tensor | None) -> None:
@@ -84,10 +88,11 @@ class LeastSquaresReconstruction:
             positions, target = self._targets[point.layer]
             target = target[:, kept.get((point.layer, "out"), slice(None))]
             current = _values_at(layer, output, shortcut, positions)
-            if is_close(current, target, tolerance=1e-4):
+            advance(self._points.index(point) / len(self._points))
+            if is_unchanged(current, target):
                 return  # Nothing upstream was pruned.
             patches = im2col(layer, x, output, positions)
-            _update_layer(layer, norm, patches, current, target, before_relu=point.before_relu)
+            update_layer(layer, norm, patches, current, target, before_relu=point.before_relu)
             del patches
             chunk_size = self._task.chunk_size
             for chunk, out in zip(x.split(chunk_size), output.split(chunk_size), strict=True):
@@ -100,7 +105,16 @@ class LeastSquaresReconstruction:
             self._task.run(model, self._inputs)
 
 
-def _update_layer(
+def rows_to_fit(layer: ConvOrLinear, rows_per_weight: int) -> int:
+    max_rows = MAX_PATCH_ENTRIES // (fan_in(layer) * len(weight_matrix(layer)))
+    return min(rows_per_weight * max(fan_in(layer), 100), max_rows)
+
+
+def is_unchanged(current: Tensor, target: Tensor) -> bool:
+    return bool((current - target).abs().max() <= 1e-4 * target.abs().max())
+
+
+def update_layer(
     layer: ConvOrLinear,
     norm: BatchNorm | None,
     x: Float[Tensor, "groups rows fan_in"],
@@ -145,12 +159,12 @@ def ridge_regression(
     """
     mean = x.mean(1, keepdim=True)
     gram = gram_matrix(x.sub_(mean))
-    factor = damped_cholesky(gram.double(), rows=x.shape[1])
+    factor = damped_cholesky(to_float64(gram), rows=x.shape[1])
     goal = target
     for _ in range(RELU_ITERATIONS if before_relu else 1):
         residual = goal - current
         shift = residual.mean(1, keepdim=True)
-        change = torch.cholesky_solve((residual.mT @ x).mT.double(), factor).float()
+        change = torch.cholesky_solve(to_float64((residual.mT @ x).mT), factor).float().to(x.device)
         if before_relu:
             goal = torch.where(target > 0, target, (current + shift + x @ change).clamp(max=0))
     return change, shift - mean @ change
@@ -173,9 +187,17 @@ def damped_cholesky(
     gram: Float[Tensor, "*groups size size"], rows: int
 ) -> Float[Tensor, "*groups size size"]:
     """The Cholesky factor, after a ridge is added in place. Dead channels and few rows need one."""
+    mean = gram.diagonal(dim1=-2, dim2=-1).abs().mean(-1, keepdim=True)
+    return cholesky_with_ridge(gram, damping(gram.shape[-1], rows) * mean + 1e-9 * rows)
+
+
+def damping(size: int, rows: float) -> float:
+    """The ridge, relative to the variance of the inputs."""
+    return 1e-4 + 0.1 * size / rows
+
+
+def cholesky_with_ridge(gram: Tensor, ridge: Tensor) -> Tensor:
     diagonal = gram.diagonal(dim1=-2, dim2=-1)
-    damping = 1e-4 + 0.1 * gram.shape[-1] / rows
-    ridge = damping * diagonal.abs().mean(-1, keepdim=True) + 1e-9 * rows
     for _ in range(12):  # Centring a constant input leaves only rounding errors, of either sign.
         diagonal += ridge
         factor, failed = torch.linalg.cholesky_ex(gram)
@@ -231,11 +253,14 @@ def find_refit_points(model: nn.Module, run: layers.RunModel) -> list[RefitPoint
     def sole_consumer(node: Node | None) -> Node | None:
         return consumers[node][0] if len(consumers[node]) == 1 else None
 
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     branches = []
     widest_branch: dict[Node | None, tuple[int, str]] = {}
     for name, call in calls.items():
         layer = model.get_submodule(name)
         if not (call.is_standard and isinstance(layer, ConvOrLinear)):
+            continue
+        if uses[id(layer.weight)] > 1 or layers.width(layer, "out") > MAX_OUTPUTS:
             continue
         norm = norms.get(call.node) if sole_consumer(call.node) else None
         same_axis = not isinstance(layer, nn.Linear) or call.output_ndim == 2
@@ -409,11 +434,21 @@ def rows_at(
     return as_rows(layer, x)[samples, positions].flatten(0, 1)
 
 
-def sample_positions(layer: nn.Module, output: Tensor, count: int) -> Int[Tensor, "samples drawn"]:
-    """For each sample, draw at most `count` different spatial positions of the output."""
+def sample_positions(
+    layer: nn.Module, output: Tensor, count: int, mask: Mask = None
+) -> Int[Tensor, "samples drawn"]:
+    """For each sample, draw at most `count` different spatial positions of the output.
+
+    Padding is never drawn, so the positions of a short sequence may repeat.
+    """
     total = output[0].numel() // output.shape[channel_axis(layer)]
     noise = torch.rand(len(output), total)
-    return noise.topk(min(count, total), sorted=False).indices.to(output.device)
+    real = aligned(mask, output.movedim(channel_axis(layer), -1))
+    if real is None or real.shape != noise.shape or real.all():
+        return noise.topk(min(count, total), sorted=False).indices.to(output.device)
+    order = (noise + real).topk(min(count, total)).indices
+    ranks = torch.arange(order.shape[1]) % real.sum(1, keepdim=True).clamp(min=1)
+    return order.gather(1, ranks).to(output.device)
 
 
 def im2col(

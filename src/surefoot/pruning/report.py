@@ -54,7 +54,7 @@ def _add_result(page: Page, report: Report) -> None:
         f"Scored on {report.held_out:,} samples that the search did not see. Uniform keeps one "
         "fraction of every group, with the same repair and no fine-tuning."
     )
-    for note in report.notes:
+    for note in report.findings():
         page.paragraph(note)
     page.legend(["Pruned", "Uniform", "Other sizes, quickly repaired"])
     drawings = [

@@ -1,12 +1,15 @@
 """The search for widths: each method proposes keep ratios, which are ranked by their real loss."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from surefoot.base.seeds import rng_for
 from surefoot.blackbox.optimizer import Optimizer
+from surefoot.pruning import sensitivity
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.importance import magnitude
 from surefoot.runs.checkpoint import Checkpoint
@@ -28,17 +31,23 @@ class Trial(NamedTuple):
 
 
 class WidthSearch:
+    """`sensitivity` tries its allocation at fewer and fewer blocks, for as long as that helps.
+
+    The agent does the same, tries uniform widths as well, and starts from the best of those.
+    """
+
     def __init__(self, context: PruningContext) -> None:
-        self._context, self._config = context, context.config
+        self._context, self._config, self._method = context, context.config, context.schedule.method
         self.uniform_widths = context.budget.fit(uniform_ratios(context))
         self.scales = context.budget.curve_scales(self._config.curve)
+        self.starts: list[Trial] = []
         self.trials: list[Trial] = []
         self._optimizer: Optimizer | None = None
         self._agent: AgentSearch | None = None
-        if self._config.search == "minimize":
+        if self._method == "minimize":
             start = uniform_ratios(context)
             self._optimizer = Optimizer(start, [(0, 1)] * len(start), context.seed, noisy=True)
-        elif self._config.search == "agent":
+        elif self._method == "agent":
             from surefoot.pruning import agent  # JAX takes a second to import.
 
             self._agent = agent.AgentSearch(context, self.scales)
@@ -46,46 +55,71 @@ class WidthSearch:
     @property
     def finished(self) -> bool:
         nothing_to_prune = np.array_equal(self.uniform_widths, self._context.budget.sizes)
-        needs_no_trials = nothing_to_prune or self._config.search in ("uniform", "lamp")
-        return needs_no_trials or len(self.trials) >= self._config.candidates
+        if nothing_to_prune or self._method in ("uniform", "lamp"):
+            return True
+        if self._method == "sensitivity":
+            return not self._context.budget.costs.has_depth or self._next_start() is None
+        return len(self.trials) >= self._config.candidates
 
     def step(self, progress: float) -> Metrics:
         """Update the agent or run one trial. `progress` is the fraction of the time used."""
+        has_begun = self.trials or (self._agent is not None and self._agent.updates)
+        if not has_begun and (start := self._next_start()) is not None:
+            self.starts.append(trial := self._try(start()))
+            self._set_agents_start()
+            return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
         if self._agent is not None and not self.trials:
             by_updates = self._agent.updates / self._config.agent_updates
             training_progress = max(progress / TRAINING_FRACTION, by_updates)
             if training_progress < 1:
                 return self._agent.train(training_progress)
-        ratios = self._propose(len(self.trials))
-        widths = self._context.budget.fit(ratios)
-        earlier = (trial.loss for trial in self.trials if trial.widths == widths.tolist())
-        loss = next(earlier, None) or self._context.trial_loss(widths)
-        self._add(Trial(ratios.tolist(), widths.tolist(), loss if math.isfinite(loss) else 1e30))
-        return {"trial_loss": loss, "best_loss": self._best_trial().loss}
+        self._add(trial := self._try(self._propose(len(self.trials))))
+        return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
 
     def widths(self, scale: float = 1.0) -> np.ndarray:
         """The best widths found. For a scaled budget, the agent's choice or the best, shifted."""
-        if self._config.search == "lamp":
-            ratios = lamp_ratios(self._context, scale)
-        elif self._agent is not None and (scale != 1 or not self.trials):
+        best = self._best_trial() if self.starts or self.trials else None
+        if self._agent is not None and self._agent.updates and scale != 1:
             ratios = self._agent.ratios(scale)
-        elif self.trials:
-            ratios = np.array(self._best_trial().ratios)
+        elif best is not None and (scale == 1 or self._method in ("random", "minimize")):
+            ratios = np.array(best.ratios)
         else:
-            ratios = uniform_ratios(self._context)
+            ratios = first_ratios(self._context, scale)
         return self._context.budget.fit(ratios, scale)
 
     def to_checkpoint(self) -> Checkpoint:
         agent = Checkpoint({}, {}) if self._agent is None else self._agent.to_checkpoint()
-        return agent | Checkpoint({}, {"trials": list(self.trials)})
+        return agent | Checkpoint({}, {"starts": list(self.starts), "trials": list(self.trials)})
 
     def restore(self, saved: Checkpoint) -> None:
         if self._agent is not None:
             self._agent.restore(saved)
+        self.starts = [Trial(*trial) for trial in saved.metadata.get("starts", ())]
+        self._set_agents_start()
         for trial in saved.metadata["trials"]:
             if self._optimizer is not None:
                 self._optimizer.ask()  # Replaying the trials rebuilds its state.
             self._add(Trial(*trial))
+
+    def _next_start(self) -> Callable[[], np.ndarray] | None:
+        """What gives the ratios of the next start, if there is one."""
+        context, budget = self._context, self._context.budget
+        if self._method not in ("agent", "sensitivity"):
+            return None
+        if self._method == "agent" and not self.starts:
+            return partial(uniform_ratios, context)
+        allocations = self.starts[1:] if self._method == "agent" else self.starts
+        if not allocations:
+            return partial(sensitivity_ratios, context)
+        has_helped = allocations[-1].loss == min(trial.loss for trial in allocations)
+        depth = allocations[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
+        if budget.costs.has_depth and has_helped and depth >= budget.min_widths[-1]:
+            return partial(sensitivity_ratios, context, depth=depth)
+        return None
+
+    def _set_agents_start(self) -> None:
+        if self._agent is not None and self.starts:
+            self._agent.start = np.array(min(self.starts, key=lambda trial: trial.loss).ratios)
 
     def _propose(self, index: int) -> np.ndarray:
         """The agent and random search both begin with a proposal that has no noise."""
@@ -98,17 +132,38 @@ class WidthSearch:
         noise = rng_for(seed, "random", index).uniform(-RANDOM_RADIUS, RANDOM_RADIUS, count)
         return uniform_ratios(self._context) + (noise if index else 0)
 
+    def _try(self, ratios: np.ndarray) -> Trial:
+        widths = self._context.budget.fit(ratios)
+        earlier = (t.loss for t in (*self.starts, *self.trials) if t.widths == widths.tolist())
+        loss = next(earlier, None) or self._context.trial_loss(widths)
+        return Trial(ratios.tolist(), widths.tolist(), loss if math.isfinite(loss) else 1e30)
+
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
         if self._optimizer is not None:
             self._optimizer.tell(np.array(trial.ratios), trial.loss)
 
     def _best_trial(self) -> Trial:
-        return min(self.trials, key=lambda trial: trial.loss)
+        return min((*self.starts, *self.trials), key=lambda trial: trial.loss)
+
+
+def first_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
+    """What the search's method chooses before any trial."""
+    if context.schedule.method == "lamp":
+        return lamp_ratios(context, scale)
+    if context.schedule.method in ("agent", "sensitivity"):
+        return sensitivity_ratios(context, scale)
+    return context.budget.uniform_ratios(scale)
 
 
 def uniform_ratios(context: PruningContext) -> np.ndarray:
-    return np.full(len(context.groups), context.budget.uniform_ratio())
+    return context.budget.uniform_ratios()
+
+
+def sensitivity_ratios(
+    context: PruningContext, scale: float = 1.0, depth: int | None = None
+) -> np.ndarray:
+    return sensitivity.allocate(context.budget, context.importance.sensitivities, scale, depth)
 
 
 def lamp_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
@@ -123,5 +178,7 @@ def lamp_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
         scores.append(weights / np.maximum(weights.cumsum(), 1e-30))
     thresholds = np.sort(np.concatenate(scores))
     widths = np.stack([np.searchsorted(-x, -thresholds, side="right") for x in scores], axis=1)
+    if budget.costs.has_depth:
+        widths[:, -1] = budget.max_depth(scale)
     fits = budget.usage(np.maximum(widths, budget.min_widths)) <= scale
     return widths[fits.argmax() if fits.any() else -1] / budget.sizes

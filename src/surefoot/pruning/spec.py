@@ -4,7 +4,7 @@ from typing import ClassVar
 
 import msgspec
 
-from surefoot.pruning.config import PruneConfig
+from surefoot.pruning.config import PruneConfig, Search
 from surefoot.runs.spec import RunSpec
 
 
@@ -20,6 +20,9 @@ class Sources(msgspec.Struct, frozen=True):
     size: int | None
     resize: int | None
     gray: bool
+    text_column: tuple[str, ...] = ()
+    label_column: str | None = None
+    max_length: int | None = None
 
 
 class ModelRecord(msgspec.Struct, frozen=True):
@@ -29,6 +32,16 @@ class ModelRecord(msgspec.Struct, frozen=True):
 
     def __str__(self) -> str:
         return f"{self.label} ({self.fingerprint[:8]})"
+
+
+class Schedule(msgspec.Struct, frozen=True):
+    """How many samples each phase takes, and which search runs, given this machine's speed."""
+
+    held_out: int
+    search: int
+    importance: int
+    calibration: int
+    method: Search
 
 
 class PruneSpec(RunSpec, kw_only=True, frozen=True):
@@ -45,6 +58,8 @@ class PruneSpec(RunSpec, kw_only=True, frozen=True):
     score: str | None
     cost: str | None
     config: PruneConfig
+    schedule: Schedule | None = None
+    """It is made once, so that a resumed run holds out the same samples."""
 
     @property
     def label(self) -> str:
@@ -52,5 +67,8 @@ class PruneSpec(RunSpec, kw_only=True, frozen=True):
 
     def settings(self) -> dict[str, object]:
         settings = super().settings()
+        del settings["schedule"]
         flags = msgspec.to_builtins(settings.pop("sources")) or {}
-        return settings | {f"--{name}": value for name, value in flags.items() if value}
+        return settings | {
+            f"--{name.replace('_', '-')}": value for name, value in flags.items() if value
+        }

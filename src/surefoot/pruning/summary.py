@@ -15,6 +15,9 @@ class ModelMetrics:
     params: int
     macs: int
     accuracy: float
+    """The value of the report's `metric`."""
+    interval: tuple[float, float] | None = None
+    """Its 95% confidence interval."""
     latency_ms: float | None = None
     """The time for each sample of a batch, in PyTorch."""
     cost: float | None = None
@@ -41,6 +44,12 @@ class Report:
     """Models of other sizes, each after a quick repair."""
     notes: list[str]
     seconds: float
+    search: str | None = None
+    """The method that chose the widths."""
+    drop_interval: tuple[float, float] | None = None
+    """The 95% interval of `drop`, paired by sample."""
+    speedup: float | None = None
+    """As measured in onnxruntime, if one was asked for."""
 
     @property
     def params(self) -> float:
@@ -60,8 +69,14 @@ class Report:
     def accuracy_after(self) -> float:
         return self.pruned.accuracy
 
+    @property
+    def drop(self) -> float:
+        """How far the metric fell; for perplexity, by what fraction it rose."""
+        before, after = self.accuracy_before, self.accuracy_after
+        return after / before - 1 if self.metric == "perplexity" else before - after
+
     def to_json(self) -> Metrics:
-        properties = ("params", "macs", "accuracy_before", "accuracy_after")
+        properties = ("params", "macs", "accuracy_before", "accuracy_after", "drop")
         return {name: getattr(self, name) for name in properties} | dataclasses.asdict(self)
 
     @classmethod
@@ -76,13 +91,32 @@ class Report:
         models["Pruned"] = self.pruned
         cost_header = [] if self.dense.cost is None else ["Cost"]
         rows = [["", "Parameters", "MACs", "ms a sample", *cost_header, self.metric.capitalize()]]
+        has_intervals = all(model.interval for model in models.values())
+        rows[0] += ["95% interval"] if has_intervals else []
         for name, model in models.items():
             params = f"{model.params:,} ({model.params / self.dense.params:.1%})"
             macs = f"{model.macs:,} ({model.macs / self.dense.macs:.1%})"
             latency = f"{model.latency_ms:.3g}"
             cost = [] if model.cost is None else [format_number(model.cost)]
             rows.append([name, params, macs, latency, *cost, f"{model.accuracy:.4f}"])
+            if has_intervals and model.interval:
+                rows[-1].append("{:.4g} to {:.4g}".format(*model.interval))
         return rows
+
+    def findings(self) -> list[str]:
+        """What the table does not show."""
+        lines = []
+        if self.drop_interval is not None:
+            is_relative = self.metric == "perplexity"
+            low, high = self.drop_interval
+            what, style = ("rose", ".1%") if is_relative else ("dropped", ".3g")
+            lines.append(
+                f"The {self.metric} {what} by {self.drop:{style}} "
+                f"(95% interval: {low:{style}} to {high:{style}})."
+            )
+        if self.speedup is not None:
+            lines.append(f"In onnxruntime it is {self.speedup:.2f}× as fast.")
+        return lines + self.notes
 
     def reasons(self) -> dict[str, list[str]]:
         """The layers in `left_alone`, grouped by reason."""
@@ -93,7 +127,7 @@ class Report:
 
     def __str__(self) -> str:
         scored = f"Scored on {format_count(self.held_out, 'held-out sample')}."
-        lines = [format_table(self.rows()), scored, *self.notes]
+        lines = [format_table(self.rows()), scored, *self.findings()]
         for reason, names in self.reasons().items():
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             lines.append(f"Left alone: {', '.join(names[:3])}{more}, as {reason}.")

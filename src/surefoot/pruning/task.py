@@ -1,26 +1,39 @@
-"""What the model is for: how to run it, what its loss is, and how its accuracy is measured."""
+"""What the model is for: how to run it, what its loss is, and how it is scored."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from typing import Self, SupportsFloat, TypeAlias
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import SupportsFloat, TypeAlias
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn import functional
 
-from surefoot.base.errors import InputError
 from surefoot.pruning import tree
-from surefoot.pruning.data import Samples
+from surefoot.pruning.objectives import (
+    IGNORE_INDEX,
+    Classes,
+    Embeddings,
+    Objective,
+    Tokens,
+    TopK,
+    Values,
+    logits_of,
+)
+from surefoot.pruning.samples import Samples, SampleSet
+from surefoot.pruning.scores import Score
 from surefoot.pruning.tree import TensorTree
-
-TEMPERATURE = 4.0
-"""It softens a classifier's outputs, which are nearly certain on the data that trained it."""
 
 ForwardFn: TypeAlias = Callable[[nn.Module, TensorTree], TensorTree]
 MetricFn: TypeAlias = Callable[[TensorTree, TensorTree], SupportsFloat]
 """A loss or a score, as a function of the outputs and the labels."""
 CostFn: TypeAlias = Callable[[nn.Module], float]
+BOOTSTRAP_DRAWS = 30
+BOOTSTRAP_SECONDS = 1.0
+"""A score of the user's gets no interval if its draws would take longer."""
 _NO_SAMPLES = Samples(None)
 
 
@@ -35,12 +48,10 @@ class Task:
     device: torch.device | str = "cpu"
     channels_last: bool = False
     chunk_size: int = 16
-    """The number of samples in one forward pass."""
-    num_classes: int = 0
-    """It is 0 unless the model is a classifier, whose one output has classes on its second axis."""
+    """The number of samples in one forward pass, or for sequences the number of tokens."""
+    objective: Objective = Values()  # noqa: RUF009
+    metric: str = "fidelity"
     labelled: bool = False
-    variances: tuple[float, ...] = ()
-    """The variance of each output of the dense model."""
 
     def run(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
         return self.call(model, tree.map_tensors(self._to_device, inputs))
@@ -55,105 +66,143 @@ class Task:
             return model(**inputs)
         return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
+    def chunks(self, samples: SampleSet) -> Iterator[Samples]:
+        for bucket in samples.buckets:
+            yield from bucket.chunks(max(self.chunk_size // bucket.length, 2))
+
     @torch.no_grad()
     def predict(self, model: nn.Module, samples: Samples) -> TensorTree:
-        chunks = samples.chunks(self.chunk_size)
-        return tree.concatenate([self.run(model, chunk.inputs) for chunk in chunks])
+        return tree.concatenate([self.run(model, chunk.inputs) for chunk in self.chunks(samples)])
 
-    def with_dense_outputs(self, dense: nn.Module, samples: Samples) -> Samples:
+    @torch.no_grad()
+    def with_dense_outputs(
+        self, dense: nn.Module, samples: Samples, on_chunk: Callable[[Samples], None] | None = None
+    ) -> Samples:
         labels = tree.map_tensors(lambda x: x.to(self.device), samples.labels)
-        return Samples(samples.inputs, labels, self.predict(dense, samples))
+        parts = []
+        for chunk in self.chunks(samples):
+            if on_chunk is not None:
+                on_chunk(chunk)
+            parts.append(self.stored(self.run(dense, chunk.inputs), chunk))
+        return samples._replace(labels=labels, dense_outputs=tree.concatenate(parts))
 
-    def inferred_from(self, samples: Samples) -> Self:
-        """Infer from the dense outputs whether the model is a classifier, and their variances."""
-        outputs = tree.float_leaves(samples.dense_outputs)
-        labels = tree.leaves(samples.labels)
-        check_finite(outputs)
-        logits = outputs[0]
-        if len(outputs) > 1 or logits.ndim < 2 or logits.shape[1] < 2:
-            is_classifier = False
-        elif labels:
-            one_integer_label = len(labels) == 1 and not labels[0].is_floating_point()
-            is_classifier = one_integer_label and labels[0].numel() == logits[:, 0].numel()
-        else:
-            is_classifier = logits.ndim == 2
-        return replace(
-            self,
-            num_classes=logits.shape[1] if is_classifier else 0,
-            labelled=bool(labels),
-            variances=tuple(max(x.var(0).mean().item(), 1e-12) for x in outputs),
-        )
-
-    def distillation_loss(self, outputs: TensorTree, dense_outputs: TensorTree) -> Tensor:
-        """For each sample, the KL divergence or the squared error from the dense outputs."""
-        student, teacher = tree.float_leaves(outputs), tree.float_leaves(dense_outputs)
-        if not self.num_classes:
-            triples = zip(student, teacher, self.variances, strict=True)
-            errors = [_mean_per_sample((a - b) ** 2) / variance for a, b, variance in triples]
-            return torch.stack(errors).mean(0)
-        log_q, log_p = (functional.log_softmax(x[0] / TEMPERATURE, 1) for x in (student, teacher))
-        kl = functional.kl_div(log_q, log_p, reduction="none", log_target=True).sum(1)
-        # Without labels they may not be logits, and a softmax does not see a constant shift.
-        shift_error = 0 if self.labelled else (student[0] - teacher[0]).mean(1) ** 2 / 2
-        return TEMPERATURE**2 * _mean_per_sample(kl) + shift_error
-
-    def fisher_probe(self, outputs: TensorTree) -> Tensor:
-        """A random projection whose gradient's covariance is `distillation_loss`'s curvature."""
-        values = tree.float_leaves(outputs)
-        if self.num_classes:
-            log_p = functional.log_softmax(values[0] / TEMPERATURE, 1)
-            return (log_p * log_p.detach().exp().sqrt() * torch.randn_like(log_p)).sum()
-        pairs = zip(values, self.variances, strict=True)
-        scaled = (x / (variance * x[0].numel()) ** 0.5 for x, variance in pairs)
-        return torch.stack([(x * torch.randn_like(x)).sum() for x in scaled]).sum()
+    def stored(self, dense_outputs: TensorTree, samples: Samples) -> TensorTree:
+        """What is kept of them: all, if a function of the user's is to see them."""
+        objective = self.objective
+        if not isinstance(objective, Tokens) or self.loss is not None or self.score is not None:
+            return dense_outputs
+        has_targets = objective.targets_are != "predictions"
+        return objective.top_k(dense_outputs, objective.targets(samples) if has_targets else None)
 
     def mean_loss(self, outputs: TensorTree, samples: Samples) -> Tensor:
         if self.loss is None:
-            return self.distillation_loss(outputs, samples.dense_outputs).mean()
+            return self.objective.distillation_loss(outputs, samples).mean()
         return torch.as_tensor(self.loss(outputs, self.targets(samples))).mean()
 
     def sample_losses(self, outputs: TensorTree, samples: Samples) -> np.ndarray:
         """The loss of each sample. A user's loss may be a mean, so it gets them one at a time."""
         if self.loss is None:
-            return self.distillation_loss(outputs, samples.dense_outputs).cpu().numpy()
+            return self.objective.distillation_loss(outputs, samples).cpu().numpy()
         rows = (slice(row, row + 1) for row in range(samples.size))
         losses = (self.mean_loss(tree.take(outputs, row), samples.take(row)) for row in rows)
         return np.array([float(loss) for loss in losses])
 
+    def fisher_probe(self, outputs: TensorTree, samples: Samples) -> Tensor:
+        return self.objective.fisher_probe(outputs, samples.mask)
+
     def taylor_loss(self, outputs: TensorTree, samples: Samples) -> Tensor:
-        """A loss that has a gradient at the dense model, where `distillation_loss` is flat."""
+        """A loss that has a gradient at the dense model, where the distillation loss is flat."""
         if self.loss is not None:
             return self.mean_loss(outputs, samples)
-        if self.num_classes and self.labelled and self.score is None:
-            logits = tree.float_leaves(outputs)[0]
-            return functional.cross_entropy(logits, self._target_classes(samples))
-        return self.fisher_probe(outputs)
-
-    @property
-    def metric(self) -> str:
-        if self.score is not None:
-            return "score"
-        if self.num_classes and (self.labelled or self.loss is None):
-            return "accuracy" if self.labelled else "agreement"
-        return "fidelity" if self.loss is None else "negated loss"
-
-    def accuracy(self, outputs: TensorTree, samples: Samples) -> float:
-        """The value of `metric`, for which higher is better."""
-        if self.score is not None:
-            return float(self.score(outputs, self.targets(samples)))
-        if self.metric in ("accuracy", "agreement"):
-            classes = self._target_classes(samples)
-            correct = tree.float_leaves(outputs)[0].argmax(1) == classes
-            return correct[classes >= 0].double().mean().item()
-        loss = self.mean_loss(outputs, samples).item()
-        return 1 - loss if self.metric == "fidelity" else -loss
+        if self.metric == "accuracy":
+            return functional.cross_entropy(logits_of(outputs), self._target_classes(samples))
+        return self.fisher_probe(outputs, samples)
 
     def targets(self, samples: Samples) -> TensorTree:
         return samples.labels if self.labelled else samples.dense_outputs
 
+    def loss_on(self, model: nn.Module | None, samples: SampleSet) -> float:
+        """The mean loss. Here and in `evaluate`, None stands for the dense model."""
+        losses = [self._total_loss(*pair) for pair in self._outputs(model, samples)]
+        return sum(losses) / samples.size
+
+    def evaluate(
+        self,
+        model: nn.Module | None,
+        samples: SampleSet,
+        advance: Callable[[float], None] = lambda _: None,
+        *,
+        interval: bool = True,
+    ) -> Score:
+        loss, done, parts = 0.0, 0, []
+        for outputs, chunk in self._outputs(model, samples):
+            done += chunk.size
+            advance(done / samples.size)
+            total_loss = self._total_loss(outputs, chunk)
+            loss += total_loss / samples.size
+            if self.metric == "score":
+                parts.append((outputs, self.targets(chunk)))
+            else:
+                parts.append(self._terms(outputs, chunk, total_loss / chunk.size))
+        if self.metric == "score":
+            return self._user_score(parts, loss, BOOTSTRAP_DRAWS if interval else 0)
+        return Score.from_terms(self.metric, np.concatenate(parts, axis=1), loss)
+
+    @torch.no_grad()
+    def _outputs(
+        self, model: nn.Module | None, samples: SampleSet
+    ) -> Iterator[tuple[TensorTree, Samples]]:
+        """A user's loss may not be a mean over samples, so it gets as many at once as it can."""
+        for chunk in self.chunks(samples) if self.loss is None else samples.buckets:
+            if model is None:
+                yield tree.map_tensors(torch.clone, chunk.dense_outputs), chunk
+            else:
+                yield self.predict(model, chunk), chunk
+
+    def _total_loss(self, outputs: TensorTree, samples: Samples) -> float:
+        is_stored = isinstance(outputs, TopK)
+        return 0.0 if is_stored else samples.size * self.mean_loss(outputs, samples).item()
+
+    def _terms(
+        self, outputs: TensorTree, samples: Samples, mean_loss: float
+    ) -> Float[np.ndarray, "2 samples"]:
+        """The metric's sum and count for each sample."""
+        objective, counts = self.objective, np.ones(samples.size)
+        if self.metric == "negated loss":
+            losses = self.sample_losses(outputs, samples)  # They give the interval alone.
+            losses = np.nan_to_num(losses, nan=mean_loss)
+            return np.stack([losses.mean() - losses - mean_loss, counts])
+        if isinstance(objective, Tokens):
+            targets = objective.targets(samples)
+            top = objective.top_k(outputs, targets)
+            targets = targets.to(top.classes.device)
+            hits = top.classes[..., 0] == targets
+            return _sums(top.target_loss if self.metric == "perplexity" else hits, targets)
+        if isinstance(objective, Classes):
+            targets = self._target_classes(samples)
+            return _sums(logits_of(outputs).argmax(1) == targets, targets)
+        if isinstance(objective, Embeddings):
+            return np.stack([objective.cosines(outputs, samples).cpu().numpy(), counts])
+        return np.stack([1 - objective.distillation_loss(outputs, samples).cpu().numpy(), counts])
+
+    def _user_score(self, parts: list[TensorTree], loss: float, draws: int) -> Score:
+        """Sequences are padded to one length: outputs with 0, and class labels to be ignored."""
+        score = self.score
+        assert score is not None
+        pair = tree.map_tensors(_concatenate_padded, *parts)
+        started = time.monotonic()
+        value = float(score(*tree.map_tensors(torch.clone, pair)))
+        resampled = None
+        if draws and draws * (time.monotonic() - started) < BOOTSTRAP_SECONDS:
+            size = len(tree.float_leaves(pair)[0])
+            drawn = np.random.default_rng(0).integers(size, size=(draws, size))
+            with contextlib.suppress(ValueError, ArithmeticError):  # As if a draw lacks a class.
+                resampled = np.array([float(score(*tree.take(pair, rows))) for rows in drawn])
+        return Score("score", value, loss, resampled=resampled)
+
     def _target_classes(self, samples: Samples) -> Tensor:
-        predicted = tree.float_leaves(samples.dense_outputs)[0].argmax(1)
-        if not self.labelled:
+        predicted = logits_of(samples.dense_outputs).argmax(1)
+        if self.metric == "agreement":
             return predicted
         return tree.leaves(samples.labels)[0].long().reshape(predicted.shape)
 
@@ -164,13 +213,17 @@ class Task:
         return x.to(self.device, memory_format=layout, copy=True)
 
 
-def check_finite(outputs: list[Tensor]) -> None:
-    if not all(x.isfinite().all() for x in outputs):
-        raise InputError(
-            "The model's outputs are not finite. Check its weights and inputs; if it masks with "
-            "-inf, clamp that with forward=."
-        )
+def _sums(values: Tensor, targets: Tensor) -> Float[np.ndarray, "2 samples"]:
+    counted = targets >= 0
+    both = torch.stack([values.float().where(counted, 0), counted.float()])
+    return both.reshape(2, len(values), -1).sum(2).cpu().numpy().astype(float)
 
 
-def _mean_per_sample(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1).mean(1)
+def _concatenate_padded(*parts: Tensor) -> Tensor:
+    if parts[0].ndim < 2:
+        return torch.cat(parts) if parts[0].ndim else parts[0]
+    length = max(x.shape[1] for x in parts)
+    fill = IGNORE_INDEX if parts[0].dtype in (torch.int32, torch.int64) else 0
+    after = (0, 0) * (parts[0].ndim - 2)
+    padded = [functional.pad(x, (*after, 0, length - x.shape[1]), value=fill) for x in parts]
+    return torch.cat(padded)

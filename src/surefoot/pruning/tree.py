@@ -1,5 +1,6 @@
 """Tensors nested in tuples, lists, mappings and dataclasses, as models take and return them."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 from torch import Tensor
+
+from surefoot.pruning.devices import rounding_tolerance
 
 TensorTree: TypeAlias = Any
 """Tensors nested in the user's own containers, for which there is no static type."""
@@ -30,11 +33,20 @@ def map_tensors(fn: Callable[..., Tensor], tree: TensorTree, *others: TensorTree
                 mapped[field.name] = value
         return mapped
     if isinstance(tree, Mapping):
-        return {key: map_tensors(fn, *(each[key] for each in trees)) for key in tree}
+        return like_mapping(tree, {k: map_tensors(fn, *(each[k] for each in trees)) for k in tree})
     if isinstance(tree, tuple | list):
         items = [map_tensors(fn, *children) for children in zip(*trees, strict=True)]
         return type(tree)(*items) if hasattr(tree, "_fields") else type(tree)(items)
     return tree
+
+
+def like_mapping(original: Mapping[Any, Any], items: dict[Any, Any]) -> Mapping[Any, Any]:
+    """`items` in the class of `original`, whose users may read its keys as attributes."""
+    with contextlib.suppress(TypeError):
+        rebuilt = type(original)(items)  # type: ignore[call-arg]
+        if rebuilt.keys() == items.keys():
+            return rebuilt
+    return items
 
 
 def leaves(tree: TensorTree) -> list[Tensor]:
@@ -63,3 +75,11 @@ def concatenate(trees: Sequence[TensorTree]) -> TensorTree:
 
 def size_in_bytes(tree: TensorTree) -> int:
     return sum(x.nbytes for x in leaves(tree))
+
+
+def is_close(actual: Tensor, expected: Tensor, tolerance: float = 1e-3) -> bool:
+    """Relative to the largest entry. Rounding is far below 1e-3, and a wrong channel far above."""
+    if actual.shape != expected.shape:
+        return False
+    tolerance = max(tolerance, rounding_tolerance(actual.device))
+    return bool((actual - expected).abs().max() <= tolerance * expected.abs().max())

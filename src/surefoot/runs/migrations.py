@@ -22,18 +22,21 @@ _RENAMED_IN_2 = {
 # Version 1 added this to a variance whenever it normalised.
 _EPSILON_IN_1 = np.float32(1e-8)
 _VARIANCE = re.compile(r"(policy|curiosity)\.\w*moments\.variance$")
-_PPO_IF_ABSENT = {
-    "stagger_resets": False,
-    "min_log_std": None,
-    "max_log_std": None,
-    "end_on_best": False,
+_SETTINGS_IF_ABSENT: dict[str, dict[str, object]] = {
+    "ppo": {
+        "stagger_resets": False,
+        "min_log_std": None,
+        "max_log_std": None,
+        "end_on_best": False,
+    },
+    "prune": {"structures": ["channels"]},
 }
 
 
 def upgrade_record(record: dict[str, Any]) -> dict[str, Any]:
     """A run goes on as it began, also where a newer setting is on by default."""
-    if record["kind"] == "ppo" and isinstance(record.get("config"), dict):
-        return record | {"config": _PPO_IF_ABSENT | record["config"]}
+    if record["kind"] in _SETTINGS_IF_ABSENT and isinstance(record.get("config"), dict):
+        return record | {"config": _SETTINGS_IF_ABSENT[record["kind"]] | record["config"]}
     return record
 
 

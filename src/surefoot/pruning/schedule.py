@@ -1,0 +1,223 @@
+"""Fitting the work into `seconds`, from the measured speed of this machine."""
+
+import math
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from surefoot.pruning import layers
+from surefoot.pruning.config import PruneConfig, Search
+from surefoot.pruning.counting import ModelStats
+from surefoot.pruning.devices import synchronize
+from surefoot.pruning.reconstruction import fan_in, rows_to_fit, weight_matrix
+from surefoot.pruning.samples import Samples
+from surefoot.pruning.spec import Schedule
+from surefoot.pruning.surgeon import MAX_FLOAT64_COLUMNS, ROWS_PER_WEIGHT
+from surefoot.pruning.task import Task
+
+SHARE_WITH_SEARCH, SHARE_WITHOUT = 0.62, 0.82
+"""The part of the time that is planned for everything but the search and the curve."""
+VALIDATION_SHARE = 0.3
+"""The most of the time that is spent on scoring validation data."""
+MIN_AGENT_UPDATES = 100
+"""With time for fewer, `search="auto"` gives it to the calibration instead."""
+DROP_REPAIRS = 5
+"""The sizes that are tried for `max_drop`."""
+SPEED_EXPORTS = 5
+"""About how many pruned models are exported and timed for `speedup`."""
+RIDGE_SOLVES = 5
+GATHER_MACS = 150
+"""Copying one value out of an activation takes about as long as so many MACs."""
+
+
+class Counts(NamedTuple):
+    """A number of samples for each phase."""
+
+    held_out: float
+    search: float
+    importance: float
+    calibration: float
+
+
+class _Layer(NamedTuple):
+    positions: float
+    """In one sample."""
+    groups: int
+    fan_in: int
+    outputs: int
+    max_rows: int
+    is_consumer: bool
+    is_writer: bool
+    is_reader: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """Estimates of each phase's seconds."""
+
+    config: PruneConfig
+    sample_seconds: float
+    """Of the dense model's forward pass."""
+    mac_seconds: float
+    """Of one MAC in a large matrix product."""
+    export_seconds: float
+    stats: ModelStats
+    layers: list[_Layer]
+    in_lockstep: bool
+
+    @property
+    def kept(self) -> float:
+        """About what fraction of the dense model's work a pruned one does."""
+        config, dense = self.config, self.stats
+        asked = (config.params, dense.params), (config.macs, dense.macs)
+        fractions = [x if x <= 1 else x / total for x, total in asked if x]
+        fractions += [1 / (config.speedup or 1), config.cost_share or 1]
+        return 0.15 + 0.85 * min(fractions)
+
+    @property
+    def num_repairs(self) -> int:
+        return 1 + (self.config.search != "uniform") + DROP_REPAIRS * bool(self.config.max_drop)
+
+    def importance(self, count: float) -> float:
+        macs = 0.0
+        for layer in (layer for layer in self.layers if layer.is_consumer):
+            size, rows = layer.fan_in, count * layer.positions
+            sampled = rows if layer.is_writer else min(rows, ROWS_PER_WEIGHT * max(size, 100))
+            in_float64 = size <= MAX_FLOAT64_COLUMNS and not layer.is_writer
+            elimination = (1 + in_float64) * size**2 * (3 * size + 3 * layer.outputs)
+            moments = sampled * size * (0.6 * size + GATHER_MACS) + rows * layer.outputs**2
+            moments += layer.is_writer * rows * size * layer.outputs
+            macs += layer.groups * (moments + elimination)
+        return 2.3 * count * self.sample_seconds + macs * self.mac_seconds
+
+    def repair(self, count: float) -> float:
+        if self.config.repair != "least-squares":
+            return count * self.sample_seconds * self.kept
+        macs = 0.0
+        for layer in self.layers:
+            rows, size, outputs = count * layer.positions, layer.fan_in, layer.outputs
+            if layer.is_writer:
+                size = round(size * self.kept) if layer.is_consumer else size
+                macs += rows * size * (0.6 * size + 2 * outputs + 2 * GATHER_MACS)
+                macs += RIDGE_SOLVES * size**2 * (size / 3 + 3 * outputs)
+            elif layer.is_reader:  # Two or three share their statistics.
+                macs += rows * size * (0.7 * size + GATHER_MACS) + RIDGE_SOLVES * size**3
+            else:
+                size = round(size * self.kept**0.5)
+                fit = min(rows, layer.max_rows) * size * (0.6 * size + 8 * outputs + GATHER_MACS)
+                macs += layer.groups * (fit + size**2 * (size + 12 * outputs))
+        passes = 1 + self.kept if self.in_lockstep else 0.7 + 2.5 * self.kept
+        return passes * count * self.sample_seconds + macs * self.mac_seconds
+
+    def scoring(self, count: float) -> float:
+        return count * self.sample_seconds * self.kept
+
+    @property
+    def finishing(self) -> float:
+        """Timing the models, and building, checking and saving the result."""
+        return 2 + 16 * self.sample_seconds + 3e-8 * self.stats.params
+
+    def after_importance(self, counts: Counts) -> float:
+        candidate = self.repair(counts.calibration) + self.scoring(counts.held_out)
+        return self.num_repairs * candidate + SPEED_EXPORTS * self.export_seconds + self.finishing
+
+    def total(self, counts: Counts) -> float:
+        dense_outputs = (counts.held_out + counts.search) * self.sample_seconds
+        return dense_outputs + self.importance(counts.importance) + self.after_importance(counts)
+
+
+def measure_workload(
+    model: nn.Module,
+    task: Task,
+    config: PruneConfig,
+    chunk: Samples,
+    stats: ModelStats,
+    *,
+    refittable: Container[str],
+    consumers: Container[str],
+    writers: Container[str],
+    readers: Container[str],
+    in_lockstep: bool,
+    export_seconds: float,
+) -> Workload:
+    found = []
+    for name in (name for name in stats.layer_shapes if name in refittable):
+        layer = layers.get_conv_or_linear(model, name)
+        groups, outputs = weight_matrix(layer).shape[:2]
+        positions = stats.module_macs.get(name, 0) / layer.weight.numel()
+        roles = name in consumers, name in writers, name in readers
+        found.append(
+            _Layer(positions, groups, fan_in(layer), outputs, rows_to_fit(layer, 100), *roles)
+        )
+    matrix = torch.ones(768, 768, device=task.device)
+    pass_seconds = _seconds(lambda: task.stored(task.run(model, chunk.inputs), chunk), task)
+    return Workload(
+        config=config,
+        sample_seconds=pass_seconds / chunk.size,
+        mac_seconds=1.15 * _seconds(lambda: matrix @ matrix, task) / len(matrix) ** 3,
+        export_seconds=export_seconds,
+        stats=stats,
+        layers=found,
+        in_lockstep=in_lockstep,
+    )
+
+
+def _seconds(work: Callable[[], object], task: Task) -> float:
+    """The median of up to five calls, and of fewer if they are slow."""
+    times: list[float] = []
+    while len(times) < 5 and sum(times) < 1:
+        start = time.perf_counter()
+        work()
+        synchronize(task.device)
+        times.append(time.perf_counter() - start)
+    return sorted(times)[(len(times) - 1) // 2]
+
+
+def episodes_per_update(stats: ModelStats) -> int:
+    return 128 if stats.macs < 1e8 else 32
+
+
+def make_schedule(
+    workload: Workload, elapsed: float, least: Counts, most: Counts, *, validates: bool
+) -> Schedule:
+    """The largest counts that fit. Validation data are all scored, if that is not too slow."""
+    config = workload.config
+    method = _method(workload)
+    searches = method in ("agent", "random", "minimize")
+    if workload.in_lockstep:
+        proportions = Counts(0.6, 0.6 if searches else 0.2, 0.9, 1)
+    else:
+        proportions = Counts(1.3, 1, 0.3, 1)
+    if validates:
+        seconds = workload.sample_seconds + workload.num_repairs * workload.scoring(1)
+        count = np.clip(VALIDATION_SHARE * config.seconds / seconds, least.held_out, most.held_out)
+        least, most = least._replace(held_out=count), most._replace(held_out=count)
+
+    def counts(size: float) -> Counts:
+        wanted = np.multiply(proportions, size)
+        wanted[2] = max(wanted[2], min(size, 256) * (not workload.in_lockstep))
+        return Counts(*np.clip(wanted, least, most).astype(int).tolist())
+
+    available = (SHARE_WITH_SEARCH if searches else SHARE_WITHOUT) * config.seconds - elapsed
+    sizes = np.geomspace(1e5, 1, 400)
+    size = next((size for size in sizes if workload.total(counts(size)) <= available), 0)
+    return Schedule(*map(int, counts(size)), method)
+
+
+def seconds_needed(workload: Workload, elapsed: float, least: Counts) -> int:
+    """For the least work that gives a result, with something to spare."""
+    return math.ceil((elapsed + workload.total(least)) / 0.9)
+
+
+def _method(workload: Workload) -> Search:
+    config = workload.config
+    if config.search != "auto":
+        return config.search
+    update_seconds = 1.3 * episodes_per_update(workload.stats) * workload.sample_seconds
+    has_time = min(MIN_AGENT_UPDATES, config.agent_updates) * update_seconds < 0.3 * config.seconds
+    return "agent" if has_time and not config.hf_compatible else "sensitivity"

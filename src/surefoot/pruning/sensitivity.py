@@ -1,0 +1,63 @@
+"""Allocating the budget by sensitivity: widths at which every group loses as much for its cost.
+
+The loss is taken to be the sum of the groups' own, as in Kwon et al. (2022), and is minimised under
+the budget with a Lagrange multiplier.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from surefoot.pruning.budget import Budget
+
+LINEARIZATIONS = 6
+"""A group's cost depends on its neighbours' widths, so the allocation is repeated."""
+
+
+def allocate(
+    budget: Budget, losses: Sequence[np.ndarray], scale: float = 1.0, depth: int | None = None
+) -> np.ndarray:
+    """Keep ratios, given each group's loss at each width. By default all blocks that fit stay."""
+    ratios = np.ones(len(budget.sizes))
+    if depth is not None:
+        ratios[-1] = depth / budget.sizes[-1]
+    point = budget.shifted(ratios, scale) * budget.sizes
+    free = budget.is_free(point)
+    ties = budget.ties & free
+    curves = [
+        sum((losses[other][allowed] for other in np.flatnonzero(tied)), np.zeros(len(allowed)))
+        for tied, allowed in zip(ties, budget.allowed, strict=True)
+    ]
+    candidates = [budget.fit_many(point / budget.sizes, scale)]
+    for _ in range(LINEARIZATIONS):
+        prices = np.maximum(budget.usage(point + ties) - budget.usage(point), 1e-12)
+        fixed = np.where(free, -1, np.rint(point)).astype(int)
+        brackets = _bracket(budget, curves, prices, fixed, scale)
+        candidates += [budget.fit_many(widths / budget.sizes, scale) for widths in brackets]
+        point = (point + candidates[-1]) / 2
+
+    def expected_loss(widths: np.ndarray) -> float:
+        return sum(losses[group][widths[group]] for group in np.flatnonzero(free))
+
+    return min(candidates, key=expected_loss) / budget.sizes
+
+
+def _bracket(
+    budget: Budget,
+    curves: Sequence[np.ndarray],
+    prices: np.ndarray,
+    fixed: np.ndarray,
+    scale: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """The best widths for the multipliers that just miss the budget, and just meet it."""
+
+    def best_widths(log_multiplier: float) -> np.ndarray:
+        triples = zip(curves, np.exp(log_multiplier) * prices, budget.allowed, strict=True)
+        widths = [allowed[(curve + price * allowed).argmin()] for curve, price, allowed in triples]
+        return np.where(fixed < 0, widths, fixed)
+
+    low, high = -60.0, 60.0
+    for _ in range(22):
+        middle = (low + high) / 2
+        low, high = (low, middle) if budget.usage(best_widths(middle)) <= scale else (middle, high)
+    return best_widths(low), best_widths(high)
