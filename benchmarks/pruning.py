@@ -1,4 +1,4 @@
-"""Pruning against Torch-Pruning's best recipe, and the searches against each other."""
+"""Pruning against Torch-Pruning or magnitude, and the searches against each other."""
 
 from functools import partial
 
@@ -13,14 +13,23 @@ CASES = {
     "half-tuned": ("resnet20", {"params": 0.5}, 120, 240),
     "most": ("resnet20", {"params": 0.7}, 120, 0),
     "resnet56": ("resnet56", {"macs": 0.5}, 150, 240),
-    "resnet18": ("microsoft/resnet-18", {"macs": 0.7}, 180, 0),
+    "resnet18": ("microsoft/resnet-18", {"speedup": 1.5}, 600, 0),
 }
-SEARCHES = ("uniform", "lamp", "random", "minimize", "agent")
+TRANSFORMERS = {
+    "distilbert-half": ("DistilBERT", {"macs": 0.5}, 300, 0),
+    "distilbert-quarter": ("DistilBERT", {"macs": 0.25}, 300, 0),
+    "distilbert-tuned": ("DistilBERT", {"macs": 0.25}, 120, 180),
+    "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420, 0),
+    "minilm": ("MiniLM", {"macs": 0.6}, 120, 0),
+    "dinov2": ("DINOv2", {"macs": 0.7}, 240, 0),
+}
+SEARCHES = ("uniform", "lamp", "sensitivity", "random", "minimize", "agent")
+TRANSFORMER_SEARCHES = {"DistilBERT": ({"macs": 0.25}, 100), "MiniLM": ({"macs": 0.6}, 45)}
 
 
 def measure(bench, function, **job):
     job |= {"split": "tuning" if bench.quick else "test"}
-    name = f"pruning_runs.{function}"
+    name = function if "." in function else f"pruning_runs.{function}"
     return bench.once([name, job], lambda: harness.measure(name, harness.CORES, **job))
 
 
@@ -34,7 +43,10 @@ def against_peer(case, bench):
     if bench.quick:
         seconds, finetune = 45, finetune / 8
     job = {"name": model, "budget": budget, "finetune_seconds": finetune}
-    runs = measure(bench, "ours", seconds=seconds, seed=0, **job), measure(bench, "peer", **job)
+    ours = measure(bench, "ours", seconds=seconds, seed=0, **job)
+    # Torch-Pruning takes no speed-up, so it is given the MACs that Surefoot ended with.
+    job |= {"budget": {"macs": ours["macs"]}} if "speedup" in budget else {}
+    runs = ours, measure(bench, "peer", **job)
     yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Faster, 1 / 64", "Seconds", "Peak MB"]
     for run in runs:
         fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))
@@ -68,6 +80,61 @@ def searches(bench):
         ]
 
 
+def summary(model, values):
+    mean = np.mean(values)
+    return f"{np.exp(mean) if model == 'SmolLM2' else mean:.4g}"
+
+
+def against_magnitude(case, bench):
+    """The peer keeps the largest heads and units, evenly and with no repair."""
+    model, budget, seconds, finetune = TRANSFORMERS[case]
+    if bench.quick:
+        seconds, finetune = seconds / 4, finetune / 4
+    job = {"function": "transformer_runs.ours", "name": model, "curve": 0} | budget
+    timed = case == "distilbert-half"
+    ours = measure(bench, **job, seconds=seconds, finetune_seconds=finetune, timed=timed)
+    magnitude = {"importance": "magnitude", "repair": "none", "search": "uniform", "seconds": 15}
+    runs = {f"Surefoot, {ours['search']}": ours}
+    runs |= {} if finetune else {"Magnitude": measure(bench, **job, **magnitude)}
+    yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Seconds", "Peak MB"]
+    for solver, run in runs.items():
+        fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))
+        scores = (summary(model, run[key]) for key in ("pruned", "dense"))
+        yield [solver, *fractions, *scores, f"{run['seconds']:.0f}", run["peak_mb"]]
+    for form, run in ours.get("onnx", {}).items():
+        faster = " / ".join(f"{ratio:.2f}" for ratio in run["faster"])
+        yield [f"ONNX, {form}", f"{run['mb']} MB", "", f"{run['score']:.4g}", "", f"{faster}×", ""]
+
+
+def transformer_searches(model, bench):
+    """Differences from `sensitivity` are paired by sample, after averaging over the seeds."""
+    budget, seconds = TRANSFORMER_SEARCHES[model]
+    job = {"function": "transformer_runs.ours", "name": model, "seconds": seconds, "curve": 0}
+    runs = {
+        search: [
+            measure(bench, **job, **budget, search=search, seed=s) for s in harness.seeds(bench, 3)
+        ]
+        for search in ("uniform", "sensitivity", "agent")
+    }
+    yield ["Search", "Measure", "By seed", "Mean", "Against uniform", "Against sensitivity"]
+    for key in ("pruned", "kl") if model == "DistilBERT" else ("pruned",):
+        by_sample = {
+            name: np.mean([run[key] for run in each], axis=0) for name, each in runs.items()
+        }
+        for search, repeats in runs.items():
+            cells = []
+            for other in ("uniform", "sensitivity"):
+                gain, margin = mean_and_margin(by_sample[search] - by_sample[other])
+                cells.append(
+                    f"{gain - margin:+.2g} to {gain + margin:+.2g}" if search != other else ""
+                )
+            by_seed = ", ".join(summary(model, run[key]) for run in repeats)
+            yield [search, key, by_seed, summary(model, by_sample[search]), *cells]
+
+
 if __name__ == "__main__":
-    cases = {case: partial(against_peer, case) for case in CASES}
-    harness.main("pruning", __doc__, cases | {"searches": searches})
+    cases = {case: partial(against_peer, case) for case in CASES} | {"searches": searches}
+    cases |= {case: partial(against_magnitude, case) for case in TRANSFORMERS}
+    for model in TRANSFORMER_SEARCHES:
+        cases[f"{model.lower()}-searches"] = partial(transformer_searches, model)
+    harness.main("pruning", __doc__, cases)

@@ -27,7 +27,6 @@ MODELS = {
     "DINOv2": "facebook/dinov2-small",
 }
 WINDOW, TEST_WINDOWS = 256, 64
-MAGNITUDE = {"importance": "magnitude", "repair": "none", "search": "uniform", "curve": 0}
 
 
 def ours(name, split, timed=False, **settings):

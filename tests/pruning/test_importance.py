@@ -30,7 +30,7 @@ def test_a_copied_channel_is_removed_at_no_loss_though_it_is_the_largest():
 
 def test_taylor_scores_are_finite_differences_of_each_samples_loss():
     context = make_context(trained(), batches(20), importance="taylor")
-    model, (x, labels, _) = made(networks.plain).double(), context.search_set
+    model, (x, labels, *_) = made(networks.plain).double(), context.search_set
     model.load_state_dict(trained().state_dict())
 
     def losses(gate):
@@ -41,4 +41,6 @@ def test_taylor_scores_are_finite_differences_of_each_samples_loss():
         (losses(1 + 1e-6 * row) - losses(1 - 1e-6 * row)) / 2e-6 for row in torch.eye(16).double()
     ]
     expected = torch.stack(gradients).square().sum(1).detach()
-    torch.testing.assert_close(context.importances[0].double(), expected, rtol=1e-2, atol=1e-10)
+    torch.testing.assert_close(
+        context.importance.scores[0].double(), expected, rtol=1e-2, atol=1e-10
+    )

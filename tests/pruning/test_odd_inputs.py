@@ -1,5 +1,7 @@
 """Models and data that are legal, but not as a tutorial would have them."""
 
+from collections import UserDict
+
 import pytest
 import torch
 from torch import nn
@@ -7,9 +9,10 @@ from torch.nn import functional
 
 import surefoot
 from surefoot.base.errors import InputError
-from surefoot.pruning.budget import model_stats
+from surefoot.pruning.counting import model_stats
 from surefoot.pruning.data import read_samples
 from surefoot.pruning.reconstruction import damped_cholesky
+from surefoot.pruning.samples import Samples
 
 from networks import Net, batches, between, conv, fixed, head, images, made
 
@@ -80,7 +83,7 @@ def test_attention_and_recurrent_weights_count_as_work():
 
     model = Net(wiring, attention=nn.MultiheadAttention(4, 2, batch_first=True), gru=nn.GRU(4, 3))
     stats = model_stats(model, lambda model: model(torch.ones(3, 5, 4)), 3)
-    assert stats.macs == 16 * (5 + 2 + 2 + 5) + 5 * 3 * (4 * 3 + 3 * 3)
+    assert stats.macs == 16 * (5 + 2 + 2 + 5) + 2 * 5 * 2 * 4 + 5 * 3 * (4 * 3 + 3 * 3)
 
 
 def test_rounding_errors_of_a_constant_input_can_be_factored():
@@ -110,7 +113,7 @@ def test_samples_keep_their_labels_however_they_are_gathered(block, monkeypatch)
 def test_without_labels_a_shifted_output_is_at_a_distance():
     result = prune(fixed(), [images()])
     assert "taken for class scores" in result.report.notes[0]
-    loss = result._task.distillation_loss(torch.ones(1, 4) + 2, torch.ones(1, 4))
+    loss = result._task.mean_loss(torch.ones(1, 4) + 2, Samples(None, None, torch.ones(1, 4)))
     assert loss.item() == pytest.approx(2)
 
 
@@ -140,3 +143,31 @@ def with_one_bad_label():
 def test_bad_input_is_named_before_the_search(options, message):
     with pytest.raises(InputError, match=message):
         prune(fixed(), **options)
+
+
+def test_batches_keep_their_own_classes():
+    class Batch(UserDict):
+        def __getattr__(self, name):
+            return (
+                self.data[name]
+                if name in vars(self).get("data", ())
+                else object.__getattribute__(self, name)
+            )
+
+    class Image(torch.Tensor):
+        pass
+
+    data = [Batch(image=x.as_subclass(Image), label=y) for x, y in batches()]
+    report = prune(fixed(), data, forward=lambda model, batch: model(batch.image)).report
+    assert report.accuracy_after == prune(fixed()).report.accuracy_after
+
+
+def test_convolutions_over_sequences_of_many_lengths_are_repaired():
+    torch.manual_seed(0)
+    layers = nn.Conv1d(4, 24, 3, padding=1), nn.ReLU(), nn.Conv1d(24, 3, 3, padding=1)
+    model = Net(lambda n, x: n.layers(x.mT).mT, layers=nn.Sequential(*layers))
+    data = [torch.randn(20, length, 4) for length in range(5, 15)]
+    errors = [
+        1 - prune(model, data, repair=r).report.accuracy_after for r in ("least-squares", "none")
+    ]
+    assert errors[0] < errors[1] / 2

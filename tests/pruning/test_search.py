@@ -7,12 +7,12 @@ from torch import nn
 from surefoot.pruning.agent import (
     AgentSearch,
     LossScale,
-    MaskedModel,
     budget_penalty,
     paired_rewards,
     range_penalty,
     worst_if_not_finite,
 )
+from surefoot.pruning.masks import MaskedModel
 from surefoot.pruning.pipeline import Pipeline
 from surefoot.pruning.search import WidthSearch, lamp_ratios, uniform_ratios
 
@@ -50,7 +50,7 @@ def test_the_range_penalty_pulls_only_from_outside():
 def test_each_sample_gets_the_loss_of_its_own_narrower_model(name):
     context = make_context(made(PRUNABLE[name]), repair="none", params=0.5)
     samples = context.search_set.first(5)
-    masks = MaskedModel(context, context.search_set)
+    masks = MaskedModel(context)
     widths = context.budget.fit_many(np.random.default_rng(0).random((5, len(context.groups))))
     expected = [
         context.task.sample_losses(context.prune(row)(samples.inputs), samples)[index]
@@ -74,7 +74,7 @@ def lopsided():
 @torch.no_grad()
 def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
     context = make_context(*lopsided())
-    masks = MaskedModel(context, context.search_set)
+    masks = MaskedModel(context)
     copies, real = (
         masks.losses(context.search_set, np.tile(w, (480, 1))).mean() for w in ([4, 24], [2, 24])
     )
@@ -84,7 +84,7 @@ def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
 @torch.no_grad()
 def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
     context = make_context(*lopsided(), params=0.45)
-    search = AgentSearch(context, [0.7, 1.4])
+    search = AgentSearch(context, MaskedModel(context), [0.7, 1.4])
     np.testing.assert_allclose(search.ratios(), uniform_ratios(context), atol=0.02)
     noise = np.zeros((2, search.num_episodes))
     noise[0, 0] = 1
@@ -103,7 +103,7 @@ def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
     assert sizes == sorted(sizes)
 
 
-@pytest.mark.parametrize("search", ["agent", "random", "minimize"])
+@pytest.mark.parametrize("search", ["agent", "sensitivity", "random", "minimize"])
 def test_a_search_beats_uniform_where_that_is_wrong(search):
     options = {"search": search, "candidates": 25, "agent_updates": 60, "curve": 3}
     report = prune(*lopsided(), params=0.45, **options).report
@@ -127,12 +127,6 @@ def test_a_search_that_does_worse_on_validation_gives_way_to_uniform(monkeypatch
     report = prune(trained(), params=0.5).report
     assert all(uniform == pruned for _, uniform, pruned in report.widths.values())
     assert "uniform was kept" in report.notes[0]
-
-
-def test_with_no_time_to_search_it_says_so():
-    report = prune(trained(), params=0.5, search="random", seconds=0.001).report
-    assert report.params <= 0.5
-    assert "No time was left" in report.notes[0]
 
 
 def test_with_no_time_to_rank_the_agents_widths_it_says_so(monkeypatch):

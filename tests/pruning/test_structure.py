@@ -34,7 +34,7 @@ def test_every_group_is_found_in_order_and_its_cost_predicted(name):
     assert list(context.skipped.values()) == ["its channels are part of the output"]
     rng, budget = np.random.default_rng(0), context.budget
     for _ in range(4):
-        blocks = np.array([group.num_blocks for group in context.groups])
+        blocks = np.array([group.num_parts for group in context.groups])
         widths = rng.integers(1, budget.sizes // blocks + 1) * blocks
         small = context.prune(widths)
         assert budget.costs(widths).tolist() == [networks.params(small), networks.macs(small)]

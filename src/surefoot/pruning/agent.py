@@ -9,7 +9,6 @@ It starts from given ratios, and learns what those miss: how the groups interact
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -114,7 +113,10 @@ class LossScale(NamedTuple):
 class AgentSearch:
     """Trains the agent for the budget and its multiples in `scales`, and asks it for ratios."""
 
-    def __init__(self, context: PruningContext, scales: Sequence[float]) -> None:
+    def __init__(
+        self, context: PruningContext, masked: MaskedModel, scales: Sequence[float]
+    ) -> None:
+        self._masked_model = masked
         self._context, budget, count = context, context.budget, len(context.groups)
         self._log_scale_range = np.log(min([1.0, *scales])), np.log(max([1.0, *scales]))
         self._min_ratios = budget.min_widths / budget.sizes
@@ -245,11 +247,6 @@ class AgentSearch:
 
     def _trained(self) -> dict[str, PyTree]:
         return {"network": self.state.agent.network, "optimizer": self.state.optimizer}
-
-    @cached_property
-    def _masked_model(self) -> MaskedModel:
-        samples = self._context.search_set
-        return MaskedModel(self._context, samples.first(max(samples.size // 8, 64)))
 
 
 def worst_if_not_finite(losses: np.ndarray) -> np.ndarray:

@@ -125,6 +125,7 @@ def new_spec(
         seed=whole_number("seed", seed, least=0),
         ignore=ignore,
         sources=sources,
+        schedule=None,
         versions=library_versions("torch", "torch-pruning"),
         **{name: code_name(function) for name, function in functions.items()},
     )

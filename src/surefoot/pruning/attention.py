@@ -29,7 +29,7 @@ _ALL_HEADS_WIDTH = ("all_head_size", "split_size", "inner_dim", "attn_dim", "emb
 
 
 class Heads(NamedTuple):
-    count: int
+    num_heads: int
     dim: int
     key_value_heads: int
     """With grouped-query attention there are fewer of these. They are then all kept."""
@@ -65,12 +65,12 @@ def set_head_count(module: nn.Module, count: int) -> None:
     old = find_heads(module)
     if old is None:
         raise AttributeError(f"a {type(module).__name__} has no attention heads")
-    key_value_heads = count if old.key_value_heads == old.count else old.key_value_heads
+    key_value_heads = count if old.key_value_heads == old.num_heads else old.key_value_heads
     for names, before, after in (
-        (_HEADS, old.count, count),
+        (_HEADS, old.num_heads, count),
         (_KEY_VALUE_HEADS, old.key_value_heads, key_value_heads),
-        (_QUERIES_PER_KEY, old.count // old.key_value_heads, count // key_value_heads),
-        (_ALL_HEADS_WIDTH, old.count * old.dim, count * old.dim),
+        (_QUERIES_PER_KEY, old.num_heads // old.key_value_heads, count // key_value_heads),
+        (_ALL_HEADS_WIDTH, old.num_heads * old.dim, count * old.dim),
     ):
         for name in names:
             if _size(module, name) == before:
@@ -109,7 +109,7 @@ class MultiheadAttention(nn.Module):
         if packed.in_proj_weight is None:
             weights = (packed.q_proj_weight, packed.k_proj_weight, packed.v_proj_weight)
         else:
-            weights = packed.in_proj_weight.chunk(3)  # type: ignore[assignment]
+            weights = packed.in_proj_weight.chunk(3)
         biases = [None] * 3 if packed.in_proj_bias is None else packed.in_proj_bias.chunk(3)
         trainable = packed.out_proj.weight.requires_grad
         self.q_proj, self.k_proj, self.v_proj = (

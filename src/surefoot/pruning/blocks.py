@@ -59,7 +59,7 @@ def remove_blocks(model: nn.Module, name: str, kept: list[int]) -> None:
     blocks = [stack[index] for index in kept]
     before = len(stack)
     del stack[:]
-    stack.extend(blocks)  # type: ignore[arg-type]
+    stack.extend(blocks)
     for new, (old, block) in enumerate(zip(kept, blocks, strict=True)):
         for module in block.modules():
             if vars(module).get("layer_idx") == old:  # It is the block's place in the cache.

@@ -316,7 +316,10 @@ class PruningContext:
         return self._user_costs[key]
 
     def keep_indices(self, widths: np.ndarray) -> layers.KeepIndices:
-        return keep_indices(self.groups, self.rankings, widths)
+        rankings = self.rankings
+        if self.structure.stack is not None:  # What goes with its block needs no cut of its own.
+            widths = np.where(self._costs.is_present(widths[-1]), widths, self.budget.sizes)
+        return keep_indices(self.groups, rankings, widths)
 
     def removed_blocks(self, widths: np.ndarray) -> list[int]:
         return [] if self.structure.stack is None else self.rankings[-1][widths[-1] :].tolist()

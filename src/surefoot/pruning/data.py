@@ -98,6 +98,7 @@ def iterate_batches(batches: object, name: str, pad_id: int | None = None) -> It
 
 
 def _parse_batch(batch: object, name: str, pad_id: int | None) -> Samples:
+    parts: list[tree.TensorTree]
     if isinstance(batch, Mapping):
         inputs = {key: value for key, value in batch.items() if _is_input(key, value)}
         parts = [tree.like_mapping(batch, inputs), batch.get("labels", batch.get("label"))]
@@ -111,7 +112,7 @@ def _parse_batch(batch: object, name: str, pad_id: int | None) -> Samples:
     samples = Samples(*parts)
     if isinstance(samples.labels, list) and all(type(x) in (int, float) for x in samples.labels):
         samples = samples._replace(labels=torch.tensor(samples.labels))
-    samples = tree.map_tensors(lambda x: x.float() if x.is_floating_point() else x, samples)
+    samples = tree.map_tensors(_plain, samples)
     lengths = {len(x) if x.ndim else 0 for x in tree.leaves(samples)}
     if len(lengths) > 1:
         raise InputError(
@@ -121,6 +122,12 @@ def _parse_batch(batch: object, name: str, pad_id: int | None) -> Samples:
     if samples.labels is not None and not tree.leaves(samples.labels):
         raise InputError(f"The labels in {name} must be tensors. Give classes by their numbers.")
     return samples._replace(mask=find_mask(samples.inputs, pad_id))
+
+
+def _plain(x: Tensor) -> Tensor:
+    """A subclass, as of images with metadata, would add nodes of its own to autograd's graph."""
+    x = x.as_subclass(Tensor)
+    return x.float() if x.is_floating_point() else x
 
 
 def _is_input(key: str, value: object) -> bool:

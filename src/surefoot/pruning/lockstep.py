@@ -167,7 +167,7 @@ class LockstepReconstruction:
         # A channel that is scaled to almost nothing would need huge weights.
         inverse = scale / (scale.square() + (0.01 * scale.abs().mean()).square())
         change, offset = change * inverse, offset * inverse
-        layer.weight += change.T
+        layer.weight.add_(change.T)
         if layer.bias is not None:
             layer.bias += offset
         change, offset = change * scale, offset * scale
@@ -235,7 +235,7 @@ def _refit_readers(model: nn.Module, point: Point, pairs: Sequence[tuple[_Paused
     for layer in readers:
         if layer.bias is not None:
             layer.bias += layer.weight @ offset
-        layer.weight += layer.weight @ change.T
+        layer.weight.add_(layer.weight @ change.T)
 
 
 class _Pass(greenlet):

@@ -12,6 +12,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 
 from surefoot.pruning.context import PruningContext
@@ -27,7 +28,8 @@ Tensors = tuple[Tensor, ...]
 class MaskedModel:
     """The dense model, with masks at the inputs of every group's consumers."""
 
-    def __init__(self, context: PruningContext, calibration_set: SampleSet) -> None:
+    def __init__(self, context: PruningContext) -> None:
+        calibration_set = context.search_set.first(max(context.search_set.size // 8, 64))
         self._context, self._model, self._task = context, context.dense, context.task
         groups = list(enumerate(context.groups))
         self._consumers = [(i, m) for i, g in groups if not g.is_sublayer for m in g.consumers]
@@ -62,15 +64,42 @@ class MaskedModel:
         rows = torch.from_numpy(widths).to(task.device).split([chunk.size for chunk in chunks])
         losses = []
         for chunk, chunk_widths in zip(chunks, rows, strict=True):
-            with (
-                self._hook_consumers(partial(self._mask, chunk_widths)),
-                self._masking_sublayers(chunk_widths),
-                self._context.bypassing(widths[0]),
-            ):
+            with self._masking(chunk_widths), self._context.bypassing(widths[0]):
                 losses.append(task.sample_losses(task.run(self._model, chunk.inputs), chunk))
         return np.concatenate(losses)
 
-    def _mask(self, widths: Tensor, index: int, layer: nn.Module, args: Tensors) -> Tensors | None:
+    @torch.enable_grad()
+    def fisher(self, samples: SampleSet, widths: np.ndarray) -> Float[np.ndarray, " groups"]:
+        """For each group, the Fisher approximation of the loss if it alone had its width.
+
+        A gate for each sample blends in the masked values, so one backward pass serves all groups.
+        """
+        task, total = self._task, np.zeros(len(widths))
+        for chunk in task.chunks(samples):
+            rows = torch.from_numpy(widths).to(task.device).expand(chunk.size, -1)
+            gates = torch.zeros(rows.shape, device=task.device, requires_grad=True)
+            with self._masking(rows, gates):
+                probe = task.fisher_probe(task.run(self._model, chunk.inputs), chunk)
+            if probe.requires_grad:
+                total += torch.autograd.grad(probe, gates)[0].square().sum(0).cpu().numpy()
+        return total / samples.size
+
+    @contextlib.contextmanager
+    def _masking(self, widths: Tensor, gates: Tensor | None = None) -> Iterator[None]:
+        """A sublayer's forward is replaced, as its fit to the kept inputs is cheaper than it."""
+        layers = [self._model.get_submodule(member.layer) for _, member in self._sublayers]
+        for index, layer in enumerate(layers):
+            layer.forward = partial(self._mask_sublayer, widths, gates, index, layer.forward)
+        try:
+            with self._hook_consumers(partial(self._mask_channels, widths, gates)):
+                yield
+        finally:
+            for layer in layers:
+                del layer.forward
+
+    def _mask_channels(
+        self, widths: Tensor, gates: Tensor | None, index: int, layer: nn.Module, args: Tensors
+    ) -> Tensors | None:
         group, member = self._consumers[index]
         mean, to_basis, from_basis = self._bases[index]
         x = args[0].movedim(channel_axis(layer), -1)
@@ -80,7 +109,8 @@ class MaskedModel:
         rows = channels.reshape(len(widths), -1, len(mean))
         first = int(widths[:, group].min())  # Every sample keeps the channels before this one.
         removed = torch.arange(first, len(mean), device=x.device) >= widths[:, group, None]
-        lost = (rows @ to_basis[:, first:]).sub_(mean @ to_basis[:, first:]).mul_(removed[:, None])
+        lost = (rows.detach() @ to_basis[:, first:]).sub_(mean @ to_basis[:, first:])
+        lost = lost.mul_(removed[:, None]) if gates is None else lost * gates[:, group, None, None]
         masked = torch.addmm(rows.flatten(0, 1), lost.flatten(0, 1), from_basis[first:], alpha=-1)
         if _spans_layer(member):
             x = masked.reshape(x.shape)
@@ -89,38 +119,27 @@ class MaskedModel:
             x[..., member.indices.T] = masked.reshape(channels.shape)
         return x.movedim(-1, channel_axis(layer)), *args[1:]
 
-    @contextlib.contextmanager
-    def _masking_sublayers(self, widths: Tensor) -> Iterator[None]:
-        """Their forward is replaced, as the fit to the kept inputs is cheaper than the layer."""
-        layers = [self._model.get_submodule(member.layer) for _, member in self._sublayers]
-        for layer, (group, member) in zip(layers, self._sublayers, strict=True):
-            layer.forward = partial(self._sublayer, layer.forward, group, member, widths[:, group])
-        try:
-            yield
-        finally:
-            for layer in layers:
-                del layer.forward
-
-    def _sublayer(
+    def _mask_sublayer(
         self,
-        forward: Callable[[Tensor], Tensor],
-        group: int,
-        member: Member,
         widths: Tensor,
+        gates: Tensor | None,
+        index: int,
+        forward: Callable[[Tensor], Tensor],
         x: Tensor,
     ) -> Tensor:
-        if x.ndim > 2 and len(x) != len(widths) and x.shape[1] == len(widths):
-            shape = (1, -1) + (1,) * (x.ndim - 3)  # The sequence comes first.
-        elif len(x) % len(widths) == 0:
-            widths = widths.repeat_interleave(len(x) // len(widths))
-            shape = (-1,) + (1,) * (x.ndim - 2)
-        else:
+        group, member = self._sublayers[index]
+        if (counts := _by_row(widths[:, group], x)) is None:
             return forward(x)
-        counts = member.indices.shape[1] * widths.reshape(shape)
+        counts = counts * member.indices.shape[1]
         if (fit := self._context.importance.fits.get(member.layer)) is not None:
-            return fit.outputs(x, counts)
-        ranks = member.indices[self._context.rankings[group]].flatten().argsort().to(x.device)
-        return forward(x * (ranks < counts[..., None]))
+            masked = fit.outputs(x.detach(), counts)
+        else:
+            ranks = member.indices[self._context.rankings[group]].flatten().argsort().to(x.device)
+            masked = forward(x.detach() * (ranks < counts[..., None]))
+        if gates is None or (gate := _by_row(gates[:, group], x)) is None:
+            return masked
+        dense = forward(x)
+        return dense + gate[..., None] * (masked - dense.detach())
 
     def _hook_consumers(
         self, hook: Callable[[int, nn.Module, Tensors], Tensors | None]
@@ -129,6 +148,16 @@ class MaskedModel:
             self._model.get_submodule(member.layer).register_forward_pre_hook(partial(hook, index))
             for index, (_, member) in enumerate(self._consumers)
         )
+
+
+def _by_row(by_sample: Tensor, x: Tensor) -> Tensor | None:
+    """A value for each sample, to broadcast against the rows of `x`; None if they do not match."""
+    if x.ndim > 2 and len(x) != len(by_sample) == x.shape[1]:  # The sequence comes first.
+        return by_sample.reshape((1, -1) + (1,) * (x.ndim - 3))
+    if len(x) % len(by_sample):
+        return None
+    repeated = by_sample.repeat_interleave(len(x) // len(by_sample))
+    return repeated.reshape((-1,) + (1,) * (x.ndim - 2))
 
 
 def _group_channels(x: Tensor, member: Member) -> Tensor:

@@ -153,8 +153,8 @@ class Embeddings(Objective):
         return loss.lerp(_sample_means(distances, samples.mask), TOKEN_WEIGHT)
 
     def cosines(self, outputs: TensorTree, samples: Samples) -> Float[Tensor, " samples"]:
-        pair = (_embeddings(each, samples.mask) for each in (outputs, samples.dense_outputs))
-        return functional.cosine_similarity(*pair)
+        pruned, dense = (_embeddings(x, samples.mask) for x in (outputs, samples.dense_outputs))
+        return functional.cosine_similarity(pruned, dense)
 
     def fisher_probe(self, outputs: TensorTree, mask: Mask) -> Float[Tensor, ""]:
         def probe_of(x: Tensor, mask: Mask) -> Tensor:

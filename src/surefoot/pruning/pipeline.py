@@ -10,13 +10,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from surefoot.base.errors import RunError
-from surefoot.pruning import targets
+from surefoot.pruning import pretrained, targets
 from surefoot.pruning.assessment import assess, metrics_of
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.distillation import Distiller
 from surefoot.pruning.layers import copy_model, embedding_weights
 from surefoot.pruning.result import Pruned, check_outputs, rebuild, saved_weights, weight_arrays
-from surefoot.pruning.search import WidthSearch, first_ratios, uniform_ratios
+from surefoot.pruning.search import Allocator, WidthSearch, uniform_ratios
 from surefoot.pruning.spec import PruneSpec
 from surefoot.pruning.summary import ModelMetrics
 from surefoot.pruning.targets import Candidate
@@ -61,6 +61,7 @@ class Pipeline(Algorithm[State]):
             budget.limits[:] = earlier["limits"]
         self._speed = targets.SpeedTarget(context) if self._config.speedup else None
         uniform = self._fast_enough(lambda: budget.fit(uniform_ratios(context)))
+        allocator = Allocator(context)
         self._sufficient: Candidate | None = None
         """The smallest candidate that was found to be within `max_drop`."""
         if earlier.get("sufficient"):
@@ -69,9 +70,9 @@ class Pipeline(Algorithm[State]):
             self._sufficient = targets.smallest_within_drop(
                 context,
                 self._dense.score,
-                lambda: self._repair(budget.fit(first_ratios(context)), "a size for max_drop"),
+                lambda: self._repair(budget.fit(allocator.ratios()), "a size for max_drop"),
             )
-        self._search = WidthSearch(context)
+        self._search = WidthSearch(context, allocator)
         uniform = self._search.uniform_widths if self._config.max_drop else uniform
         self._uniform = self._repair(uniform, "the uniform baseline")
         self._earlier_seconds = earlier.get("seconds", 0.0)
@@ -154,6 +155,8 @@ class Pipeline(Algorithm[State]):
         weights = weights_in_layout_of(final, context.original)
         model = rebuild(context.original, kept, weights, "the result")
         check_outputs(model, pruned.model, context.task, "The result, as a copy of your model,")
+        if self._config.hf_compatible and not pretrained.is_stated(model):
+            raise RunError("hf_compatible is set, but the config cannot state the result's shapes.")
         candidates = self._dense, self._uniform, self._chosen, pruned
         report = assess(context, *candidates, curve, speedup, self._earlier_seconds)
         result = Pruned(model, report, kept, context.task, context.original)

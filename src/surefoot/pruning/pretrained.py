@@ -92,6 +92,11 @@ def state_shapes(model: nn.Module, kept: KeepIndices) -> None:
         config.update(settings)
 
 
+def is_stated(model: nn.Module) -> bool:
+    """Whether the config's own fields describe the model."""
+    return not hasattr(model.config, SHAPES)
+
+
 def save_pretrained(
     model: Any, folder: Path, check: Callable[[nn.Module], None], processor: Any = None
 ) -> None:

@@ -30,6 +30,7 @@ DROP_REPAIRS = 5
 """The sizes that are tried for `max_drop`."""
 SPEED_EXPORTS = 5
 """About how many pruned models are exported and timed for `speedup`."""
+MAX_FISHER_SAMPLES = 512
 RIDGE_SOLVES = 5
 GATHER_MACS = 150
 """Copying one value out of an activation takes about as long as so many MACs."""
@@ -128,6 +129,9 @@ class Workload:
 
     def total(self, counts: Counts) -> float:
         dense_outputs = (counts.held_out + counts.search) * self.sample_seconds
+        has_sublayers = any(layer.is_writer for layer in self.layers)
+        if self.config.search in ("auto", "agent", "sensitivity") and not has_sublayers:
+            dense_outputs += 3 * min(counts.search, MAX_FISHER_SAMPLES) * self.sample_seconds
         return dense_outputs + self.importance(counts.importance) + self.after_importance(counts)
 
 
@@ -206,7 +210,8 @@ def make_schedule(
     available = (SHARE_WITH_SEARCH if searches else SHARE_WITHOUT) * config.seconds - elapsed
     sizes = np.geomspace(1e5, 1, 400)
     size = next((size for size in sizes if workload.total(counts(size)) <= available), 0)
-    return Schedule(*map(int, counts(size)), method)
+    held_out, search, importance, calibration = map(int, counts(size))
+    return Schedule(held_out, search, importance, calibration, method)
 
 
 def seconds_needed(workload: Workload, elapsed: float, least: Counts) -> int:

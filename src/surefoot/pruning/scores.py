@@ -36,7 +36,7 @@ class Score(NamedTuple):
         mean, margin = _mean_and_margin(self.terms)
         _, counts = self.terms
         if self.metric in ("accuracy", "agreement") and counts.max() == 1:
-            return _wilson(mean, counts.sum())
+            return _wilson(mean, float(counts.sum()))
         return _from_mean(self.metric, mean - margin), _from_mean(self.metric, mean + margin)
 
     def drop_from(self, other: "Score") -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -12,6 +12,8 @@ from surefoot.blackbox.optimizer import Optimizer
 from surefoot.pruning import sensitivity
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.importance import magnitude
+from surefoot.pruning.isolation import seeded
+from surefoot.pruning.masks import MaskedModel
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 
@@ -36,7 +38,8 @@ class WidthSearch:
     The agent does the same, tries uniform widths as well, and starts from the best of those.
     """
 
-    def __init__(self, context: PruningContext) -> None:
+    def __init__(self, context: PruningContext, allocator: "Allocator") -> None:
+        self._allocator = allocator
         self._context, self._config, self._method = context, context.config, context.schedule.method
         self.uniform_widths = context.budget.fit(uniform_ratios(context))
         self.scales = context.budget.curve_scales(self._config.curve)
@@ -50,7 +53,7 @@ class WidthSearch:
         elif self._method == "agent":
             from surefoot.pruning import agent  # JAX takes a second to import.
 
-            self._agent = agent.AgentSearch(context, self.scales)
+            self._agent = agent.AgentSearch(context, allocator.masked, self.scales)
 
     @property
     def finished(self) -> bool:
@@ -70,9 +73,9 @@ class WidthSearch:
             return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
         if self._agent is not None and not self.trials:
             by_updates = self._agent.updates / self._config.agent_updates
-            training_progress = max(progress / TRAINING_FRACTION, by_updates)
-            if training_progress < 1:
-                return self._agent.train(training_progress)
+            by_time = progress / TRAINING_FRACTION
+            if max(by_time, by_updates) < 1:  # The clock has a say only if it is well ahead.
+                return self._agent.train(by_time if by_time > by_updates + 0.1 else by_updates)
         self._add(trial := self._try(self._propose(len(self.trials))))
         return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
 
@@ -84,7 +87,7 @@ class WidthSearch:
         elif best is not None and (scale == 1 or self._method in ("random", "minimize")):
             ratios = np.array(best.ratios)
         else:
-            ratios = first_ratios(self._context, scale)
+            ratios = self._allocator.ratios(scale)
         return self._context.budget.fit(ratios, scale)
 
     def to_checkpoint(self) -> Checkpoint:
@@ -110,11 +113,11 @@ class WidthSearch:
             return partial(uniform_ratios, context)
         allocations = self.starts[1:] if self._method == "agent" else self.starts
         if not allocations:
-            return partial(sensitivity_ratios, context)
+            return self._allocator.ratios
         has_helped = allocations[-1].loss == min(trial.loss for trial in allocations)
         depth = allocations[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
         if budget.costs.has_depth and has_helped and depth >= budget.min_widths[-1]:
-            return partial(sensitivity_ratios, context, depth=depth)
+            return partial(self._allocator.ratios, depth=depth)
         return None
 
     def _set_agents_start(self) -> None:
@@ -147,23 +150,34 @@ class WidthSearch:
         return min((*self.starts, *self.trials), key=lambda trial: trial.loss)
 
 
-def first_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
+class Allocator:
     """What the search's method chooses before any trial."""
-    if context.schedule.method == "lamp":
-        return lamp_ratios(context, scale)
-    if context.schedule.method in ("agent", "sensitivity"):
-        return sensitivity_ratios(context, scale)
-    return context.budget.uniform_ratios(scale)
+
+    def __init__(self, context: PruningContext) -> None:
+        self._context = context
+
+    def ratios(self, scale: float = 1.0, depth: int | None = None) -> np.ndarray:
+        context = self._context
+        if context.schedule.method == "lamp":
+            return lamp_ratios(context, scale)
+        if context.schedule.method in ("agent", "sensitivity"):
+            return sensitivity.allocate(context.budget, self._losses, scale, depth)
+        return context.budget.uniform_ratios(scale)
+
+    @cached_property
+    def masked(self) -> MaskedModel:
+        return MaskedModel(self._context)
+
+    @cached_property
+    def _losses(self) -> list[np.ndarray]:
+        with seeded(self._context.seed):  # A resumed run may come here at another point.
+            if self._context.structure.is_transformer:  # Its estimates need no rescaling.
+                return self._context.importance.sensitivities
+            return sensitivity.measured_losses(self._context, self.masked)
 
 
 def uniform_ratios(context: PruningContext) -> np.ndarray:
     return context.budget.uniform_ratios()
-
-
-def sensitivity_ratios(
-    context: PruningContext, scale: float = 1.0, depth: int | None = None
-) -> np.ndarray:
-    return sensitivity.allocate(context.budget, context.importance.sensitivities, scale, depth)
 
 
 def lamp_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:

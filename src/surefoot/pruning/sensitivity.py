@@ -9,9 +9,35 @@ from collections.abc import Sequence
 import numpy as np
 
 from surefoot.pruning.budget import Budget
+from surefoot.pruning.context import PruningContext
+from surefoot.pruning.masks import MaskedModel
+from surefoot.pruning.schedule import MAX_FISHER_SAMPLES
 
 LINEARIZATIONS = 6
 """A group's cost depends on its neighbours' widths, so the allocation is repeated."""
+PRIOR_SAMPLES = 16
+"""With this many samples, a group's measured scale is trusted halfway."""
+
+
+def measured_losses(context: PruningContext, masked: MaskedModel) -> list[np.ndarray]:
+    """Each group's expected loss at each width, rescaled to a measurement at one width.
+
+    The estimates take the errors at different positions to be independent. Before a pooling layer
+    they add up instead, which makes them many times worse.
+    """
+    budget, estimates = context.budget, context.importance.sensitivities
+    ratios = np.clip(budget.uniform_ratios(), 0.25, 0.75)
+    widths = np.maximum((ratios * budget.sizes).astype(int), 1)
+    samples = context.search_set.take(slice(-MAX_FISHER_SAMPLES, None))
+    measured = masked.fisher(samples, widths)
+    estimated = np.array([each[width] for each, width in zip(estimates, widths, strict=True)])
+    is_known = (measured > 0) & (estimated > 0)
+    log_scales = np.zeros(len(widths))
+    if is_known.any():
+        log_ratios = np.log(measured[is_known] / estimated[is_known])
+        trust = samples.size / (samples.size + PRIOR_SAMPLES)
+        log_scales[is_known] = trust * (log_ratios - np.median(log_ratios))
+    return [each * scale for each, scale in zip(estimates, np.exp(log_scales), strict=True)]
 
 
 def allocate(
@@ -25,7 +51,10 @@ def allocate(
     free = budget.is_free(point)
     ties = budget.ties & free
     curves = [
-        sum((losses[other][allowed] for other in np.flatnonzero(tied)), np.zeros(len(allowed)))
+        sum(
+            (losses[other][allowed] for other in np.flatnonzero(tied).tolist()),
+            np.zeros(len(allowed)),
+        )
         for tied, allowed in zip(ties, budget.allowed, strict=True)
     ]
     candidates = [budget.fit_many(point / budget.sizes, scale)]
@@ -37,7 +66,7 @@ def allocate(
         point = (point + candidates[-1]) / 2
 
     def expected_loss(widths: np.ndarray) -> float:
-        return sum(losses[group][widths[group]] for group in np.flatnonzero(free))
+        return sum(losses[group][widths[group]] for group in np.flatnonzero(free).tolist())
 
     return min(candidates, key=expected_loss) / budget.sizes
 

@@ -14,7 +14,7 @@ from surefoot.pruning.scores import Score
 
 SPEED_MARGIN = 1.03
 """A timing is noisy, so it has to pass by this much."""
-CLOSE_ENOUGH = 1.05
+CLOSE_ENOUGH = 1.03
 """If a model is no faster than this, beyond the margin, a larger one is not looked for."""
 
 
@@ -49,7 +49,7 @@ class SpeedTarget:
         wanted, dense = SPEED_MARGIN * speedup, budget.costs.dense[NANOSECONDS]
         least = budget.costs(budget.min_widths)[NANOSECONDS]
         if np.isinf(budget.limits[NANOSECONDS]):
-            budget.limits[NANOSECONDS] = max(dense / wanted / 1.02, least)
+            budget.limits[NANOSECONDS] = max(dense / wanted / 1.01, least)
         passed: list[tuple[float, np.ndarray]] = []
         for attempt in range(12):
             widths = choose()
@@ -61,7 +61,7 @@ class SpeedTarget:
             if not passed and predicted <= least:
                 break
             saved = max(1 - 1 / measured, 1e-3) / max(dense - predicted, 1)
-            limit = max(dense - (1 - 1 / wanted / 1.02) / saved, 0.6 * predicted)
+            limit = max(dense - (1 - 1 / wanted / 1.01) / saved, 0.6 * predicted)
             limit = limit if measured >= wanted else min(limit, 0.98 * predicted)
             budget.limits[NANOSECONDS] = max(limit, least)
         if not passed:

@@ -134,7 +134,8 @@ class Task:
         *,
         interval: bool = True,
     ) -> Score:
-        loss, done, parts = 0.0, 0, []
+        loss, done = 0.0, 0
+        parts: list[TensorTree] = []
         for outputs, chunk in self._outputs(model, samples):
             done += chunk.size
             advance(done / samples.size)
@@ -190,15 +191,14 @@ class Task:
         score = self.score
         assert score is not None
         pair = tree.map_tensors(_concatenate_padded, *parts)
-        started = time.monotonic()
-        value = float(score(*tree.map_tensors(torch.clone, pair)))
-        resampled = None
-        if draws and draws * (time.monotonic() - started) < BOOTSTRAP_SECONDS:
-            size = len(tree.float_leaves(pair)[0])
-            drawn = np.random.default_rng(0).integers(size, size=(draws, size))
-            with contextlib.suppress(ValueError, ArithmeticError):  # As if a draw lacks a class.
-                resampled = np.array([float(score(*tree.take(pair, rows))) for rows in drawn])
-        return Score("score", value, loss, resampled=resampled)
+        size, deadline = len(tree.float_leaves(pair)[0]), time.monotonic() + BOOTSTRAP_SECONDS
+        values = []
+        with contextlib.suppress(ValueError, ArithmeticError):  # As when a draw lacks a class.
+            for rows in np.random.default_rng(0).integers(size, size=(draws, size)):
+                if time.monotonic() < deadline:
+                    values.append(float(score(*tree.take(pair, rows))))
+        resampled = np.array(values) if 0 < draws == len(values) else None
+        return Score("score", float(score(*pair)), loss, resampled=resampled)
 
     def _target_classes(self, samples: Samples) -> Tensor:
         predicted = logits_of(samples.dense_outputs).argmax(1)

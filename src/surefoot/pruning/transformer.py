@@ -102,18 +102,18 @@ def _head_group(name: str, heads: attention.Heads, calls: Sequence[_Call]) -> Gr
     projections = {_child(name, child): rows for child, rows in heads.projections.items()}
     if not projections.keys() <= order.keys():
         return None
-    width = heads.count * heads.dim
+    width = heads.num_heads * heads.dim
     later = calls[max(map(order.__getitem__, projections)) + 1 :]
     output = next((call for call in later if call.layer.in_features == width), None)
     if output is None:
         return None
     members = (
-        Member(name, "heads", heads.count, torch.arange(heads.count)[:, None]),
+        Member(name, "heads", heads.num_heads, torch.arange(heads.num_heads)[:, None]),
         *(Member(n, "out", x.numel(), x) for n, x in projections.items() if x is not None),
-        Member(output.name, "in", width, torch.arange(width).reshape(heads.count, -1)),
+        Member(output.name, "in", width, torch.arange(width).reshape(heads.num_heads, -1)),
     )
-    num_parts = 1 if heads.key_value_heads == heads.count else heads.key_value_heads
-    return Group(name, heads.count, num_parts, members, "heads")
+    num_parts = 1 if heads.key_value_heads == heads.num_heads else heads.key_value_heads
+    return Group(name, heads.num_heads, num_parts, members, "heads")
 
 
 def _mlp_groups(
