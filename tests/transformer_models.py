@@ -34,7 +34,7 @@ class Encoder(nn.Module):
         return self.head(x[:, 0] if self.batch_first else x[0])
 
 
-def _llama(kind=hf.LlamaForCausalLM, **settings):
+def llama(kind=hf.LlamaForCausalLM, **settings):
     defaults = {"intermediate_size": 48, "num_key_value_heads": 2, "tie_word_embeddings": True}
     return kind(kind.config_class(**_DECODER | defaults | settings))
 
@@ -51,8 +51,8 @@ FAMILIES = {
     ),
     "minilm": lambda: hf.BertModel(hf.BertConfig(**_TEXT, intermediate_size=48)),
     "gpt2": lambda: hf.GPT2LMHeadModel(hf.GPT2Config(**_DECODER, n_inner=48, n_positions=64)),
-    "llama": _llama,
-    "qwen3": lambda: _llama(hf.Qwen3ForCausalLM, head_dim=8, tie_word_embeddings=False),
+    "llama": llama,
+    "qwen3": lambda: llama(hf.Qwen3ForCausalLM, head_dim=8, tie_word_embeddings=False),
     "vit": lambda: hf.ViTForImageClassification(
         hf.ViTConfig(**_IMAGE, intermediate_size=48, num_labels=3)
     ),

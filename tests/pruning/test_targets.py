@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -108,7 +109,8 @@ def test_intervals_are_wilsons_and_the_paired_t_tests():
     wilson = stats.binomtest(int(pruned.sum()), 300).proportion_ci(method="wilson")
     assert after.interval() == pytest.approx(wilson, abs=1e-5)
     paired = stats.ttest_rel(dense * 1.0, pruned * 1.0).confidence_interval()
-    assert after.drop_interval(before) == pytest.approx(paired)
+    assert after.drop_interval(before) == pytest.approx(paired, abs=1e-3)
+    assert before.drop_interval(before) == pytest.approx((-1.96 / 300, 1.96 / 300))
 
 
 def test_a_lower_perplexity_is_better_and_its_drop_is_relative():
@@ -165,3 +167,28 @@ def test_accelerators_get_their_own_precision_and_a_recurrent_layer_in_training_
     assert set(modes) == {(True, 0)}
     assert (result.model.layers[3].training, result.model.layers[3].dropout) == (False, 0.5)
     assert "layers.3" in result.report.left_alone
+
+
+def test_a_slow_loader_is_read_for_part_of_the_time_and_as_far_again_on_resuming(monkeypatch):
+    class Slow:
+        def __iter__(self):
+            for batch in batches(640):
+                time.sleep(0.03)
+                yield batch
+
+    monkeypatch.setattr("surefoot.pruning.data.MIN_READING_SECONDS", 0)
+    monkeypatch.setattr("surefoot.pruning.data.READING_SHARE", 1e-4)
+    options = {"search": "random", "candidates": 2, "callback": lambda *_: True, "out": "run"}
+    first = prune(trained(), Slow(), params=0.5, **options).report
+    again = surefoot.resume("run", model=trained(), batches=batches(640), progress=False).report
+    assert first.held_out < 100
+    assert first.notes[0].startswith("Only the first")
+    assert again.notes[0] == first.notes[0]
+    assert not any("samples changed" in note for note in again.notes)
+
+
+def test_a_cost_that_has_risen_out_of_reach_ends_the_fitting():
+    budget = make_context(trained()).budget
+    budget._user_cost, budget._cost_limit = lambda _: 2.0, 1.0
+    with pytest.raises(surefoot.SurefootError, match="costs 2 against 1"):
+        budget.fit(budget.uniform_ratios())

@@ -146,3 +146,12 @@ def test_the_command_prunes_a_language_model_and_exports_a_folder_that_generates
         "--max-length 9999": "max_length=9999 must",
     }.items():
         assert message in command(capsys, f"{line} {flags}")[1]
+
+
+def test_a_stray_quote_is_a_character_and_a_huge_cell_is_named():
+    assert read("a.csv", 'text,label\ngood,1\n"Alien" wins,0') == [
+        ("good", "1"),
+        ('"Alien" wins', "0"),
+    ]
+    with pytest.raises(InputError, match="line 2: it has over 131,072"):
+        read("a.csv", f"text,label\n{'a' * 140_000},1")

@@ -16,7 +16,7 @@ from surefoot.pruning.counting import model_stats
 from surefoot.pruning.masks import MaskedModel
 
 from networks import Net, make_context, params, prune, same_weights
-from transformer_models import FAMILIES, batches, build, outputs, padded, sentences
+from transformer_models import FAMILIES, batches, build, llama, outputs, padded, sentences
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:The model has")
 METRICS = {"minilm": "cosine", "dinov2": "cosine"} | dict.fromkeys(
@@ -120,7 +120,38 @@ def test_padding_that_cannot_be_trimmed_is_masked():
         return [{key: x.flip(1) for key, x in batch.items()}]
 
     models = [prune(build("llama"), left_padded(fill), macs=0.5).model for fill in (1, 7)]
-    assert error(*models, "llama") < 1e-8
+    (batch,) = left_padded(7)
+    result = prune(build("llama"), [(tuple(batch.values()),)], macs=0.5)
+    assert error(*models, "llama") + error(models[0], result.model, "llama") < 1e-8
+    assert result._task.example.length < batch["input_ids"].shape[1]  # So ONNX's length is free.
+    with pytest.raises(surefoot.SurefootError, match="look like an attention mask"):
+        prune(build("llama"), [tuple(batch.values())], macs=0.5)
+
+
+def test_a_lone_sequence_may_be_squeezed_and_a_model_may_lack_its_pooler():
+    dense = build(lambda: hf.BertModel(build("minilm").config, add_pooling_layer=False))
+    data = [padded([*sentences(23), torch.arange(3, 33)])]
+    options = {"forward": lambda model, x: model(**x)[0][:, :1].squeeze(), "metric": "cosine"}
+    result = prune(dense, data, macs=0.6, validation=data, **options)
+    result.save_pretrained("small")
+    assert same_weights(surefoot.pruning.from_pretrained("small"), result.model)
+
+
+def test_unlike_blocks_stay_and_fused_grouped_queries_leave_the_mlps_to_prune():
+    sizes = {
+        "d_model": 24,
+        "d_kv": 6,
+        "d_ff": 48,
+        "num_layers": 2,
+        "num_heads": 4,
+        "vocab_size": 90,
+    }
+    t5 = make_context(build(lambda: hf.T5EncoderModel(hf.T5Config(**sizes))), batches("t5", 12))
+    assert t5.skipped["encoder.block"] == "its blocks are not all of one kind"
+    phi = make_context(build(lambda: llama(hf.Phi3ForCausalLM)), batches("phi", 12))
+    assert [group.kind for group in phi.groups if group.kind != "heads"] == ["units"] * 3 + [
+        "blocks"
+    ]
 
 
 @pytest.mark.parametrize("labels", ["none", "repeated", "shifted"])

@@ -52,6 +52,10 @@ def find_heads(module: nn.Module) -> Heads | None:
         projections = dict(zip(map(names.__getitem__, keys), (rows, shared, shared), strict=True))
         return Heads(len(rows), dim, key_width // dim, projections)
     fused = next((key for key in (*_FUSED, _INTERLEAVED) if key in widths), None)
+    shared_heads, dim = _size(module, *_KEY_VALUE_HEADS), _size(module, *_HEAD_DIM)
+    if fused and shared_heads and dim and widths[fused] > 3 * shared_heads * dim:
+        rows = torch.arange(widths[fused] // dim * dim).reshape(-1, dim)[: -2 * shared_heads]
+        return Heads(len(rows), dim, shared_heads, {names[fused]: rows})
     if fused is None or widths[fused] % 3 or not (dim := _head_dim(module, widths[fused] // 3)):
         return None
     outputs, count = torch.arange(widths[fused]), widths[fused] // 3 // dim

@@ -34,7 +34,7 @@ class Budget:
         restrictions: Sequence[Restriction] = (),
         user_cost: Callable[[np.ndarray], float] | None = None,
     ) -> None:
-        self.costs, self.sizes = costs, costs.sizes
+        self.costs, self.sizes, self._config = costs, costs.sizes, config
         # The limit on time is set by measurement.
         asked = zip((config.params, config.macs, None), costs.dense, strict=False)
         self.limits = np.array([_limit(value, dense) for value, dense in asked])
@@ -58,7 +58,7 @@ class Budget:
             if self.usage(self.min_widths) <= 0.75 and self._meets_user_cost(self.min_widths):
                 break
         if self.usage(self.min_widths) > 1 or not self._meets_user_cost(self.min_widths):
-            raise self._infeasible_error(config, rounded=finest > 1)
+            raise self._infeasible_error(rounded=finest > 1)
         half_channels = np.arange(2 * self.sizes.max() + 1)
         self._nearest = np.stack(
             [x[np.searchsorted(x[:-1] + x[1:], half_channels, "right")] for x in self.allowed]
@@ -100,6 +100,8 @@ class Budget:
         if scale != 1:
             return widths
         while not self._meets_user_cost(widths):
+            if np.array_equal(widths, self.min_widths):
+                raise self._infeasible_error(rounded=False)
             scale = 0.97 * min(scale, float(self.usage(widths)))
             widths = self._fill(ratios, scale)
         return widths
@@ -172,7 +174,7 @@ class Budget:
         if not fits(high):
             self.limits[MACS] = math.ceil(_bisect(fits, low, high, shape=(), iterations=7))
 
-    def _infeasible_error(self, config: PruneConfig, *, rounded: bool) -> InputError:
+    def _infeasible_error(self, *, rounded: bool) -> InputError:
         params, macs, *_ = self.costs(self.min_widths)
         dense_params, dense_macs, *_ = self.costs.dense
         cost = ""
@@ -180,7 +182,7 @@ class Budget:
             least = self._user_cost(self.min_widths)
             cost = f", and costs {least:.4g} against {self._cost_limit:.4g}"
         finer = " or round_to" if rounded else ""
-        finer += ", or turn off hf_compatible" if config.hf_compatible else ""
+        finer += ", or turn off hf_compatible" if self._config.hf_compatible else ""
         return InputError(
             f"The budget cannot be met. The smallest reachable model has {params:,.0f} parameters "
             f"({params / dense_params:.1%}) and {macs:,.0f} MACs ({macs / dense_macs:.1%}){cost}. "

@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from surefoot.base.errors import InputError, did_you_mean
-from surefoot.pruning import tree
+from surefoot.pruning import padding, tree
 from surefoot.pruning.config import PruneConfig
 from surefoot.pruning.objectives import IGNORE_INDEX, Classes, Tokens
 from surefoot.pruning.samples import Samples, SampleSet
@@ -126,6 +126,15 @@ def check_labels(task: Task, samples: SampleSet, name: str) -> None:
     if not (uses_labels and isinstance(objective, Classes | Tokens)):
         return
     labels = torch.cat([tree.leaves(each.labels)[0].long().flatten() for each in samples.buckets])
+    if (
+        isinstance(objective, Tokens)
+        and task.loss is None
+        and all(padding.is_run_of_ones(tree.leaves(each.labels)[0]) for each in samples.buckets)
+    ):
+        raise InputError(
+            f"The labels in {name} look like an attention mask, as a pair is read as (inputs, "
+            "labels). Give each batch as a dict, or as ((ids, mask),)."
+        )
     wrong = labels[((labels < 0) | (labels >= objective.count)) & (labels != IGNORE_INDEX)]
     if len(wrong) and task.loss is None:
         raise InputError(

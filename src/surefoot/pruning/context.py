@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import cached_property, partial
 from typing import cast
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from surefoot.pruning.budget import Budget
 from surefoot.pruning.clock import Clock
 from surefoot.pruning.costs import CostModel
 from surefoot.pruning.counting import ModelStats, model_stats
-from surefoot.pruning.data import iterate_batches, read_samples
+from surefoot.pruning.data import MAX_SAMPLES, iterate_batches, read_samples
 from surefoot.pruning.devices import allow_recurrent_gradients
 from surefoot.pruning.discovery import discover
 from surefoot.pruning.distillation import shuffled_batches
@@ -68,9 +69,8 @@ class PruningContext:
         self.clock = clock or Clock()
         self.notes: list[str] = []
         self._pad_id = padding.padding_id(model)
-        samples, complete = read_samples(batches, "batches", spec.seed, pad_id=self._pad_id)
-        if not complete:
-            self.notes.append(f"Only the first {samples.size:,} samples were read.")
+        self._read_counts = dict(spec.schedule.read) if spec.schedule else {}
+        samples, complete = self._read(batches, "batches")
         samples = self._open_model(task, samples, set(spec.ignore))
         held_out = None if validation is None else self._read_validation(validation, samples)
         self._make_budget()
@@ -87,6 +87,19 @@ class PruningContext:
             self.finetune_batches = _cycle(batches, self._pad_id)
 
     # Preparation
+
+    def _read(self, batches: object, name: str) -> tuple[SampleSet, bool]:
+        """A resumed run reads as many as it did at first, however long that takes."""
+        limit = self._read_counts.get(name)
+        clock = self.clock if limit is None else None
+        samples, complete = read_samples(
+            batches, name, self.seed, limit or MAX_SAMPLES, self._pad_id, clock
+        )
+        self._read_counts[name] = MAX_SAMPLES if complete else samples.size
+        if not complete:
+            what = "samples" if name == "batches" else "validation samples"
+            self.notes.append(f"Only the first {samples.size:,} {what} were read.")
+        return samples, complete
 
     def _open_model(self, task: Task, samples: SampleSet, ignored: set[str]) -> SampleSet:
         """Make the working copy, and find what it can lose. Returns the samples, trimmed."""
@@ -136,7 +149,7 @@ class PruningContext:
         return 4 * max((output.numel() for _, output in shapes), default=2) // 2
 
     def _read_validation(self, validation: object, samples: SampleSet) -> SampleSet:
-        held_out, _ = read_samples(validation, "validation", self.seed, pad_id=self._pad_id)
+        held_out, _ = self._read(validation, "validation")
         if (held_out.buckets[0].labels is None) != (samples.buckets[0].labels is None):
             raise InputError("Only one of batches and validation has labels. Give both or neither.")
         checks.check_runs_on(self.dense, self.task, typical(held_out, 3))
@@ -186,9 +199,10 @@ class PruningContext:
             )
             warn(self.notes[-1])
         elapsed = self.clock.elapsed
-        return schedule.make_schedule(
+        made = schedule.make_schedule(
             workload, elapsed, least, most, validates=validation is not None
         )
+        return msgspec.structs.replace(made, read=self._read_counts)
 
     def _count_limits(
         self, samples: SampleSet, validation: SampleSet | None

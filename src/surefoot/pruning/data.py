@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, IterableDataset
 from surefoot.base.errors import InputError
 from surefoot.base.text import format_count
 from surefoot.pruning import tree
+from surefoot.pruning.clock import Clock
 from surefoot.pruning.isolation import isolated
 from surefoot.pruning.padding import find_mask
 from surefoot.pruning.samples import Samples, SampleSet, join, shuffled_by_content
@@ -16,22 +17,40 @@ from surefoot.pruning.samples import Samples, SampleSet, join, shuffled_by_conte
 MIN_SAMPLES = 4
 MAX_SAMPLES = 100_000
 MAX_BYTES = 1 << 30
+READING_SHARE, MIN_READING_SECONDS = 0.15, 2.0
 BLOCK_BYTES = 64 << 20
 """Batches are joined to this size as they come: the allocator never gives small ones back."""
 
 
 @isolated()  # A loader's random draws must not shift those of the search.
 def read_samples(
-    batches: object, name: str, seed: int, limit: int = MAX_SAMPLES, pad_id: int | None = None
+    batches: object,
+    name: str,
+    seed: int,
+    limit: int = MAX_SAMPLES,
+    pad_id: int | None = None,
+    clock: Clock | None = None,
 ) -> tuple[SampleSet, bool]:
-    """The samples up to `limit` or `MAX_BYTES`, shuffled, and whether they are all of them."""
+    """The samples, shuffled, and whether they are all of them.
+
+    Reading stops at `limit` or `MAX_BYTES`, and after `READING_SHARE` of the `clock`'s time.
+    """
+    clock = clock or Clock()
+    advance, began = clock.phase(f"Reading {name}"), clock.elapsed
+    allowed = max(READING_SHARE * clock.seconds, MIN_READING_SECONDS)
     blocks: list[Samples] = []
     pending: list[Samples] = []
     first = None
     count = total_bytes = joined_bytes = 0
     complete = True
     for batch in iterate_batches(batches, name, pad_id):
-        if count >= limit or total_bytes >= MAX_BYTES:
+        used = max(
+            count / limit,
+            total_bytes / MAX_BYTES,
+            (clock.elapsed - began) / allowed * (count >= 64),
+        )
+        advance(used)
+        if used >= 1:
             complete = False
             break
         if total_bytes - joined_bytes >= BLOCK_BYTES:

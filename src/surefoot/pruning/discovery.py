@@ -31,10 +31,6 @@ class Structure(NamedTuple):
     def stack(self) -> Stack | None:
         return self.transformer.stack
 
-    @property
-    def is_transformer(self) -> bool:
-        return bool(self.transformer.layers) and self.lockstep_points is not None
-
 
 @torch.enable_grad()
 def discover(

@@ -33,6 +33,7 @@ def infer_task(task: Task, model: nn.Module, samples: Samples, asked: str) -> Ta
     if asked != "auto" and task.score is not None:
         raise InputError(f'metric="{asked}" and score each say what to report. Give one of them.')
     outputs = task.run(model, samples.inputs)
+    task = replace(task, output_ndims=tuple(x.ndim for x in tree.leaves(outputs)))
     samples = samples._replace(dense_outputs=outputs)
     options = _options(task, model, samples, asked)
     if asked != "auto" and asked not in options:

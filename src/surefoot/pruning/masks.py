@@ -69,20 +69,20 @@ class MaskedModel:
         return np.concatenate(losses)
 
     @torch.enable_grad()
-    def fisher(self, samples: SampleSet, widths: np.ndarray) -> Float[np.ndarray, " groups"]:
-        """For each group, the Fisher approximation of the loss if it alone had its width.
+    def fisher(self, samples: SampleSet, widths: np.ndarray) -> Float[np.ndarray, "samples groups"]:
+        """For each sample and group, the Fisher approximation of the loss if it alone were cut.
 
         A gate for each sample blends in the masked values, so one backward pass serves all groups.
         """
-        task, total = self._task, np.zeros(len(widths))
+        task, parts = self._task, [np.zeros((0, len(widths)))]
         for chunk in task.chunks(samples):
             rows = torch.from_numpy(widths).to(task.device).expand(chunk.size, -1)
             gates = torch.zeros(rows.shape, device=task.device, requires_grad=True)
             with self._masking(rows, gates):
                 probe = task.fisher_probe(task.run(self._model, chunk.inputs), chunk)
             if probe.requires_grad:
-                total += torch.autograd.grad(probe, gates)[0].square().sum(0).cpu().numpy()
-        return total / samples.size
+                parts.append(torch.autograd.grad(probe, gates)[0].square().cpu().numpy())
+        return np.concatenate(parts)
 
     @contextlib.contextmanager
     def _masking(self, widths: Tensor, gates: Tensor | None = None) -> Iterator[None]:

@@ -33,22 +33,23 @@ def padding_id(model: nn.Module) -> int | None:
 
 
 def find_mask(inputs: TensorTree, pad_id: int | None) -> Mask:
-    """From a mask among the inputs, or else from a run of `pad_id` that ends a row of token ids."""
+    """From a mask among the inputs, or else from runs of `pad_id` at the ends of token ids."""
     if isinstance(inputs, Mapping):
         for key in ("attention_mask", *_TRUE_AT_PADDING):
             if (given := inputs.get(key)) is not None and getattr(given, "ndim", 0) == 2:
                 return given == 0 if key in _TRUE_AT_PADDING else given != 0
     first, *others = tree.leaves(inputs)
-    for x in others:  # Only a mask that begins each row with ones has no other reading.
-        if x.ndim == 2 and x.shape == first.shape[:2] and _is_ones_then_zeros(x):
+    for x in (
+        x for x in others if x.ndim == 2 and x.shape == first.shape[:2] and is_run_of_ones(x)
+    ):
+        # Zeros that come first could also be a token type, but then their tokens would differ.
+        if x[:, 0].all() or len(first[x == 0].unique()) == 1:
             return x != 0
     if (ids := token_ids(inputs)) is None:
         return None
-    if pad_id is None:
-        return torch.ones_like(ids, dtype=torch.bool)
-    mask = (ids != pad_id).flip(1).cumsum(1).flip(1) > 0
-    mask[:, 0] = True
-    return mask
+    is_token = torch.ones_like(ids, dtype=torch.bool) if pad_id is None else ids != pad_id
+    mask = (is_token.cumsum(1) > 0) & (is_token.flip(1).cumsum(1).flip(1) > 0)
+    return mask | ~mask.any(1, keepdim=True)
 
 
 def token_ids(inputs: TensorTree) -> Tensor | None:
@@ -57,16 +58,16 @@ def token_ids(inputs: TensorTree) -> Tensor | None:
     return ids if ids.ndim == 2 and ids.dtype in (torch.int32, torch.int64) else None
 
 
-def _is_ones_then_zeros(x: Tensor) -> bool:
-    is_binary = ((x == 0) | (x == 1)).all()
-    return bool(is_binary and (x[:, 0] == 1).all() and (x.int().diff() <= 0).all())
+def is_run_of_ones(x: Tensor) -> bool:
+    """Whether every row is ones and then zeros, or every row is zeros and then ones."""
+    steps = x.int().diff()
+    is_monotonic = (steps <= 0).all() or (steps >= 0).all()
+    return bool(((x == 0) | (x == 1)).all() and x.any(1).all() and is_monotonic)
 
 
-def cropped(samples: Samples, length: int, *, labels: bool = True) -> Samples:
-    """With the first `length` positions of each sequence."""
-
+def cropped(samples: Samples, positions: slice, *, labels: bool = True) -> Samples:
     def crop(x: Tensor) -> Tensor:
-        return x[:, :length].contiguous() if is_per_token(x, samples.mask) else x
+        return x[:, positions].contiguous() if is_per_token(x, samples.mask) else x
 
     result = tree.map_tensors(crop, samples)
     return result if labels else result._replace(labels=samples.labels)
@@ -76,7 +77,8 @@ def shortened(samples: Samples, run: Run) -> Samples | None:
     """Shorter sequences, if these are sequences and the model takes another length."""
     if samples.mask is None or samples.length < 3:
         return None
-    short = cropped(samples, min(SHORT_LENGTH, samples.length - 1))
+    length = min(SHORT_LENGTH, samples.length - 1)
+    short = cropped(samples, slice(length) if samples.mask[:, 0].all() else slice(-length, None))
     assert short.mask is not None
     return short if short.mask.any(1).all() and _outputs(run, short) is not None else None
 
@@ -97,7 +99,7 @@ def trimmed(samples: SampleSet, run: Run, seed: int) -> SampleSet:
         is_per_token(y, each.mask) for each in buckets for y in tree.leaves(each.labels)
     )
     parts = (
-        cropped(bucket.take(own == length), length, labels=per_token)
+        cropped(bucket.take(own == length), slice(length), labels=per_token)
         for bucket, own in pairs
         for length in own.unique().tolist()
     )
@@ -113,7 +115,7 @@ def _trimmed_lengths(samples: Samples) -> Tensor:
 
 
 def _ignores_padding(run: Run, samples: Samples, length: int) -> bool:
-    short = cropped(samples, length)
+    short = cropped(samples, slice(length))
     whole, found = _outputs(run, samples), _outputs(run, short)
     if whole is None or found is None or len(whole) != len(found):
         return False

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
-from surefoot.base.errors import RunError
+from surefoot.base.errors import InputError, RunError
 from surefoot.pruning import pretrained, targets
 from surefoot.pruning.assessment import assess, metrics_of
 from surefoot.pruning.context import PruningContext
@@ -143,8 +143,8 @@ class Pipeline(Algorithm[State]):
             self._notes.append(f"The run was stopped early, by {ending.stopped_by}.")
         elif not ranked and self._search_limit and context.schedule.method != "sensitivity":
             self._notes.append("Time ran out before the search ranked any widths. Raise seconds.")
-        elif not ranked and not self._search_limit and self._chosen is self._uniform:
-            self._notes.append("No time was left to search, so widths are uniform. Raise seconds.")
+        elif not ranked and not self._search_limit:
+            self._notes.append("No time was left to search. Raise seconds.")
         pruned, curve = self._finetuned(), self._curve
         speedup = None if self._speed is None else self._speed.measure(pruned.widths)
         context.release()
@@ -206,7 +206,10 @@ class Pipeline(Algorithm[State]):
         known = [uniform] if sufficient is None else [uniform, sufficient]
         searched = self._search_limit or self._search.finished
         if searched or self._clock.remaining + 0.05 * self._config.seconds > self._repair_seconds:
-            widths = self._fast_enough(self._search.widths)
+            try:
+                widths = self._fast_enough(self._search.widths)
+            except InputError:  # The search's shape never got fast enough, and the uniform one did.
+                widths = uniform.widths
             if not any(np.array_equal(widths, each.widths) for each in known):
                 known.append(self._repair(widths, "the result"))
         if self._speed is not None and self._config.max_drop:  # These were not all timed.

@@ -171,7 +171,10 @@ def load_model(model_class: Any, source: str) -> tuple[nn.Module, list[str]]:
     model, loading_info = loader.from_pretrained(source, output_loading_info=True)
     if type(model) is loader:
         model.__class__ = model_class
-    return model.eval(), sorted(loading_info["missing_keys"])
+    missing = sorted(loading_info["missing_keys"])
+    if missing and all(name.startswith("pooler.") for name in missing):
+        model.pooler, missing = None, []  # It was built with add_pooling_layer=False.
+    return model.eval(), missing
 
 
 def _reshape(model: nn.Module, shapes: dict[str, dict[str, Any]]) -> None:

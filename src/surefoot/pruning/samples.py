@@ -54,7 +54,7 @@ class Samples(NamedTuple):
         return self.take(slice(count))
 
     def chunks(self, size: int) -> Iterator[Self]:
-        """No chunk is a single sample, whose batch axis a model's `squeeze()` would remove."""
+        """A last sample joins the chunk before it, as models often `squeeze()` a lone one."""
         edges = [*range(0, max(self.size - 1, 1), size), self.size]
         return (self.take(slice(start, stop)) for start, stop in itertools.pairwise(edges))
 

@@ -14,6 +14,7 @@ from surefoot.pruning import layers
 from surefoot.pruning.config import PruneConfig, Search
 from surefoot.pruning.counting import ModelStats
 from surefoot.pruning.devices import synchronize
+from surefoot.pruning.objectives import Tokens
 from surefoot.pruning.reconstruction import fan_in, rows_to_fit, weight_matrix
 from surefoot.pruning.samples import Samples
 from surefoot.pruning.spec import Schedule
@@ -30,7 +31,7 @@ DROP_REPAIRS = 5
 """The sizes that are tried for `max_drop`."""
 SPEED_EXPORTS = 5
 """About how many pruned models are exported and timed for `speedup`."""
-MAX_FISHER_SAMPLES = 512
+MAX_FISHER_SAMPLES = 256
 RIDGE_SOLVES = 5
 GATHER_MACS = 150
 """Copying one value out of an activation takes about as long as so many MACs."""
@@ -70,6 +71,7 @@ class Workload:
     stats: ModelStats
     layers: list[_Layer]
     in_lockstep: bool
+    scores_tokens: bool
 
     @property
     def kept(self) -> float:
@@ -129,8 +131,7 @@ class Workload:
 
     def total(self, counts: Counts) -> float:
         dense_outputs = (counts.held_out + counts.search) * self.sample_seconds
-        has_sublayers = any(layer.is_writer for layer in self.layers)
-        if self.config.search in ("auto", "agent", "sensitivity") and not has_sublayers:
+        if self.config.search in ("auto", "agent", "sensitivity") and not self.scores_tokens:
             dense_outputs += 3 * min(counts.search, MAX_FISHER_SAMPLES) * self.sample_seconds
         return dense_outputs + self.importance(counts.importance) + self.after_importance(counts)
 
@@ -168,6 +169,7 @@ def measure_workload(
         stats=stats,
         layers=found,
         in_lockstep=in_lockstep,
+        scores_tokens=isinstance(task.objective, Tokens),
     )
 
 
@@ -194,7 +196,9 @@ def make_schedule(
     method = _method(workload)
     searches = method in ("agent", "random", "minimize")
     if workload.in_lockstep:
-        proportions = Counts(0.6, 0.6 if searches else 0.2, 0.9, 1)
+        proportions = Counts(
+            0.3 if workload.scores_tokens else 0.6, 0.4 if searches else 0.2, 0.9, 1
+        )
     else:
         proportions = Counts(1.3, 1, 0.3, 1)
     if validates:

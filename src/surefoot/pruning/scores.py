@@ -56,6 +56,9 @@ class Score(NamedTuple):
         mean, margin = _mean_and_margin(np.stack([other.terms[0] - self.terms[0], self.terms[1]]))
         if self.metric == "perplexity":
             return _exp(-mean - margin) - 1, _exp(-mean + margin) - 1
+        if self.metric.endswith(("accuracy", "agreement")):
+            # One more disagreement is imagined (Agresti and Min 2005), so none is no certainty.
+            margin = math.hypot(margin, Z / max(float(self.terms[1].sum()), 1))
         return mean - margin, mean + margin
 
 

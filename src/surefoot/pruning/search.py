@@ -14,6 +14,7 @@ from surefoot.pruning.context import PruningContext
 from surefoot.pruning.importance import magnitude
 from surefoot.pruning.isolation import seeded
 from surefoot.pruning.masks import MaskedModel
+from surefoot.pruning.objectives import Tokens
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.metrics import Metrics
 
@@ -171,7 +172,7 @@ class Allocator:
     @cached_property
     def _losses(self) -> list[np.ndarray]:
         with seeded(self._context.seed):  # A resumed run may come here at another point.
-            if self._context.structure.is_transformer:  # Its estimates need no rescaling.
+            if isinstance(self._context.task.objective, Tokens):  # Nothing pools its errors.
                 return self._context.importance.sensitivities
             return sensitivity.measured_losses(self._context, self.masked)
 

@@ -15,8 +15,8 @@ from surefoot.pruning.schedule import MAX_FISHER_SAMPLES
 
 LINEARIZATIONS = 6
 """A group's cost depends on its neighbours' widths, so the allocation is repeated."""
-PRIOR_SAMPLES = 16
-"""With this many samples, a group's measured scale is trusted halfway."""
+PRIOR_SAMPLES = 4
+"""With this many effective samples, a group's measured scale is trusted halfway."""
 
 
 def measured_losses(context: PruningContext, masked: MaskedModel) -> list[np.ndarray]:
@@ -29,13 +29,15 @@ def measured_losses(context: PruningContext, masked: MaskedModel) -> list[np.nda
     ratios = np.clip(budget.uniform_ratios(), 0.25, 0.75)
     widths = np.maximum((ratios * budget.sizes).astype(int), 1)
     samples = context.search_set.take(slice(-MAX_FISHER_SAMPLES, None))
-    measured = masked.fisher(samples, widths)
+    by_sample = masked.fisher(samples, widths)
+    measured = by_sample.sum(0) / samples.size
     estimated = np.array([each[width] for each, width in zip(estimates, widths, strict=True)])
     is_known = (measured > 0) & (estimated > 0)
     log_scales = np.zeros(len(widths))
     if is_known.any():
         log_ratios = np.log(measured[is_known] / estimated[is_known])
-        trust = samples.size / (samples.size + PRIOR_SAMPLES)
+        effective = 1 / np.square(by_sample[:, is_known] / by_sample.sum(0)[is_known]).sum(0)
+        trust = effective / (effective + PRIOR_SAMPLES)
         log_scales[is_known] = trust * (log_ratios - np.median(log_ratios))
     return [each * scale for each, scale in zip(estimates, np.exp(log_scales), strict=True)]
 

@@ -42,6 +42,8 @@ class Schedule(msgspec.Struct, frozen=True):
     importance: int
     calibration: int
     method: Search
+    read: dict[str, int] = {}
+    """The limits that were put on reading the batches and the validation data."""
 
 
 class PruneSpec(RunSpec, kw_only=True, frozen=True):

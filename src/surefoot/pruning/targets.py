@@ -56,7 +56,8 @@ class SpeedTarget:
             measured, predicted = self.measure(widths), budget.costs(widths)[NANOSECONDS]
             if measured >= wanted:
                 passed.append((budget.limits[NANOSECONDS], widths))
-            if passed and (attempt >= 2 or wanted <= measured <= CLOSE_ENOUGH * wanted):
+            is_late = self._context.clock.remaining < 0.25 * self._context.config.seconds
+            if passed and (attempt >= 2 or is_late or wanted <= measured <= CLOSE_ENOUGH * wanted):
                 break
             if not passed and predicted <= least:
                 break

@@ -52,9 +52,14 @@ class Task:
     objective: Objective = Values()  # noqa: RUF009
     metric: str = "fidelity"
     labelled: bool = False
+    output_ndims: tuple[int, ...] = ()
 
     def run(self, model: nn.Module, inputs: TensorTree) -> TensorTree:
-        return self.call(model, tree.map_tensors(self._to_device, inputs))
+        outputs = self.call(model, tree.map_tensors(self._to_device, inputs))
+        if len(tree.leaves(inputs)[0]) > 1 or not self.output_ndims:
+            return outputs
+        ndims = iter(self.output_ndims)  # A model's `squeeze()` removes a lone sample's batch axis.
+        return tree.map_tensors(lambda x: x[None] if x.ndim < next(ndims, 0) else x, outputs)
 
     def run_example(self, model: nn.Module) -> TensorTree:
         return self.run(model, self.example.inputs)

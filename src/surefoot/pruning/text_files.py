@@ -156,29 +156,20 @@ Rows = list[tuple[int, list[str]]]
 
 
 def _parse_delimited(path: Path, text: str, known: set[str]) -> Rows:
-    """The separator is the one that gives most rows one width. Tabs often come without quoting."""
-    dialects = [(mark, csv.QUOTE_MINIMAL) for mark in "\t;|,"]
-    dialects.insert(1, ("\t", csv.QUOTE_NONE))
-    parses = [_from_header(_split(text, *dialect), known) for dialect in dialects]
+    """The separator is the one that gives most rows one width. Quotes may be plain characters."""
+    quotings = [(csv.QUOTE_MINIMAL, True), (csv.QUOTE_NONE, False), (csv.QUOTE_MINIMAL, False)]
+    dialects = [(mark, *quoting) for quoting in quotings for mark in "\t;|,"]
+    parses = [_from_header(_split(path, text, *dialect), known) for dialect in dialects]
 
-    def rating(rows: Rows) -> tuple[bool, bool, float, int]:
+    def rating(rows: Rows) -> tuple[bool, bool, float]:
         width = len(rows[0][1]) if rows else 0
-        regular = sum(len(cells) == width for _, cells in rows)
+        regular = sum(len(cells) == width for _, cells in rows) / (len(rows) or 1)
         has_header = width > 1 and bool(known.intersection(map(_normalize, rows[0][1])))
-        return (
-            has_header,
-            width > 1 and 2 * regular > len(rows),
-            regular / (len(rows) or 1),
-            regular,
-        )
+        return has_header, width > 1 and regular > 0.5, regular
 
     rows = max(parses, key=rating)
     if not rows:
-        raise InputError(f"{path} has no rows, or a quotation mark that is never closed.")
-    if len(rows[0][1]) == 1:  # Quotes come off a single column as they would with commas.
-        rows = (
-            parses[-1] if all(len(cells) == 1 for _, cells in parses[-1]) and parses[-1] else rows
-        )
+        raise InputError(f"{path} has no rows.")
     width = len(rows[0][1])
     for number, cells in rows:
         if len(cells) < width or any(cells[width:]):
@@ -190,12 +181,17 @@ def _parse_delimited(path: Path, text: str, known: set[str]) -> Rows:
     return [(number, [cells[index] for index in filled]) for number, cells in rows]
 
 
-def _split(text: str, mark: str, quoting: int) -> Rows:
-    options = {"delimiter": mark, "quoting": quoting, "skipinitialspace": True, "strict": True}
+def _split(path: Path, text: str, mark: str, quoting: int, strict: bool) -> Rows:
+    options = {"delimiter": mark, "quoting": quoting, "skipinitialspace": True, "strict": strict}
     reader = csv.reader(io.StringIO(text), **options)  # type: ignore[arg-type]
     try:
         rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
     except csv.Error:
+        if quoting == csv.QUOTE_NONE:  # Nothing else can fail without quotes.
+            raise InputError(
+                f"{path}, line {reader.line_num}: it has over {csv.field_size_limit():,} "
+                "characters. Save such texts as .jsonl."
+            ) from None
         return []
     return [(number, cells) for number, cells in rows if any(cells)]
 

@@ -109,7 +109,11 @@ def _head_group(name: str, heads: attention.Heads, calls: Sequence[_Call]) -> Gr
         return None
     members = (
         Member(name, "heads", heads.num_heads, torch.arange(heads.num_heads)[:, None]),
-        *(Member(n, "out", x.numel(), x) for n, x in projections.items() if x is not None),
+        *(
+            Member(n, "out", calls[order[n]].layer.out_features, x)
+            for n, x in projections.items()
+            if x is not None
+        ),
         Member(output.name, "in", width, torch.arange(width).reshape(heads.num_heads, -1)),
     )
     num_parts = 1 if heads.key_value_heads == heads.num_heads else heads.key_value_heads
@@ -221,6 +225,8 @@ def _reason_to_keep(
         name in ignored for name, _ in model.named_modules() if stack.block_of(name) is not None
     ):
         return "it holds a layer that is ignored"
+    if len({tuple(model.get_submodule(name).state_dict()) for name in stack.blocks}) > 1:
+        return "its blocks are not all of one kind"
     indices = torch.arange(len(stack.blocks))
     reasons = (check_block_removal(model, stack, kept, run) for kept in (indices[1:], indices[:1]))
     return next(filter(None, reasons), None)

@@ -44,7 +44,9 @@ def check_block_removal(model: nn.Module, stack: Stack, kept: Tensor, run: RunMo
             expected = tree.float_leaves(run(model))
     except Exception as error:
         return f"the shallower model raises {_first_line(error)}"
-    if len(actual) != len(expected) or not all(map(is_close, actual, expected)):
+    if len(actual) != len(expected):
+        return "the model has an output for each block, as with output_hidden_states"
+    if not all(map(is_close, actual, expected)):
         return "the shallower model differs from one that bypasses those blocks"
     return None
 
