@@ -21,7 +21,7 @@ TRANSFORMERS = {
     "distilbert-tuned": ("DistilBERT", {"macs": 0.25}, 120, 180),
     "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420, 0),
     "minilm": ("MiniLM", {"macs": 0.6}, 120, 0),
-    "dinov2": ("DINOv2", {"macs": 0.7}, 240, 0),
+    "dinov2": ("DINOv2", {"macs": 0.7}, 300, 0),
 }
 SEARCHES = ("uniform", "lamp", "sensitivity", "random", "minimize", "agent")
 TRANSFORMER_SEARCHES = {"DistilBERT": ({"macs": 0.25}, 100), "MiniLM": ({"macs": 0.6}, 45)}

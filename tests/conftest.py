@@ -27,3 +27,10 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _in_an_empty_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
+@pytest.fixture(autouse=True)
+def _no_charts_unless_marked(request, monkeypatch):
+    """Every run ends with a report, and drawing its charts is much of a small run's time."""
+    if request.node.get_closest_marker("charts") is None:
+        monkeypatch.setattr("surefoot.runs.page.draw", lambda *_, **__: "")

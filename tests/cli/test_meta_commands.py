@@ -20,6 +20,7 @@ def command(capfd):
     return call
 
 
+@pytest.mark.charts
 def test_from_meta_training_to_an_exported_adapted_policy(command):
     trained = command("meta-train", "navigation", "--iterations", 2, "--horizon", 8, *FLAGS)
     assert (trained["path"], trained["backend"]) == ("runs/navigation-1", "compiled")

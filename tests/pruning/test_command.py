@@ -44,6 +44,7 @@ def command(capsys, *words):
 
 
 @pytest.mark.usefixtures("files")
+@pytest.mark.charts
 def test_a_file_and_a_folder_give_the_same_run_which_resumes_and_reports(capsys, monkeypatch):
     line = ["prune", FACTORY, "--weights", "net.safetensors", *FLAGS]
     first = command(capsys, *line, "--data", "data.npz", "--out", "<b>run")

@@ -9,7 +9,7 @@ import pytest
 import surefoot
 from surefoot import streaming
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.charts]
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format-1"
 NAME = "<img src=x onerror=alert(1)>"
 FLAGS = (

@@ -13,6 +13,7 @@ from helpers import rows, train
 from tasks import Match
 
 
+@pytest.mark.charts
 def test_seeds_are_averaged_and_other_settings_compared():
     for seed in range(3):
         train(Match, seed=seed, out=f"all/slow/seed-{seed}")
@@ -25,6 +26,7 @@ def test_seeds_are_averaged_and_other_settings_compared():
     assert surefoot.report("all/fast", "all/slow") == Path("report.html")
 
 
+@pytest.mark.charts
 def test_the_report_is_self_contained_and_users_text_stays_text():
     name = "<script>alert($x^$)&"
     train(Match, out=name)

@@ -53,11 +53,6 @@ def _inputs(_in_an_empty_folder):
         shutil.copytree(TESTS / "fixtures" / "format-1" / name, name)
 
 
-@pytest.fixture(autouse=True)
-def _no_charts(monkeypatch):
-    monkeypatch.setattr("surefoot.runs.page.draw", lambda *_, **__: "")
-
-
 @pytest.fixture
 def summary(capsys):
     def command(line):

@@ -46,6 +46,7 @@ def test_what_may_not_be_read_is_named(name):
     assert str(Path("run", name)) in str(why.value)
 
 
+@pytest.mark.charts
 def test_runs_in_several_threads_equal_those_made_in_turn():
     def work(name):
         return train(Counter, out=name), minimize(f"{name}-search").fun
@@ -73,6 +74,7 @@ def test_no_folder_is_renamed_while_a_file_in_it_is_open(monkeypatch):
     assert renamed == [Path("run")]
 
 
+@pytest.mark.charts
 def test_the_users_matplotlib_settings_neither_apply_nor_change():
     with matplotlib.rc_context({"text.usetex": True, "axes.facecolor": "#123456"}):
         before = dict.copy(matplotlib.rcParams)

@@ -47,13 +47,6 @@ def test_settings_are_ranked_by_their_mean_with_students_interval():
     assert "Rank" in surefoot.report("sweep", out="again.html").read_text()
 
 
-@pytest.fixture
-def no_reports(monkeypatch):
-    """Drawing takes longer than these runs train."""
-    monkeypatch.setattr("surefoot.runs.page.draw", lambda *_, **__: "")
-
-
-@pytest.mark.usefixtures("no_reports")
 def test_under_vmap_each_member_is_the_run_alone_and_one_may_diverge():
     grid, stops = {"learning_rate": [1e-3, 1e30], "clip": [0.1, 0.3]}, []
 
@@ -87,7 +80,6 @@ def test_members_of_other_shapes_train_under_a_vmap_of_their_own():
         assert rows(member.path)[0] == pytest.approx(rows(alone)[0], abs=1e-5)
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_an_error_in_one_member_is_raised_once_the_others_have_finished():
     with pytest.raises(RunError, match=r"(?s)1 of 3 runs failed.*seed-1.*ZeroDivisionError"):
         sweep(Counter, seeds=3, callback=lambda metrics, _: 1 / (metrics["seed"] - 1) > 9)
@@ -97,7 +89,6 @@ def test_an_error_in_one_member_is_raised_once_the_others_have_finished():
         sweep(Counter, grid={"learning_rate": [1e30]}, out="diverged")
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_an_interrupted_sweep_resumes_as_a_whole(capsys):
     def interrupt(metrics, _):
         if (metrics["seed"], metrics["update"]) == (1, 1):
@@ -112,7 +103,6 @@ def test_an_interrupted_sweep_resumes_as_a_whole(capsys):
     assert all(same_checkpoint(f"sweep/seed-{n}", f"unbroken/seed-{n}") for n in range(3))
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_what_cannot_move_to_a_worker_trains_here(capsys):
     env = gymnasium.wrappers.RecordEpisodeStatistics(Counter())
     config = small(minibatch_size=16)
@@ -183,7 +173,6 @@ def test_a_grid_reads_back_as_it_was_written(grid):
     assert parse_grid(pairs) == grid
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_a_saved_sweep_still_resumes_and_reports():
     shutil.copytree(FIXTURE, "sweep")
     assert "1 run failed" in surefoot.report("sweep").read_text()
@@ -247,7 +236,6 @@ def test_meta_training_sweeps_too():
     assert rows("s/clip=0.3/seed-1") == rows("one")
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_a_new_length_reaches_every_member_or_none():
     def interrupt(*_):
         signal.raise_signal(signal.SIGINT)
@@ -268,7 +256,6 @@ def test_a_new_length_reaches_every_member_or_none():
     assert lengths() == [256, 256]
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_a_member_that_was_finished_on_its_own_has_not_failed():
     with pytest.raises(RunError):
         sweep(Counter, seeds=2, callback=lambda metrics, _: 1 / metrics["seed"] > 9)
@@ -276,13 +263,11 @@ def test_a_member_that_was_finished_on_its_own_has_not_failed():
     assert "failed" not in surefoot.report("sweep").read_text()
 
 
-@pytest.mark.usefixtures("no_reports")
 def test_a_setting_without_effect_is_named():
     result = sweep(Match, grid={"curiosity_weight": [0.1, 10], "learning_rate": [0.01, 0.03]})
     assert [caveat.split()[0] for caveat in result.caveats] == ["curiosity_weight"]
 
 
-@pytest.mark.usefixtures("no_reports")
 @pytest.mark.parametrize("parameter", ["", "worker_index"])
 def test_what_a_worker_would_get_wrong_trains_here(parameter, tmp_path, monkeypatch, capsys):
     (tmp_path / f"paying{parameter}.py").write_text(

@@ -44,6 +44,7 @@ def outcomes(result):
     return [trial[1:] for trial in result.trials]
 
 
+@pytest.mark.charts
 def test_it_beats_a_poor_baseline_and_train_takes_its_config_file(capfd):
     config = small(learning_rate=1e-6, eval_episodes=1)
     result = tune(trials=10, confirm_seeds=2, config=config, env_kwargs={"at": -0.5}, seed=7)

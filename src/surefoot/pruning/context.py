@@ -230,6 +230,8 @@ class PruningContext:
             positions = max((layer.positions for layer in self.workload.layers), default=1)
             fewest = int(np.clip(MIN_TOKENS // max(positions, 1), 4, 32))
         scored = fewest if isinstance(task.objective, Tokens) else 32
+        if self.config.max_drop and task.metric in ("accuracy", "agreement"):
+            scored = max(scored, math.ceil(3 / self.config.max_drop))  # Fewer could not show it.
         return Counts(*np.minimum((scored, fewest, fewest, fewest), most)), most
 
     def _split(self, samples: SampleSet, validation: SampleSet | None) -> None:

@@ -32,7 +32,7 @@ DROP_REPAIRS = 5
 SPEED_EXPORTS = 5
 """About how many pruned models are exported and timed for `speedup`."""
 MAX_FISHER_SAMPLES = 256
-RIDGE_SOLVES = 5
+RIDGE_SOLVES = 4
 GATHER_MACS = 150
 """Copying one value out of an activation takes about as long as so many MACs."""
 
@@ -80,11 +80,13 @@ class Workload:
         asked = (config.params, dense.params), (config.macs, dense.macs)
         fractions = [x if x <= 1 else x / total for x, total in asked if x]
         fractions += [1 / (config.speedup or 1), config.cost_share or 1]
+        fractions += [0.5] if config.max_drop else []
         return 0.15 + 0.85 * min(fractions)
 
     @property
     def num_repairs(self) -> int:
-        return 1 + (self.config.search != "uniform") + DROP_REPAIRS * bool(self.config.max_drop)
+        searched = self.config.search != "uniform"
+        return 1 + (DROP_REPAIRS if self.config.max_drop else searched)
 
     def importance(self, count: float) -> float:
         macs = 0.0

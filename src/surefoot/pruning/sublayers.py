@@ -5,8 +5,8 @@ Tokens are weighted by how much the model's outputs depend on them. In a classif
 for example, only the first token matters.
 """
 
-import math
 from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -20,7 +20,7 @@ INNER, FIRST, LAST = range(3)
 """The roles of a token, by its place in its sequence."""
 MIN_WEIGHT = 0.05
 """Relative to the mean. Tokens that do not matter still steady a fit."""
-RIDGE_STRENGTHS = (1, 4, 16, 64, 256, 1024)
+FIRST_RIDGE_STRENGTH = 64.0
 RANKING_RIDGE_STRENGTH = 6
 CORRECTION_EXPONENT = 0.8
 """Below 1, as the Fisher information of a unit that seldom fires is noisy."""
@@ -126,13 +126,12 @@ def cross_validated_fit(layer: nn.Linear, outputs: int, parts: Iterable[Rows]) -
     count = 0
     for count, part in enumerate(parts, 1):
         (held_out if count % 4 == 2 else fitted).add(*part)
-    strength = RIDGE_STRENGTHS[2]
+    strength = FIRST_RIDGE_STRENGTH
     if count > 2:
-        least = math.inf
-        for candidate in RIDGE_STRENGTHS:
-            if (error := held_out.error(fitted.solve(candidate))) >= least:
-                break
-            strength, least = candidate, error
+        error = cache(lambda strength: held_out.error(fitted.solve(strength)))
+        for factor in (4, 1 / 4):
+            while 1 <= factor * strength <= 1024 and error(factor * strength) < error(strength):
+                strength *= factor
     fitted.merge(held_out)
     return fitted.solve(strength)
 
