@@ -71,6 +71,7 @@ def test_a_comparison_is_never_code(text):
 
 
 @pytest.mark.parametrize("vectorized", [False, True])
+@pytest.mark.charts
 def test_a_dict_gives_the_objective_and_the_constraints(vectorized):
     def many(rows):
         return beam(rows.T) | {"note": ["<b>ok"] * len(rows)}

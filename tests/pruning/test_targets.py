@@ -35,7 +35,7 @@ class FakeTimer:
 
 
 def test_a_speedup_is_met_by_measurement_and_not_by_much(monkeypatch):
-    monkeypatch.setattr("surefoot.pruning.context.OnnxTimer", FakeTimer)
+    monkeypatch.setattr("surefoot.pruning.preparation.OnnxTimer", FakeTimer)
     result = prune(trained(), speedup=1.4, search="sensitivity", round_to=1)
     assert 1.4 < FakeTimer(trained()).speedup(result.model) == result.report.speedup < 1.52
     assert "as fast" in str(result.report)

@@ -100,7 +100,7 @@ class MultiheadAttention(nn.Module):
     """`nn.MultiheadAttention` with a linear layer for each projection, and any number of heads.
 
     PyTorch's own requires its heads to fill `embed_dim`, so it cannot lose one. This is called in
-    the same way, except that a mask for each head is refused once some are gone.
+    the same way, except that a mask for each head no longer fits once some are gone.
     """
 
     # These keep nn.TransformerEncoderLayer from its fused kernel, which needs packed weights.
