@@ -60,7 +60,7 @@ def command(capsys, line):
     [
         ("a.csv", 'text,label\n"fine, really",1\n"a ""dull"" film",0\nso; so,2\n'),
         ("a.tsv", 'fine, really\t1\na "dull" film\t0\n\nso; so\t2'),
-        ("a.tsv", '1\tfine, really\n0\ta "dull" film\n2\tso; so\n'),
+        ("a.tsv", '# Exported today\n1\tfine, really\n0\ta "dull" film\n2\tso; so\n'),
         ("a.CSV", 'Reviews\r\n\r\n;Sentence;LABEL;\r\n'
                   '7;fine, really;1;\r\n8;"a ""dull"" film";0;\r\n;;;\r\n9;"so; so";2;'),
         ("a.tsv", 'body\tstars\nfine, really\t1\na "dull" film\t0\nso; so\t2'.encode("utf-16")),
@@ -88,6 +88,7 @@ def test_any_texts_that_csv_writes_are_read_back(texts, separator):
         ("a.csv", "text,label\nfine,1\nwell, no,0\n", "line 3: it has 3 cells"),
         ("a.tsv", "one\ttwo\t1\nthree\tfour\t0\n", "'1' or '2'. Say which with --text-column"),
         ("a.tsv", "one\t0\t1\nthree\t1\t0\n", "Say which with --label-column"),
+        ("a.tsv", "Reviews\none\t0\ntwo\t1\n", "line 2: it has 2 cells, and line 1 has 1"),
         ("a.csv", "text,Text\na,b\n", "two columns called 'text'"),
         ("a.csv", "text,label\n", "no rows"),
         ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2: it is not valid JSON"),
@@ -155,3 +156,7 @@ def test_a_stray_quote_is_a_character_and_a_huge_cell_is_named():
     ]
     with pytest.raises(InputError, match="line 2: it has over 131,072"):
         read("a.csv", f"text,label\n{'a' * 140_000},1")
+
+
+def test_a_bad_first_label_is_not_taken_for_a_header():
+    assert read("a.tsv", "one\tNaN\ntwo\t0\nthree\t1\nfour\t1")[0] == ("one", "NaN")

@@ -39,7 +39,7 @@ class PruneConfig(RunConfig):
     finetune_seconds: NonNegative = 0.0
     """How many seconds to fine-tune the pruned model, by distillation from the dense one."""
     search: Search = "auto"
-    """How widths are chosen. The default is the agent if it has time to learn, else sensitivity."""
+    """How widths are chosen. By default the agent gets any spare time, else sensitivity."""
     importance: Literal["reconstruction", "magnitude", "taylor"] = "reconstruction"
     """The importance criterion that chooses which channels of a group are kept."""
     repair: Literal["least-squares", "batchnorm", "none"] = "least-squares"

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -195,7 +196,21 @@ def make_schedule(
 ) -> Schedule:
     """The largest counts that fit. Validation data are all scored, if that is not too slow."""
     config = workload.config
-    method = _method(workload)
+    fitted = partial(_fitted_schedule, workload, elapsed, least, most, validates)
+    if config.search != "auto":
+        return fitted(config.search)
+    with_agent, without = fitted("agent"), fitted("sensitivity")
+    update_seconds = 1.3 * episodes_per_update(workload.stats) * workload.sample_seconds
+    can_learn = min(MIN_AGENT_UPDATES, config.agent_updates) * update_seconds < 0.3 * config.seconds
+    # A larger calibration set gains more than the agent does, so it gets only time that is spare.
+    is_spare = with_agent.calibration >= without.calibration
+    return with_agent if can_learn and is_spare and not config.hf_compatible else without
+
+
+def _fitted_schedule(
+    workload: Workload, elapsed: float, least: Counts, most: Counts, validates: bool, method: Search
+) -> Schedule:
+    config = workload.config
     searches = method in ("agent", "random", "minimize")
     if workload.in_lockstep:
         proportions = Counts(
@@ -223,12 +238,3 @@ def make_schedule(
 def seconds_needed(workload: Workload, elapsed: float, least: Counts) -> int:
     """For the least work that gives a result, with something to spare."""
     return math.ceil((elapsed + workload.total(least)) / 0.9)
-
-
-def _method(workload: Workload) -> Search:
-    config = workload.config
-    if config.search != "auto":
-        return config.search
-    update_seconds = 1.3 * episodes_per_update(workload.stats) * workload.sample_seconds
-    has_time = min(MIN_AGENT_UPDATES, config.agent_updates) * update_seconds < 0.3 * config.seconds
-    return "agent" if has_time and not config.hf_compatible else "sensitivity"

@@ -23,6 +23,7 @@ _TEXT_COLUMNS = (
     ("document",), ("tweet",), ("comment",), ("message",),
 )  # fmt: skip
 _LABEL_COLUMNS = ("label", "labels", "ner_tags", "tags", "target", "class", "sentiment", "category")
+_COLUMN_NAME = re.compile(r"(?!(nan|inf|null|none)$)[^\W\d]+([ -][^\W\d]+)?", re.IGNORECASE)
 _KNOWN_COLUMNS = {*_LABEL_COLUMNS, *(name for names in _TEXT_COLUMNS for name in names)}
 
 
@@ -69,7 +70,9 @@ def read_table(path: Path, named: Sequence[str], is_label: Callable[[object], bo
     rows = _parse_delimited(path, text, known)
     (_, first), *others = rows
     labels_begin_later = len(others) > 1 and any(
-        not is_label(cell) and all(is_label(row[index]) for _, row in others[:100])
+        _COLUMN_NAME.fullmatch(cell)
+        and not is_label(cell)
+        and all(is_label(row[index]) for _, row in others[:100])
         for index, cell in enumerate(first)
     )
     header = [str(number) for number in range(1, len(first) + 1)]
@@ -98,7 +101,8 @@ def choose_columns(
     label = label or next((free[key] for key in _LABEL_COLUMNS if key in free), None)
     others = {name: x for name, x in table.columns.items() if name != label and name not in chosen}
     if label is None:
-        possible = [name for name, cells in others.items() if all(map(is_label, cells))]
+        # A few bad labels do not hide the column, so that they are named later.
+        possible = [n for n, x in others.items() if sum(map(is_label, x)) >= 0.75 * len(x)]
         if len(possible) > 1:
             raise _ambiguous(table, "labels", possible, "--label-column")
         label = possible[0] if possible else None
@@ -162,8 +166,8 @@ def _parse_delimited(path: Path, text: str, known: set[str]) -> Rows:
     parses = [_from_header(_split(path, text, *dialect), known) for dialect in dialects]
 
     def rating(rows: Rows) -> tuple[bool, bool, float]:
-        width = len(rows[0][1]) if rows else 0
-        regular = sum(len(cells) == width for _, cells in rows) / (len(rows) or 1)
+        ((width, count),) = Counter(len(cells) for _, cells in rows).most_common(1) or [(0, 0)]
+        regular = count / (len(rows) or 1)
         has_header = width > 1 and bool(known.intersection(map(_normalize, rows[0][1])))
         return has_header, width > 1 and regular > 0.5, regular
 
@@ -197,10 +201,12 @@ def _split(path: Path, text: str, mark: str, quoting: int, strict: bool) -> Rows
 
 
 def _from_header(rows: Rows, known: set[str]) -> Rows:
-    """Without any title: lines of one cell each, or comments, that come before a header."""
+    """Without any title: comments, and lines of one cell each that come before a header."""
     for index, (_, cells) in enumerate(rows[:MAX_TITLE_LINES]):
         if known.intersection(map(_normalize, cells)):
             return rows[index:]
         if sum(map(bool, cells)) > 1 and not cells[0].startswith("#"):
-            break
+            return (
+                rows[index:] if all(each[0].startswith("# ") for _, each in rows[:index]) else rows
+            )
     return rows
