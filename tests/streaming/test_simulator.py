@@ -208,6 +208,7 @@ def test_scores_depend_on_neither_order_nor_any_generator():
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.charts
 def test_the_scores_outlive_a_report_that_cannot_be_drawn(monkeypatch, capfd):
     expected = streaming.evaluate(None, "synthetic:2").qoe
     monkeypatch.setitem(sys.modules, "matplotlib", None)

@@ -169,7 +169,7 @@ class LockstepReconstruction:
         change, offset = change * inverse, offset * inverse
         layer.weight.add_(change.T)
         if layer.bias is not None:
-            layer.bias += offset
+            layer.bias.add_(offset)
         change, offset = change * scale, offset * scale
         for (x, values, _), _ in pairs:
             values += nn.functional.linear(x, change.T, offset)
@@ -234,7 +234,7 @@ def _refit_readers(model: nn.Module, point: Point, pairs: Sequence[tuple[_Paused
     change, offset = cross_validated_fit(strictest, strictest.in_features, parts)
     for layer in readers:
         if layer.bias is not None:
-            layer.bias += layer.weight @ offset
+            layer.bias.add_(layer.weight @ offset)
         layer.weight.add_(layer.weight @ change.T)
 
 
