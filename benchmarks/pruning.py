@@ -18,6 +18,7 @@ CASES = {
 TRANSFORMERS = {
     "distilbert-half": ("DistilBERT", {"macs": 0.5}, 300, 0),
     "distilbert-quarter": ("DistilBERT", {"macs": 0.25}, 300, 0),
+    "distilbert-agent": ("DistilBERT", {"macs": 0.25, "search": "agent"}, 300, 0),
     "distilbert-tuned": ("DistilBERT", {"macs": 0.25}, 120, 180),
     "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420, 0),
     "minilm": ("MiniLM", {"macs": 0.6}, 120, 0),
@@ -95,7 +96,7 @@ def against_magnitude(case, bench):
     ours = measure(bench, **job, seconds=seconds, finetune_seconds=finetune, timed=timed)
     magnitude = {"importance": "magnitude", "repair": "none", "search": "uniform", "seconds": 15}
     runs = {f"Surefoot, {ours['search']}": ours}
-    runs |= {} if finetune else {"Magnitude": measure(bench, **job, **magnitude)}
+    runs |= {} if finetune else {"Magnitude": measure(bench, **job | magnitude)}
     yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Seconds", "Peak MB"]
     for solver, run in runs.items():
         fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))
