@@ -12,7 +12,7 @@ from surefoot.base.console import warn
 from surefoot.base.errors import RunError
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.costs import MACS, PARAMS
-from surefoot.pruning.devices import synchronize
+from surefoot.pruning.devices import time_call
 from surefoot.pruning.objectives import Classes, Tokens
 from surefoot.pruning.samples import typical
 from surefoot.pruning.scores import Score
@@ -53,13 +53,14 @@ def assess(
     widths = np.column_stack(
         [_present_widths(context, each.widths) for each in candidates]
     ).tolist()
-    unfinished = {"accuracy": repaired.score.value, "interval": repaired.score.interval()}
     return Report(
         metric=context.task.metric,
         held_out=context.held_out.size,
         dense=before,
         uniform=baseline,
-        repaired=dataclasses.replace(after, **unfinished),  # type: ignore[arg-type]
+        repaired=dataclasses.replace(
+            after, accuracy=repaired.score.value, interval=repaired.score.interval()
+        ),
         pruned=after,
         widths={group.name: row for group, row in zip(context.groups, widths, strict=True)},
         left_alone=context.skipped,
@@ -146,10 +147,7 @@ def _latencies(context: PruningContext, models: Sequence[nn.Module]) -> list[flo
     batch = next(task.chunks(typical(context.held_out, size)))
 
     def time_once(model: nn.Module) -> float:
-        start = time.perf_counter()
-        task.run(model, batch.inputs)
-        synchronize(task.device)
-        return 1e3 * (time.perf_counter() - start) / batch.size
+        return 1e3 * time_call(lambda: task.run(model, batch.inputs), task.device) / batch.size
 
     deadline = time.perf_counter() + TIMING_SECONDS
     rounds: list[list[float]] = []

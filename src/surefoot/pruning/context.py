@@ -38,7 +38,7 @@ class PruningContext(Preparation):
             self.task,
             self.config,
             self.groups,
-            {point.layer for point in self.structure.refit_points},
+            self.structure.refittable,
             self.train_set.first(self.schedule.importance),
             self.search_set,
             self.structure.stack,
@@ -61,6 +61,10 @@ class PruningContext(Preparation):
             widths = np.where(self._costs.is_present(widths[-1]), widths, self.budget.sizes)
         return keep_indices(self.groups, rankings, widths)
 
+    def keep_indices_within_blocks(self, widths: np.ndarray) -> layers.KeepIndices:
+        """Every cut but the removal of blocks, which would rename layers."""
+        return {key: x for key, x in self.keep_indices(widths).items() if key[1] != "blocks"}
+
     def removed_blocks(self, widths: np.ndarray) -> list[int]:
         return [] if self.structure.stack is None else self.rankings[-1][widths[-1] :].tolist()
 
@@ -71,7 +75,7 @@ class PruningContext(Preparation):
         return stack.bypassing(self.dense, self.removed_blocks(widths))
 
     def prune(self, widths: np.ndarray) -> nn.Module:
-        kept = {key: x for key, x in self.keep_indices(widths).items() if key[1] != "blocks"}
+        kept = self.keep_indices_within_blocks(widths)
         model = layers.apply_pruning(self.dense, kept, shared=layers.embedding_weights(self.dense))
         if self.structure.stack is not None:
             self.structure.stack.bypass(model, self.removed_blocks(widths))
@@ -127,7 +131,7 @@ class PruningContext(Preparation):
 
     def trial_loss(self, widths: np.ndarray) -> float:
         """The loss after a quick repair, on samples outside its calibration set."""
-        part = 4 if self.structure.lockstep_points is None else 2
+        part = 2 if self.structure.in_lockstep else 4
         samples = self.search_set.take(slice(-max(self.search_set.size // part, 2), None))
         return self.task.loss_on(self.prune_and_repair(widths, full=False), samples)
 
@@ -135,9 +139,9 @@ class PruningContext(Preparation):
         size = self._calibration_size
         if not full:
             tokens = MIN_TOKENS // max(self.typical.length, 1)
-            fewest = 96 if self.structure.lockstep_points is None else min(tokens, size // 4)
+            fewest = min(tokens, size // 4) if self.structure.in_lockstep else 96
             size = max(size // 8, min(size // 2, fewest))
-        if self.structure.lockstep_points is None:
+        if not self.structure.in_lockstep:
             return self.train_set.first(max(size, 2))
         # A repair starts from the fit to importance's samples, so it learns most from others.
         rows = self.schedule.importance + np.arange(max(size, 2))

@@ -5,13 +5,12 @@ MACs are read from the operators that PyTorch runs, so they do not depend on the
 
 import math
 from collections import Counter
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import BaseTorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -54,7 +53,8 @@ def model_stats(model: nn.Module, run: RunModel, batch_size: int) -> ModelStats:
     ]
     entries = (m.register_forward_pre_hook(partial(enter, n), with_kwargs=True) for n, m in modules)
     exits = (m.register_forward_hook(partial(leave, name)) for name, m in modules)
-    with temporary_hooks(entries), temporary_hooks(exits), _NoFusedAttention(), counter:
+    # Under any function mode, PyTorch's transformer layers run as separate operators.
+    with temporary_hooks(entries), temporary_hooks(exits), BaseTorchFunctionMode(), counter:
         run(model)
     module_macs = {name: macs // batch_size for name, macs in counter.macs.items()}
     largest = max((output.numel() for _, output in shapes.values()), default=0) // batch_size
@@ -85,16 +85,3 @@ class _MacCounter(TorchDispatchMode):
         elif kind in flop_registry:
             self.macs[name] += flop_registry[kind](*args, **(kwargs or {}), out_val=result) // 2
         return result
-
-
-class _NoFusedAttention(TorchFunctionMode):
-    """Under any such mode, PyTorch's transformer layers run as separate operators."""
-
-    def __torch_function__(
-        self,
-        function: Callable[..., object],
-        _types: object,
-        args: tuple[object, ...] = (),
-        kwargs: dict[str, object] | None = None,
-    ) -> object:
-        return function(*args, **(kwargs or {}))

@@ -75,7 +75,7 @@ class _DependencyGraph:
         pruners |= dict.fromkeys(map(type, opaque), _OpaquePruner())
         self._layer_names = {layer: name for name, layer in model.named_modules()}
         self._parameter_names = {id(p): name for name, p in model.named_parameters()}
-        self._uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+        self._uses = layers.parameter_uses(model)
         try:
             with temporary_hooks(m.register_forward_hook(_hide, with_kwargs=True) for m in opaque):
                 self._graph = torch_pruning.DependencyGraph().build_dependency(

@@ -1,5 +1,8 @@
 """Where accelerators differ from the CPU."""
 
+import time
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -29,7 +32,10 @@ def allow_recurrent_gradients(model: nn.Module) -> None:
             layer.train()
 
 
-def synchronize(device: torch.device | str) -> None:
-    """Wait for queued work, before reading a clock."""
+def time_call(call: Callable[[], object], device: torch.device | str = "cpu") -> float:
+    """Its seconds, with those of the work that it queues on `device`."""
+    start = time.perf_counter()
+    call()
     if torch.device(device).type != "cpu":
         torch.accelerator.synchronize()
+    return time.perf_counter() - start

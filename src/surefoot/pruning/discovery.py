@@ -31,6 +31,14 @@ class Structure(NamedTuple):
     def stack(self) -> Stack | None:
         return self.transformer.stack
 
+    @property
+    def refittable(self) -> set[str]:
+        return {point.layer for point in self.refit_points}
+
+    @property
+    def in_lockstep(self) -> bool:
+        return self.lockstep_points is not None
+
 
 @torch.enable_grad()
 def discover(

@@ -43,7 +43,7 @@ class Distiller:
             for m in student.modules()
             if isinstance(m, ConvOrLinear) and not is_depthwise(m)
         )
-        others = [p for p in student.parameters() if p in self._trained - matrices]
+        others = [p for p in student.parameters() if p in self._trained and p not in matrices]
         self._muon = Muon(matrices)
         self._adam = torch.optim.Adam([{"params": others}])
 

@@ -107,7 +107,8 @@ def _token_options(
 ) -> dict[str, Objective]:
     logits, ids = logits_of(samples.dense_outputs), padding.token_ids(samples.inputs)
     count = logits.shape[2]
-    if count < 2 or (samples.labels is not None and not is_per_token(logits, _ones(labels))):
+    labels_fit = labels is not None and labels.shape == logits.shape[:2]
+    if count < 2 or (samples.labels is not None and not labels_fit):
         return {}
     agreement = {"agreement": Tokens(count, "predictions")}
     vocabularies = {m.num_embeddings for m in model.modules() if isinstance(m, nn.Embedding)}
@@ -127,10 +128,6 @@ def _token_options(
         objective = Tokens(count, "next labels" if repeats else "labels")
     names = ["perplexity", "token-accuracy"]
     return {**dict.fromkeys(names if is_language_model else names[::-1], objective), **agreement}
-
-
-def _ones(labels: Tensor | None) -> Tensor | None:
-    return None if labels is None or labels.ndim != 2 else torch.ones_like(labels, dtype=torch.bool)
 
 
 def _is_causal(task: Task, model: nn.Module, samples: Samples, ids: Tensor) -> bool:

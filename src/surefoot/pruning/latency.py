@@ -15,6 +15,7 @@ from surefoot.core.onnx import Graph
 from surefoot.pruning import layers
 from surefoot.pruning.blocks import Stack
 from surefoot.pruning.counting import ModelStats
+from surefoot.pruning.devices import time_call
 from surefoot.pruning.export import OnnxModel
 from surefoot.pruning.samples import Samples
 from surefoot.pruning.task import Task
@@ -43,7 +44,7 @@ class OnnxTimer:
             deadline = time.monotonic() + TIMING_SECONDS
             ratios: list[float] = []
             while len(ratios) < 5 or (len(ratios) < 500 and time.monotonic() < deadline):
-                ratios.append(_seconds(dense) / _seconds(pruned))
+                ratios.append(time_call(dense) / time_call(pruned))
             by_batch_size.append(statistics.median(ratios))
         return min(by_batch_size)
 
@@ -63,7 +64,7 @@ class OnnxTimer:
                 by_kind[kind] = _seconds_per_mac(layer, *shapes)
             if (rate := by_kind[kind]) is not None:
                 seconds[name] = rate * stats.module_macs.get(name, 0)
-        total = min(_seconds(self._dense[-1]) for _ in range(3)) / batch_size
+        total = min(time_call(self._dense[-1]) for _ in range(3)) / batch_size
         timed_macs = sum(stats.module_macs.get(name, 0) for name in seconds)
         rate = sum(seconds.values()) / timed_macs if timed_macs else total / stats.macs
         seconds = {name: rate * macs for name, macs in stats.module_macs.items()} | seconds
@@ -96,7 +97,7 @@ def _seconds_per_mac(
     graph.output("y", y, np.float32, outputs[1:])
     try:
         call = partial(_runner(graph.serialize("layer")), {"x": np.ones(inputs, np.float32)})
-        seconds = statistics.median(_seconds(call) for _ in range(9))
+        seconds = statistics.median(time_call(call) for _ in range(9))
     except Exception:  # A subclass may pad its input, so that the shapes do not fit.
         return None
     return seconds / (weight.size * outputs.numel() / layers.width(layer, "out"))
@@ -112,9 +113,3 @@ def _runner(model: bytes) -> Callable[[Mapping[str, np.ndarray]], object]:
     session = runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
     return lambda feed: session.run(None, {name: feed[name] for name in names})
-
-
-def _seconds(call: Call) -> float:
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start

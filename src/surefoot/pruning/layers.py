@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeAlias, cast
 
@@ -86,6 +87,11 @@ def get_layer_or_parameter(model: nn.Module, name: str, side: str) -> nn.Module 
 
 def get_conv_or_linear(model: nn.Module, name: str) -> ConvOrLinear:
     return cast(ConvOrLinear, model.get_submodule(name))
+
+
+def parameter_uses(model: nn.Module) -> Counter[int]:
+    """How many layers hold each parameter, by its `id`."""
+    return Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
 
 
 def embedding_weights(model: nn.Module) -> list[Tensor]:

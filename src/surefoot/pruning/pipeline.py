@@ -171,7 +171,7 @@ class Pipeline(Algorithm[State]):
     def _repair(self, widths: np.ndarray, what: str) -> Candidate:
         """Verify `widths`, and evaluate them after a full repair."""
         context = self._context
-        kept = {key: x for key, x in context.keep_indices(widths).items() if key[1] != "blocks"}
+        kept = context.keep_indices_within_blocks(widths)
         if reason := check_masked_equivalence(context.dense, kept, context.task.run_example):
             raise RunError(
                 f"The groups can each be pruned alone, but not together: {reason}. "

@@ -130,7 +130,7 @@ class Preparation:
     @cached_property
     def _largest_inner_bytes(self) -> int:
         """Of one sample's activations, except such outputs as those over a vocabulary."""
-        refittable = {point.layer for point in self.structure.refit_points}
+        refittable = self.structure.refittable
         shapes = [shapes for name, shapes in self.stats.layer_shapes.items() if name in refittable]
         return 4 * max((output.numel() for _, output in shapes), default=2) // 2
 
@@ -167,11 +167,11 @@ class Preparation:
             config,
             chunk,
             self.stats,
-            refittable={point.layer for point in structure.refit_points},
+            refittable=structure.refittable,
             consumers={member.layer for group in self.groups for member in group.consumers},
             writers=structure.transformer.writers,
             readers=structure.transformer.layers if structure.lockstep_points else (),
-            in_lockstep=structure.lockstep_points is not None,
+            in_lockstep=structure.in_lockstep,
             export_seconds=self.timer.seconds_per_model if self.timer else 0.0,
         )
         if earlier is not None:
@@ -203,7 +203,7 @@ class Preparation:
         else:
             held_out = min(validation.size, stored)
         train = min(samples.size - held_out * (validation is None), MAX_CALIBRATION)
-        in_lockstep = self.structure.lockstep_points is not None
+        in_lockstep = self.structure.in_lockstep
         # In lockstep, the dense model's activations are held as well.
         activations = (2 if in_lockstep else 1) * self._largest_inner_bytes
         calibration = min(train, max(MAX_ACTIVATION_BYTES // activations, 2))
@@ -235,7 +235,7 @@ class Preparation:
                 )
         self.clock.notify(self._describe_plan(held_out.size))
         # Where the calibration set needs no outputs, the search is given other samples.
-        in_lockstep = self.structure.lockstep_points is not None
+        in_lockstep = self.structure.in_lockstep
         rows = slice(-counts.search, None) if in_lockstep else slice(counts.search)
         self.search_set = self._with_dense_outputs(
             self.train_set.take(rows), "the search's samples"
@@ -247,7 +247,7 @@ class Preparation:
     def _describe_plan(self, held_out: int) -> str:
         counts = self.schedule
         needed = self.clock.elapsed + self.workload.total(self.counts)
-        searches = counts.method in ("agent", "random", "minimize")
+        searches = counts.method in schedule.OPEN_ENDED_SEARCHES
         rest = f", and the search may use the rest of {self.config.seconds:,g}" if searches else ""
         return (
             f"Groups to prune: {len(self.groups)}. Layers left alone: {len(self.skipped)}. "

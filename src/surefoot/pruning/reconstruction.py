@@ -8,7 +8,7 @@ measured, and writing any layer as a matrix product (im2col).
 
 import contextlib
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, cast
@@ -253,7 +253,7 @@ def find_refit_points(model: nn.Module, run: layers.RunModel) -> list[RefitPoint
     def sole_consumer(node: Node | None) -> Node | None:
         return consumers[node][0] if len(consumers[node]) == 1 else None
 
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    uses = layers.parameter_uses(model)
     branches = []
     widest_branch: dict[Node | None, tuple[int, str]] = {}
     for name, call in calls.items():

@@ -1,7 +1,6 @@
 """Fitting the work into `seconds`, from the measured speed of this machine."""
 
 import math
-import time
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
@@ -14,7 +13,7 @@ from torch import nn
 from surefoot.pruning import layers
 from surefoot.pruning.config import PruneConfig, Search
 from surefoot.pruning.counting import ModelStats
-from surefoot.pruning.devices import synchronize
+from surefoot.pruning.devices import time_call
 from surefoot.pruning.objectives import Tokens
 from surefoot.pruning.reconstruction import fan_in, rows_to_fit, weight_matrix
 from surefoot.pruning.samples import Samples
@@ -22,6 +21,8 @@ from surefoot.pruning.spec import Schedule
 from surefoot.pruning.surgeon import MAX_FLOAT64_COLUMNS, ROWS_PER_WEIGHT
 from surefoot.pruning.task import Task
 
+OPEN_ENDED_SEARCHES = ("agent", "random", "minimize")
+"""These use whatever time is left."""
 SHARE_WITH_SEARCH, SHARE_WITHOUT = 0.62, 0.82
 """The part of the time that is planned for everything but the search and the curve."""
 VALIDATION_SHARE = 0.3
@@ -180,10 +181,7 @@ def _seconds(work: Callable[[], object], task: Task) -> float:
     """The median of up to five calls, and of fewer if they are slow."""
     times: list[float] = []
     while len(times) < 5 and sum(times) < 1:
-        start = time.perf_counter()
-        work()
-        synchronize(task.device)
-        times.append(time.perf_counter() - start)
+        times.append(time_call(work, task.device))
     return sorted(times)[(len(times) - 1) // 2]
 
 
@@ -211,7 +209,7 @@ def _fitted_schedule(
     workload: Workload, elapsed: float, least: Counts, most: Counts, validates: bool, method: Search
 ) -> Schedule:
     config = workload.config
-    searches = method in ("agent", "random", "minimize")
+    searches = method in OPEN_ENDED_SEARCHES
     if workload.in_lockstep:
         proportions = Counts(
             0.3 if workload.scores_tokens else 0.6, 0.4 if searches else 0.2, 0.9, 1

@@ -1,6 +1,5 @@
 """Finding a transformer's attention heads, MLP units and blocks, from the order of its layers."""
 
-from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from surefoot.pruning import attention, tree
 from surefoot.pruning.blocks import Stack, stream_of
-from surefoot.pruning.layers import RunModel, temporary_hooks
+from surefoot.pruning.layers import RunModel, parameter_uses, temporary_hooks
 from surefoot.pruning.structure import IGNORED, RESIDUAL_STREAM, Group, Member
 from surefoot.pruning.verification import check_block_removal, check_groups
 
@@ -145,7 +144,7 @@ def _mlp_groups(
 
 def _layers_with_shared_weights(model: nn.Module) -> set[str]:
     """Or with computed ones, which are not their own parameters."""
-    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+    uses = parameter_uses(model)
     linears = ((n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear))
     return {name for name, layer in linears if uses[id(layer.weight)] != 1}
 

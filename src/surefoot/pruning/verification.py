@@ -1,4 +1,4 @@
-"""Checking each cut: the pruned model must equal its masked twin, the dense model with masks."""
+"""Checking each cut: the pruned model must equal the dense model with masks."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
