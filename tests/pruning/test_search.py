@@ -14,7 +14,7 @@ from surefoot.pruning.agent import (
 )
 from surefoot.pruning.masks import MaskedModel
 from surefoot.pruning.pipeline import Pipeline
-from surefoot.pruning.search import WidthSearch, lamp_ratios, uniform_ratios
+from surefoot.pruning.search import WidthSearch, lamp_ratios
 
 import networks
 from networks import PRUNABLE, made, make_context, prune, trained
@@ -85,7 +85,7 @@ def test_a_mask_costs_nothing_where_reconstruction_would_compensate_for_it():
 def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
     context = make_context(*lopsided(), params=0.45)
     search = AgentSearch(context, MaskedModel(context), [0.7, 1.4])
-    np.testing.assert_allclose(search.ratios(), uniform_ratios(context), atol=0.02)
+    np.testing.assert_allclose(search.ratios(), context.budget.uniform_ratios(), atol=0.02)
     noise = np.zeros((2, search.num_episodes))
     noise[0, 0] = 1
     more, usual = search.rollout(np.ones(search.num_episodes), noise)[0].observation[1, :2]
@@ -97,7 +97,7 @@ def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
     assert widths[0] <= 8
     assert (
         context.trial_loss(widths)
-        < context.trial_loss(context.budget.fit(uniform_ratios(context))) / 2
+        < context.trial_loss(context.budget.fit(context.budget.uniform_ratios())) / 2
     )
     sizes = [context.budget.usage(search.ratios(scale) * 24) for scale in (0.7, 1, 1.4)]
     assert sizes == sorted(sizes)

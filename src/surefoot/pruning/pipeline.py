@@ -16,7 +16,7 @@ from surefoot.pruning.context import PruningContext
 from surefoot.pruning.distillation import Distiller
 from surefoot.pruning.layers import copy_model, embedding_weights
 from surefoot.pruning.result import Pruned, check_outputs, rebuild, saved_weights, weight_arrays
-from surefoot.pruning.search import Allocator, WidthSearch, uniform_ratios
+from surefoot.pruning.search import Allocator, WidthSearch
 from surefoot.pruning.spec import PruneSpec
 from surefoot.pruning.summary import ModelMetrics
 from surefoot.pruning.targets import Candidate
@@ -60,7 +60,7 @@ class Pipeline(Algorithm[State]):
         if "limits" in earlier:
             budget.limits[:] = earlier["limits"]
         self._speed = targets.SpeedTarget(context) if self._config.speedup else None
-        uniform = self._fast_enough(lambda: budget.fit(uniform_ratios(context)))
+        uniform = self._fast_enough(lambda: budget.fit(budget.uniform_ratios()))
         allocator = Allocator(context)
         self._sufficient: Candidate | None = None
         """The smallest candidate that was found to be within `max_drop`."""

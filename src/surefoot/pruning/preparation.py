@@ -33,8 +33,9 @@ from surefoot.pruning.working_copy import with_unpacked_attention, working_copy
 MAX_HELD_OUT = 5000
 MAX_CALIBRATION = 4096
 MAX_OUTPUT_BYTES = 256 << 20
-MAX_ACTIVATION_BYTES = 600 << 20
-"""The limit on one layer's output for the whole calibration set, which is in memory at once."""
+MAX_ACTIVATION_BYTES, MAX_LOCKSTEP_BYTES = 450 << 20, 300 << 20
+"""The limit on one layer's output for the whole calibration set, which is in memory at once. In
+lockstep, the dense model's is held as well."""
 CHUNK_BYTES = 1 << 22
 """The size of the largest activation in one forward pass, small enough to stay in the cache."""
 MIN_CHUNK_TOKENS = 640
@@ -204,9 +205,8 @@ class Preparation:
             held_out = min(validation.size, stored)
         train = min(samples.size - held_out * (validation is None), MAX_CALIBRATION)
         in_lockstep = self.structure.in_lockstep
-        # In lockstep, the dense model's activations are held as well.
-        activations = (2 if in_lockstep else 1) * self._largest_inner_bytes
-        calibration = min(train, max(MAX_ACTIVATION_BYTES // activations, 2))
+        limit = MAX_LOCKSTEP_BYTES if in_lockstep else MAX_ACTIVATION_BYTES
+        calibration = min(train, max(limit // self._largest_inner_bytes, 2))
         search = min(train, stored)
         most = Counts(
             held_out, search, train, calibration if in_lockstep else min(calibration, search)
@@ -257,7 +257,7 @@ class Preparation:
 
     @property
     def counts(self) -> Counts:
-        return Counts(*(getattr(self.schedule, name) for name in Counts._fields))
+        return Counts.of(self.schedule)
 
     def _with_dense_outputs(self, samples: SampleSet, what: str) -> SampleSet:
         advance, done = self.clock.phase(f"Running the dense model on {what}"), 0

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -46,6 +46,10 @@ class Counts(NamedTuple):
     search: float
     importance: float
     calibration: float
+
+    @classmethod
+    def of(cls, schedule: Schedule) -> Self:
+        return cls._make(getattr(schedule, name) for name in cls._fields)
 
 
 class _Layer(NamedTuple):
@@ -199,7 +203,9 @@ def make_schedule(
         return fitted(config.search)
     with_agent, without = fitted("agent"), fitted("sensitivity")
     update_seconds = 1.3 * episodes_per_update(workload.stats) * workload.sample_seconds
-    can_learn = min(MIN_AGENT_UPDATES, config.agent_updates) * update_seconds < 0.3 * config.seconds
+    left = config.seconds - elapsed - workload.total(Counts.of(with_agent))
+    updates = min(MIN_AGENT_UPDATES, config.agent_updates)
+    can_learn = updates * update_seconds < min(left, 0.3 * config.seconds)
     # A larger calibration set gains more than the agent does, so it gets only time that is spare.
     is_spare = with_agent.calibration >= without.calibration
     return with_agent if can_learn and is_spare and not config.hf_compatible else without
@@ -209,11 +215,10 @@ def _fitted_schedule(
     workload: Workload, elapsed: float, least: Counts, most: Counts, validates: bool, method: Search
 ) -> Schedule:
     config = workload.config
-    searches = method in OPEN_ENDED_SEARCHES
+    # A transformer gains more from calibration than from any search, which gets what is left over.
+    searches = method in OPEN_ENDED_SEARCHES and not workload.in_lockstep
     if workload.in_lockstep:
-        proportions = Counts(
-            0.3 if workload.scores_tokens else 0.6, 0.4 if searches else 0.2, 0.9, 1
-        )
+        proportions = Counts(0.3 if workload.scores_tokens else 0.6, 0.2, 0.9, 1)
     else:
         proportions = Counts(1.3, 1, 0.3, 1)
     if validates:

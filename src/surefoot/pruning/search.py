@@ -42,14 +42,14 @@ class WidthSearch:
     def __init__(self, context: PruningContext, allocator: "Allocator") -> None:
         self._allocator = allocator
         self._context, self._config, self._method = context, context.config, context.schedule.method
-        self.uniform_widths = context.budget.fit(uniform_ratios(context))
+        self.uniform_widths = context.budget.fit(context.budget.uniform_ratios())
         self.scales = context.budget.curve_scales(self._config.curve)
         self.starts: list[Trial] = []
         self.trials: list[Trial] = []
         self._optimizer: Optimizer | None = None
         self._agent: AgentSearch | None = None
         if self._method == "minimize":
-            start = uniform_ratios(context)
+            start = context.budget.uniform_ratios()
             self._optimizer = Optimizer(start, [(0, 1)] * len(start), context.seed, noisy=True)
         elif self._method == "agent":
             from surefoot.pruning import agent  # JAX takes a second to import.
@@ -107,11 +107,11 @@ class WidthSearch:
 
     def _next_start(self) -> Callable[[], np.ndarray] | None:
         """What gives the ratios of the next start, if there is one."""
-        context, budget = self._context, self._context.budget
+        budget = self._context.budget
         if self._method not in ("agent", "sensitivity"):
             return None
         if self._method == "agent" and not self.starts:
-            return partial(uniform_ratios, context)
+            return budget.uniform_ratios
         allocations = self.starts[1:] if self._method == "agent" else self.starts
         if not allocations:
             return self._allocator.ratios
@@ -134,7 +134,7 @@ class WidthSearch:
             noise = 0.5 * rng_for(seed, "finalists", index).standard_normal(count)
             return self._agent.ratios(noise=noise if index else None)
         noise = rng_for(seed, "random", index).uniform(-RANDOM_RADIUS, RANDOM_RADIUS, count)
-        return uniform_ratios(self._context) + (noise if index else 0)
+        return self._context.budget.uniform_ratios() + (noise if index else 0)
 
     def _try(self, ratios: np.ndarray) -> Trial:
         widths = self._context.budget.fit(ratios)
@@ -175,10 +175,6 @@ class Allocator:
             if isinstance(self._context.task.objective, Tokens):  # Nothing pools its errors.
                 return self._context.importance.sensitivities
             return sensitivity.measured_losses(self._context, self.masked)
-
-
-def uniform_ratios(context: PruningContext) -> np.ndarray:
-    return context.budget.uniform_ratios()
 
 
 def lamp_ratios(context: PruningContext, scale: float = 1.0) -> np.ndarray:
