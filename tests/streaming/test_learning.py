@@ -84,17 +84,35 @@ def test_adapting_to_a_new_network_gains_and_leaves_the_original_alone(policy):
     assert same(policy.to_checkpoint().arrays, before.arrays)
 
 
-def test_the_old_policy_is_kept_if_adapting_makes_it_worse(policy, monkeypatch):
-    def spoiled(*_):
-        *layers, (weight, bias) = policy.layers
-        return type(policy)(
-            policy.outlook, [*layers, (-weight, -bias)], policy.weights, policy.videos, []
-        )
+def test_adapting_to_a_new_player_and_qoe_from_the_command_line(policy, capfd):
+    policy.save("policy.safetensors")
+    line = "stream adapt policy.safetensors --traces synthetic:6:5 --updates 8 --out run"
+    assert run([*line.split(), "--stall-weight", "60", "--buffer-cap", "8", "--json"]) == 0
+    assert json.loads(capfd.readouterr().out)["updates_kept"] > 0
+    adapted, player = surefoot.load("run"), PlayerConfig(stall_weight=60, buffer_cap=8)
+    assert adapted.outlook.player == player
+    new = streaming.evaluate(adapted, generate(30, 9))
+    with pytest.warns(UserWarning, match="another player"):
+        old = streaming.evaluate(policy, generate(30, 9), player=player)
+    assert new.qoe["policy"] > old.qoe["policy"] + 0.05
+    assert new.scores["policy"]["stall"].mean() < old.scores["policy"]["stall"].mean()
 
-    monkeypatch.setattr(adaptation.StreamAdapting, "_latest", spoiled)
-    result = streaming.adapt(policy, "synthetic:5", 1, out="run", progress=False)
-    assert (result.policy, result.qoe_after) == (policy, result.qoe_before)
-    assert same(surefoot.load("run").layers, policy.layers)
+
+@pytest.mark.parametrize(
+    ("gains", "kept"),
+    [
+        ([[-0.1, -0.1, -0.1], [-1, 0, 0]], 0),
+        ([[0.9, -0.2, -0.2], [0, 0, 0]], 0),  # The mean rises, but only by one trace.
+        ([[0.1, 0.1, 0.1], [0.9, -0.2, -0.2]], 1),
+    ],
+)
+def test_an_update_is_kept_only_for_a_clear_gain(policy, monkeypatch, gains, kept):
+    scores = iter(np.ravel([[0, 0, 0], *gains]))
+    monkeypatch.setattr(adaptation.Validator, "by_trace", lambda *_: np.array([next(scores)]))
+    result = streaming.adapt(policy, "synthetic:3", 2, out="run", progress=False)
+    best, qoe = result
+    assert (result.updates_kept, result.qoe_after, best is policy) == (kept, qoe[kept], not kept)
+    assert same(surefoot.load("run").layers, best.layers)
 
 
 @pytest.mark.parametrize("meta", [False, pytest.param(True, marks=pytest.mark.slow)])
@@ -147,11 +165,14 @@ def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
     def weights():
         policy = train(steps=7000 if "meta" in settings else 1, **settings)
         if "network" not in settings:
-            spec, context = SimpleNamespace(seed=0, updates=1, config=None), RunContext()
+            spec, context = (
+                SimpleNamespace(seed=0, updates=1, config=None, player=None),
+                RunContext(),
+            )
             inputs = {"policy": policy, "traces": generate(3, 1), "videos": policy.videos}
             adapting = adaptation.StreamAdapting(spec, context, **inputs)
             state, _ = adapting.step(adapting.step(adapting.init(0), 0)[0], 0)
-            policy = adapting._latest(state.adapter)
+            policy = adapting._latest(state.learners)
         return jax.tree.leaves(policy.layers)
 
     expected = weights()
@@ -169,7 +190,14 @@ def test_a_tilde_in_an_output_path_is_the_home_folder(policy, monkeypatch, tmp_p
     assert run(["stream", "evaluate", "--traces", "synthetic:1", "--out", "~/table"]) == 0
     assert f"Report: {tmp_path}/table/report.html" in capfd.readouterr().out
     written = sorted(path.name for path in tmp_path.iterdir())
-    assert written == ["policy.mjs", "policy.onnx", "policy.safetensors", "scores", "table"]
+    assert written == [
+        "policy.d.mts",
+        "policy.mjs",
+        "policy.onnx",
+        "policy.safetensors",
+        "scores",
+        "table",
+    ]
     assert not Path("~").exists()
 
 
@@ -311,6 +339,7 @@ def test_the_commands_with_a_users_controller_and_awkward_names(capfd):
         "stream evaluate --controller own.py:wrong": "A level is from 0 to 5",
         "stream evaluate --qoe vmaf": "chunk_vmaf0",
         "stream evaluate run --out out": "not empty",
+        "stream evaluate --traces": "--traces has no value",
         "stream trian": "Did you mean train",
         "evaluate run": "surefoot stream",
         "export run policy.txt": ".onnx, .mjs or .js",

@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from surefoot import streaming
 from surefoot.cli.main import run
 from surefoot.streaming import PlayerConfig, Trace, Video
-from surefoot.streaming.simulator import EpisodeSpec, PackedTraces, SimParams, Simulator
+from surefoot.streaming.packed_traces import PackedTraces
+from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
 from surefoot.streaming.traces import generate
 
 from data import shared
@@ -105,8 +106,10 @@ def test_the_environment_is_the_same_in_jaxs_64_bit_mode(observation):
             np.testing.assert_allclose(actual, wanted, rtol=1e-5, atol=1e-6, strict=True)
 
 
-def test_the_float32_path_follows_the_float64_one_under_any_conditions():
-    rng, simulator = np.random.default_rng(0), Simulator(PlayerConfig(buffer_cap=12.1))
+@pytest.mark.parametrize("client", ["pensieve", "hls.js", "dash.js"])
+def test_the_float32_path_follows_the_float64_one_under_any_conditions(client):
+    player = PlayerConfig(buffer_cap=12.1, client=client, audio=0.1)
+    rng, simulator = np.random.default_rng(0), Simulator(player)
     params = SimParams.of(generate(5, 0), [Video.from_ladder([0.2, 1, 3], 2.0, 20)])
     factors = rng.uniform(0.5, 2, (2, 5))
     episodes = EpisodeSpec.from_start(np.arange(5))._replace(
@@ -189,6 +192,9 @@ def test_delivery_is_that_of_walking_the_trace(rows, start, size):
     packed = PackedTraces.of([generate(1, 0)[0], trace])
     found = packed.download_seconds(1, np.float64(start % lengths.sum()), size * 1e6)
     assert found == pytest.approx(clock + left / rate - start % lengths.sum())
+    assert packed.delivered(1, np.float64(start % lengths.sum()), found) == pytest.approx(
+        size * 1e6
+    )
 
 
 def test_traces_of_unequal_length_take_no_padding():

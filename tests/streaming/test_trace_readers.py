@@ -1,8 +1,11 @@
 import contextlib
+import gzip
 import io
 import json
 import tarfile
+import tracemalloc
 import zipfile
+from datetime import datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +15,7 @@ from hypothesis import strategies as st
 
 from surefoot.base.errors import InputError
 from surefoot.streaming import read_traces
-from surefoot.streaming.readers import files
+from surefoot.streaming.readers import files, json_tables, tables
 from surefoot.streaming.traces import Trace, hold_out
 
 from data import shared
@@ -321,3 +324,177 @@ def test_a_broken_link_is_named_unless_it_is_hidden():
     Path("b").symlink_to("unmounted/b")
     with pytest.raises(InputError, match="Cannot read b: No such file"):
         read_traces(".")
+
+
+def read_with_notes(text, **options):
+    notes = []
+    return read(text, notify=notes.append, **options), " ".join(notes)
+
+
+def summary(traces):
+    return [(round(trace.seconds, 2), round(trace.mean, 3)) for trace in traces]
+
+
+def table(header, row, count=11):
+    return "\n".join([header, *map(row, range(count))]) + "\n"
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        *("%Y.%m.%d_%H.%M.%S", "%Y/%m/%d %H:%M:%S", "%d/%m/%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p"),
+        *("%d.%m.%Y %H:%M:%S", "%d-%b-%Y %H:%M:%S", "%d/%b/%Y:%H:%M:%S +0100", "%Y%m%d%H%M%S"),
+        *("%Y%m%dT%H%M%SZ", "%a %b %d %H:%M:%S UTC %Y", '"%B %d, %Y %H:%M:%S.%f"', "%H:%M:%S"),
+        *("%Y-%m-%d_%H-%M-%S", "%Y-%m-%dT%H:%M:%S.%f-05:00", "%d/%m/%y %H:%M:%S"),
+    ],
+)
+def test_every_spelling_of_a_date_gives_the_same_seconds_across_midnight(spelling):
+    start = datetime(2021, 3, 4, 23, 59, 55)
+    text = table("time,mbps", lambda i: f"{start + timedelta(seconds=i):{spelling}},2")
+    assert read(text)[0].times.tolist() == list(range(11))
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "options", "expected"),
+    [
+        ("time,video_bitrate_kbps,bandwidth", lambda i: f"{i},750,2", {}, [(10, 2)]),
+        ("timems,ratekbps", lambda i: f"{500 * i},800", {}, [(5, 0.8)]),
+        ("session,size (Mb),start,end", lambda i: f"a,4,{4 * i},{4 * i + 2}", {}, [(42, 2)]),
+        ("time,mbps", lambda i: f"{45356.5 + i / 8640:.8f},2", {"time_unit": "days"}, [(100, 2)]),
+        ("time,kbps,note", lambda i: f"{i},800,{'tunnel' * (i < 4)}", {}, [(10, 0.8)]),
+        ("", lambda i: f"{i},{1 + 10 * (i == 1)}", {}, [(10, 2)]),
+        ("date time kbps", lambda i: f"2024-05-01 09:00:{i:02} 800", {}, [(10, 0.8)]),
+        ("time,bytes", lambda i: f"{2 * i},{250_000 * (1 + i % 2)}", {}, [(20, 1.5)]),
+        ("time,rx_bytes", lambda i: f"{i},{10**9 + 250_000 * i}", {}, [(10, 2)]),
+        ("duration_s,kbps", lambda i: "3,800", {}, [(33, 0.8)]),
+        ("start,duration_ms,bytes", lambda i: f"{4000 * i},2000,500000", {}, [(42, 2)]),
+        ("", lambda i: f"{15e11 + 900 * i:.0f} {900 * i} 50.5 1.5 225000 900", {}, [(9, 2)]),
+        (
+            "Timestamp,Speed,Operatorname,CellID,DL_bitrate,UL_bitrate",
+            lambda i: f"2021.03.04_10.00.{i:02},0,X,{i % 2},800,90",
+            {},
+            [(10, 0.8)],
+        ),
+        (
+            "time (ns GMT),session_id,size,cwnd,in_flight,delivery_rate",
+            lambda i: f"{16 * 10**17 + i * 10**9},v{i % 2},9,50,0,{125_000 * (1 + i % 2)}",
+            {},
+            [(10, 1), (8, 2)],
+        ),
+        ("time,device,mbps", lambda i: f"{i // 2},p{i % 2},{1 + i % 2}", {}, [(5, 1), (4, 2)]),
+        ("time,mbps", lambda i: f"{i % 6},{1 + i // 6}", {}, [(5, 1), (4, 2)]),
+        ("time,mbps", lambda i: f"{1.7e9 + i + 9000 * (i > 5)},{1 + i // 6}", {}, [(5, 1), (4, 2)]),
+        ("t,mbps", lambda i: f"{i},1" if i != 6 else "Second run\nt,mbps", {}, [(5, 1), (3, 1)]),
+        (
+            "session,bytes,start,end",
+            lambda i: f"{'#1' if i < 6 else 'Room #2'},500000,{4 * i},{4 * i + 2}",
+            {},
+            [(22, 2), (18, 2)],
+        ),
+        (
+            "bytes,start,end,session",
+            lambda i: f"500000,{4 * i},{4 * i + 2},Player #{i // 6}",
+            {},
+            [(22, 2), (18, 2)],
+        ),
+    ],
+)
+def test_logs_as_tools_write_them(header, row, options, expected):
+    assert summary(read(table(header, row), **options)) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("time,mbps,rtt\n0,2,9\n10,2,9\n", "not used: rtt"),
+        ("time,mbps\n0,2\n10,2\nTotal,4\nMean,2\n", "line 4, 'Total', was left out"),
+        ("time,mbps\n0,2\n# 5,9\n10,2\n", "commented out, from line 3"),
+        ("oops 7\n0 2\n5 2\n10 2\n", "line 1 was taken for a title"),
+        ("session,time,mbps\na,0,2\na,5,2\na,10,2\nb,3,1\n", "1 recording with one row"),
+        ("bytes,start,end\n2500000,0,10\n7,10,10\n", "took no time"),
+    ],
+)
+def test_what_is_left_out_is_named(text, note):
+    traces, notes = read_with_notes(text)
+    assert summary(traces) == [(10, 2)]
+    assert note in notes
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("time,kbps,note\nn/a,800,x\n1,800,x\n2,800,x\n", {}, "line 2: column 1 is 'n/a'"),
+        ("NA 5\n1 5\n2 5\n3 5\n", {}, "line 1: column 1 is 'NA'"),
+        (table("time,mbps", lambda i: f"{45356.5 + i / 8640:.8f},2"), {}, "spreadsheet's days"),
+        ("time,mbps\n01/02/2024 10:00,1\n03/05/2024 10:00,1\n", {}, "day or the month"),
+        ("time,mbps\n2024-05-01 10:00,1\n2024-13-41 10:01,1\n", {}, "line 3: this is not a time"),
+        ("time,link_kbps,bandwidth\n0,5,1\n1,5,1\n", {}, "several columns"),
+        ("t,mbps,x\n0,1,1\n1,1,1\n", {"columns": {"start": "x"}}, "start= would go unused"),
+        ("t,n\n0,5\n1,4\n", {"columns": {"counter": "n"}}, "line 3: the running total falls"),
+        ('{"start": {}, "intervals": [], "error": "no route"}', {}, "iperf3 failed: no route"),
+        ('{"start": {"version": "iperf 3"}, "intervals": [{', {}, "not the whole JSON output"),
+    ],
+)
+def test_what_has_two_readings_or_none_is_refused(text, options, message):
+    with pytest.raises(InputError, match=message):
+        read(text, **options)
+
+
+def test_iperf3_whole_appended_or_streamed():
+    sums = [{"start": s, "end": s + 1, "bits_per_second": 8e6, "omitted": False} for s in range(5)]
+    intervals = [{"sum": each} for each in [sums[0] | {"omitted": True}, *sums]]
+    whole = json.dumps({"start": {"version": "iperf 3.9"}, "intervals": intervals}, indent="\t")
+    traces, notes = read_with_notes(f"{whole}\n{whole}")
+    assert (summary(traces), "omitted" in notes) == ([(5, 8), (5, 8)], True)
+    events = [{"event": "start"}, *({"event": "interval", "data": each} for each in intervals)]
+    assert summary(read("\n".join(map(json.dumps, events)))) == [(5, 8)]
+
+
+def test_gzipped_logs_and_names_like_those_of_system_files(monkeypatch):
+    Path("desktop.csv").write_text(lines("{t},{r}"))
+    Path("notes.csv.gz").write_bytes(gzip.compress(lines("{t},{r}").encode()))
+    assert summary(read_traces(".")) == [(4.25, 1.919)] * 2
+    Path("cut.gz").write_bytes(Path("notes.csv.gz").read_bytes()[:-12])
+    with pytest.raises(InputError, match=r"Cannot read cut\.gz"):
+        read_traces("cut.gz")
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 8192)
+    Path("bomb.gz").write_bytes(gzip.compress(b"0 1\n" * 10_000))
+    with pytest.raises(InputError, match="the limit for one file"):
+        read_traces("bomb.gz")
+
+
+@given(
+    layout=st.sampled_from(
+        ["{t} {r}", "{t},{r}", '"{t}"; "{r}";', "{t}\t{r}\n", '{{"t": {t}, "mbps": {r}}}', "list"]
+    ),
+    odd=st.sampled_from(["", "# a remark\n", "\n\n"]),
+    place=st.integers(1, 59),
+    size=st.integers(1, 300),
+)
+def test_the_size_of_the_blocks_changes_neither_values_nor_line_numbers(layout, odd, place, size):
+    def text(rates):
+        if layout == "list":
+            return json.dumps([{"t": t, "mbps": r, "x": [{}, {}]} for t, r in enumerate(rates)])
+        rows = [layout.format(t=t, r=r) + "\n" for t, r in enumerate(rates)]
+        return "".join([*rows[:place], odd, *rows[place:]])
+
+    rates = (1 + np.arange(60) / 8).tolist()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tables, "BLOCK_CHARACTERS", size)
+        patch.setattr(json_tables, "BLOCK_CHARACTERS", size)
+        assert read(text(rates))[0].rates.tolist() == rates
+        rates[place] = -7
+        line = place + 1 if layout == "list" else text(rates).partition("-7")[0].count("\n") + 1
+        with pytest.raises(InputError, match=f"line {line}: the rate is negative"):
+            read(text(rates))
+
+
+def test_a_large_file_needs_a_few_times_its_size(monkeypatch):
+    monkeypatch.setattr(tables, "BLOCK_CHARACTERS", 1 << 14)
+    Path("log").write_text("".join(f"{10**6 + i // 2}\n" for i in range(200_000)))
+    monkeypatch.setattr(files, "MAX_FILE_BYTES", 2 << 20)  # So much is set aside for reading.
+    tracemalloc.start()
+    read_traces("log")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 9 * Path("log").stat().st_size

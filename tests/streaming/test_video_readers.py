@@ -2,6 +2,7 @@ import contextlib
 import csv
 import json
 import shutil
+import struct
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from surefoot.base.errors import InputError
-from surefoot.streaming import read_video
+from surefoot.streaming import evaluate, read_video
 
 from data import shared
 from permissions import restricted
@@ -249,4 +250,141 @@ def test_what_may_not_be_read_is_named_and_not_called_missing(path, locked, name
 def test_a_segment_with_no_duration_is_refused_and_not_dropped():
     hls(lambda text: text.replace("#EXTINF:2.0,\r\n1.ts", "1.ts"))
     with pytest.raises(InputError, match=r"index.m3u8, line 4: this segment's #EXTINF"):
+        read_video("v")
+
+
+def read_with_notes(path="v", **options):
+    notes = []
+    return read_video(path, notify=notes.append, **options), " ".join(notes)
+
+
+def sidx(references, version=0):
+    head = struct.pack(">B3xII", version, 1, 1000) + bytes(16 if version else 8)
+    body = b"".join(struct.pack(">III", word, duration, 0) for word, duration in references)
+    content = head + struct.pack(">2xH", len(references)) + body
+    return struct.pack(">I4s", 8 + len(content), b"sidx") + content
+
+
+@pytest.mark.parametrize("base", ['<SegmentBase indexRange="16-99"/>', "<SegmentBase/>", ""])
+@pytest.mark.parametrize(("version", "nested"), [(0, False), (1, True)])
+def test_dash_sizes_from_a_segment_index(base, version, nested):
+    Path("v").mkdir()
+    for name, sizes in zip(("lo", "hi"), np.transpose(SIZES).tolist(), strict=True):
+        body = sidx([(size, 2000) for size in sizes], version) + bytes(sum(sizes))
+        body = sidx([(1 << 31 | len(body), 6000)]) + body if nested else body
+        Path(f"v/{name}.mp4").write_bytes(struct.pack(">I4s8x", 16, b"ftyp") + body)
+    mpd("", [f"<BaseURL>{name}.mp4</BaseURL>{base}" for name in ("lo", "hi")])
+    assert_small()
+    assert_small(shutil.make_archive("packed", "gztar", ".", "v"))
+    whole = Path("v/lo.mp4").read_bytes()
+    for damaged, message in (
+        (whole[:-1], "shorter"),
+        (whole[:40], "damaged"),
+        (bytes(99), "no sidx"),
+    ):
+        Path("v/lo.mp4").write_bytes(damaged)
+        with pytest.raises(InputError, match=message):
+            read_video("v")
+
+
+@pytest.mark.parametrize(
+    ("total", "period", "template"),
+    [("60S", "", 'endNumber="3"'), ("15.5S", ' start="PT10S"', ""), ("6.02S", "", "")],
+)
+def test_where_a_dash_video_ends(total, period, template):
+    segments(["1.m4s", "2.m4s", "3.m4s"])
+    mpd(f'<SegmentTemplate duration="2" {template} media="$RepresentationID$/$Number$.m4s"/>')
+    text = Path("v/m.mpd").read_text().replace("5.5S", total)
+    write("v/m.mpd", text.replace("<Period", f"<Period{period}"))
+    assert_small()
+    Path("v/lo/3.m4s").unlink()
+    with pytest.raises(InputError, match=r"3\.m4s is missing"):
+        read_video("v")
+
+
+def test_dash_ladders_by_link_and_by_codec():
+    scheme = "urn:mpeg:dash:adaptation-set-switching:2016"
+    link = f'<SupplementalProperty schemeIdUri="{scheme}" value="1"/>'
+    sets = [
+        ("avc1.4d", "", (1, 2)),
+        ("avc3", link, (4,)),
+        ("avc1", "", (3, 5)),
+        ("hev1", "", (6, 7)),
+    ]
+    text = '<AdaptationSet contentType="audio"><Representation bandwidth="96000"/></AdaptationSet>'
+    for number, (codecs, inside, rates) in enumerate(sets, 1):
+        text += f'<AdaptationSet id="{number}" codecs="{codecs}">{inside}'
+        text += '<SegmentTemplate duration="2" media="x.m4s"/>'
+        text += "".join(f'<Representation id="r{x}" bandwidth="{x}000000"/>' for x in rates)
+        text += "</AdaptationSet>"
+    write("v/x.m4s", 10**6)
+    write("v/m.mpd", f'<MPD mediaPresentationDuration="PT4S"><Period>{text}</Period></MPD>')
+    video, notes = read_with_notes()
+    assert (video.bitrates.tolist(), video.audio) == ([1, 2, 4], 0.096)
+    assert "r3, r5 were left out" in notes
+    assert "h264 is used, and --codec picks another" in notes
+    assert read_video("v", codec="H265").bitrates.tolist() == [6, 7]
+    with pytest.raises(InputError, match=r"no ladder for codec='av1'. It has h264"):
+        read_video("v", codec="av1")
+    with pytest.raises(InputError, match="no codec to choose"):
+        read_video("1,2", codec="av1")
+
+
+def playlist(name, kbps, durations=(2, 2, 2)):
+    for index, seconds in enumerate(durations):
+        write(f"v/{name}-{index}.ts", round(kbps * 125 * seconds))
+    entries = (f"#EXTINF:{x},\n{name}-{index}.ts\n" for index, x in enumerate(durations))
+    write(f"v/{name}.m3u8", "#EXTM3U\n" + "".join(entries))
+
+
+def master(*variants, head=""):
+    entries = (f"#EXT-X-STREAM-INF:{attributes}\n{name}.m3u8\n" for name, attributes in variants)
+    write("v/master.m3u8", f"#EXTM3U\n{head}{''.join(entries)}")
+
+
+def test_hls_backups_other_codecs_and_audio_only_variants_are_no_levels():
+    for name, kbps in {"a": 500, "b": 1000, "c": 400, "d": 800}.items():
+        playlist(name, kbps)
+    master(
+        ("https://cdn.invalid/a", 'BANDWIDTH=500000,CODECS="avc1.4d,mp4a.40.2"'),
+        ("a", 'BANDWIDTH=500000,CODECS="avc1.4d,mp4a.40.2"'),
+        ("b", 'CODECS="mp4a.40.2, avc1.64",BANDWIDTH=1000000'),
+        ("c", 'BANDWIDTH=400000,CODECS="hvc1.2"'),
+        ("d", 'BANDWIDTH=800000,SUPPLEMENTAL-CODECS="dvh1.08/db4h",CODECS="hvc1.2"'),
+        ("sound", 'BANDWIDTH=96000,CODECS="ac-4.02.01.01"'),
+    )
+    video, notes = read_with_notes()
+    assert video.bitrates.tolist() == [0.5, 1]
+    assert all(word in notes for word in ("1 backup variant", "sound.m3u8", "hevc (2 levels)"))
+    assert read_video("v", codec="hevc").bitrates.tolist() == [0.4, 0.8]
+
+
+def test_a_video_with_an_audio_group_scores_the_same_as_hls_and_as_dash():
+    for name, kbps in {"500": 500, "1500": 1500, "sound": 128}.items():
+        playlist(name, kbps, [2] * 12)
+    group = '#EXT-X-MEDIA:TYPE=AUDIO,GROUP-ID="a",URI="sound.m3u8"\n'
+    master(*((x, f'BANDWIDTH={1100 * (x + 128)},AUDIO="a"') for x in (500, 1500)), head=group)
+    levels = "".join(f'<Representation id="{x}" bandwidth="{x}000"/>' for x in (500, 1500))
+    write(
+        "v/m.mpd",
+        '<MPD mediaPresentationDuration="PT24S"><Period><AdaptationSet mimeType="audio/mp4">'
+        '<Representation bandwidth="128000"/></AdaptationSet><AdaptationSet><SegmentTemplate '
+        f'duration="2" startNumber="0" media="$RepresentationID$-$Number$.ts"/>{levels}'
+        "</AdaptationSet></Period></MPD>",
+    )
+    as_hls, as_dash = (evaluate(None, "synthetic:3", f"v/{x}") for x in ("master.m3u8", "m.mpd"))
+    assert (as_hls.video.bitrates.tolist(), as_hls.video.audio) == ([0.5, 1.5], 0.128)
+    assert as_hls.qoe == pytest.approx(as_dash.qoe)
+
+
+def test_uneven_segments_keep_their_durations():
+    durations = [5.76, 3.84, 3.84, 1.0]
+    for kbps in (500, 1000):
+        playlist(kbps, kbps, durations)
+    master((500, "BANDWIDTH=500000"), (1000, "BANDWIDTH=1000000"))
+    video = read_video("v")
+    assert (video.durations.tolist(), video.chunk_seconds) == (durations, pytest.approx(4.48))
+    assert evaluate(None, "synthetic:1", video).chunks["rate"].duration[0].tolist() == durations
+    playlist(1000, 1000, [3.84, 5.76, 3.84, 1.0])
+    with pytest.raises(InputError, match=r"Segment 1 lasts 3\.84 s in this level"):
         read_video("v")

@@ -30,6 +30,8 @@ class Export(Command):
         text, subject = f"Wrote {self.file}.", "model" if pruned else "policy"
         if self.file.suffix.lower() == ".onnx":
             text += f" Largest relative error against the {subject}: {error:.1e}"
+        elif self.file.suffix.lower() in (".js", ".mjs"):
+            text += " Its TypeScript declarations are beside it."
         return Output({"max_error": error, "path": str(self.file)}, text)
 
     def _export_model(self) -> float | None:

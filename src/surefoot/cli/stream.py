@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -39,9 +40,10 @@ COMMANDS = {
     "inspect": "Show how some traces and a video are read.",
     "train": "Train a bitrate controller.",
     "evaluate": "Compare a controller with BOLA, RobustMPC and others.",
-    "adapt": "Adapt a controller to a few traces of a new network.",
+    "adapt": "Adapt a controller to a new network, player or QoE, from a few traces.",
     "export": "Write a controller as ONNX or JavaScript.",
 }
+_LIST_FLAGS = ("--traces", "--video", "--columns", "--controller", "--tasks")
 MAX_LISTED_TRACES = 20
 """More traces than this are summarised by folder."""
 
@@ -55,11 +57,12 @@ class WithInputs(Command):
     video: Annotated[tuple[str, ...], tyro.conf.arg(metavar="PATH")] = ()
     """Give a Pensieve folder, Sabre movie, DASH or HLS manifest, or a ladder like 0.3,0.75,1.2."""
     time_unit: str | None = None
-    """Set the traces' time unit: s, ms, us, ns or min. The default is the header's, or s."""
+    """Set the traces' time unit, such as s, ms, ns or days. The default is the header's, or s."""
     rate_unit: str | None = None
     """Set the traces' rate unit, such as kbps or MB/s. The default is the header's, or Mbit/s."""
     columns: Pairs = ()
-    """Choose columns by name or number for time and rate, or for playback, bytes, start and end."""
+    """Choose columns by name or number for time, duration, rate, bytes, counter, start, end or
+    playback, as in rate=dl_speed."""
     scale: float = 1.0
     """Multiply every trace's bandwidth by this factor."""
     bitrates: str | None = None
@@ -68,8 +71,12 @@ class WithInputs(Command):
     """Set the chunk duration of a Pensieve folder or a ladder. The default is 4 seconds."""
     chunks: int | None = None
     """Play only this many chunks, from the start of the video."""
+    codec: str | None = None
+    """Choose among a manifest's ladders, such as h264 or hevc. The default has the most levels."""
 
     def read_traces(self, default: str) -> "list[Trace]":
+        if not self.traces:
+            log_message("No --traces are given, so synthetic ones are used.")
         return streaming.read_traces(
             self.traces or default,
             time_unit=self.time_unit,
@@ -85,7 +92,11 @@ class WithInputs(Command):
             )
         return [
             streaming.read_video(
-                each, bitrates=self.bitrates, chunk_seconds=self.chunk_seconds, chunks=self.chunks
+                each,
+                bitrates=self.bitrates,
+                chunk_seconds=self.chunk_seconds,
+                chunks=self.chunks,
+                codec=self.codec,
             )
             for each in self.video or [default]
         ]
@@ -129,6 +140,7 @@ class Inspect(WithInputs):
                 "chunks": v.chunks,
                 "chunk_seconds": v.chunk_seconds,
                 "vmaf": v.vmaf is not None,
+                "audio": v.audio,
             }
             for v in videos
         ]
@@ -151,8 +163,10 @@ def _format_traces(traces: "list[Trace]") -> str:
 def _format_video(video: "Video") -> str:
     ladder = ", ".join(map(format_number, video.bitrates))
     vmaf = "" if video.vmaf is None else ", with VMAF"
+    audio = f", with audio at {format_number(video.audio)}" if video.audio else ""
     chunks = f"{video.chunks} chunks of {video.chunk_seconds:.4g} s"
-    return f"{video.name} ({video.format}): {chunks} at {ladder} Mbit/s{vmaf}"
+    chunks += "" if video.durations is None else " on average"
+    return f"{video.name} ({video.format}): {chunks} at {ladder} Mbit/s{vmaf}{audio}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -232,6 +246,7 @@ class Evaluate(WithInputs):
         data = {
             **means,
             "against_mpc": {name: result.difference(name) for name in scores},
+            "stalled_share": {name: float(np.mean(x["stalls"] > 0)) for name, x in scores.items()},
             "traces": len(traces),
             "warnings": result.caveats,
             "path": str(out),
@@ -248,16 +263,20 @@ class Evaluate(WithInputs):
 
 @dataclass(frozen=True, kw_only=True)
 class Adapt(WithInputs, RunCommand):
-    """Fit a copy of a controller to a few traces. If that makes it worse, the old one is kept."""
+    """Fit a copy of a controller to a few traces, and to any new player or QoE that is given.
+
+    Without a clear gain in cross-validation, the old one is kept.
+    """
 
     path: Annotated[tyro.conf.Positional[Path], tyro.conf.arg(metavar="DIR")]
     """A run or a policy file."""
     updates: int = 20
-    """The number of gradient updates. The policy that does best in validation is kept."""
+    """The number of updates. Cross-validation chooses after which of them to stop."""
     seed: int = 0
     """The random seed, which picks the held-out traces and the episodes."""
     out: Path | None = None
     """A new or empty folder for the adapted policy. The default is runs/stream-adapted-N."""
+    player: Group[PlayerConfig] = PlayerConfig()
     run_config: Group[RunConfig] = RunConfig(checkpoint_seconds=0)
 
     def run(self) -> Output:
@@ -267,7 +286,9 @@ class Adapt(WithInputs, RunCommand):
         videos = [first] if self.video or self.chunks else policy.videos
         from surefoot.streaming import adaptation
 
-        spec = adaptation.new_spec(traces, videos, self.run_config, self.updates, self.seed)
+        spec = adaptation.new_spec(
+            traces, videos, self.run_config, self.updates, self.seed, self.player
+        )
         with new_folder(self.out, "stream-adapted") as out:
             result = adaptation.METHOD.start(
                 spec, out, callback=self.callback, policy=policy, traces=traces, videos=videos
@@ -286,15 +307,24 @@ def parse(arguments: Sequence[str]) -> Command:
         raise InputError(f"There is no command stream {name!r}.{hint}")
     if name == "export":
         return export.parse(rest)
+    _reject_empty_flags(rest)
     if name == "train":
         return parse_as(Train, "stream train", rest, default=_train_defaults(config_flag(rest)))
     kind = {"inspect": Inspect, "evaluate": Evaluate, "adapt": Adapt}[name]
     command: Command = parse_as(kind, f"stream {name}", rest)
-    if isinstance(command, Evaluate) and command.path is not None:
+    if isinstance(command, Evaluate | Adapt) and command.path is not None:
         # Now that the policy is known, parse again with its player as the default.
-        default = Evaluate(player=_load_policy(command.path).outlook.player)
-        return parse_as(Evaluate, "stream evaluate", rest, default=default)
+        player = _load_policy(command.path).outlook.player
+        default = type(command)(path=command.path, player=player)
+        return parse_as(type(command), f"stream {name}", rest, default=default)
     return command
+
+
+def _reject_empty_flags(arguments: Sequence[str]) -> None:
+    """An unset shell variable must not bring in the synthetic traces or the default video."""
+    for flag, value in pairwise([*arguments, "--"]):
+        if flag in _LIST_FLAGS and (not value or value.startswith("--")):
+            raise InputError(f"{flag} has no value. Give one, or leave the flag out.")
 
 
 def _load_policy(path: Path) -> "StreamPolicy":

@@ -141,9 +141,9 @@ def _adaptation(run: Summary) -> Iterator[str]:
 def _stream_adaptation(run: Summary) -> Iterator[str]:
     before, after = format_number(run["qoe_before"]), format_number(run["qoe_after"])
     if run["updates_kept"]:
-        yield f"Validation QoE rose from {before} to {after}, at update {run['updates_kept']}."
+        yield f"Cross-validated QoE rose from {before} to {after}, at update {run['updates_kept']}."
     else:
-        yield f"No update beat the old policy's validation QoE of {before}, so it is kept."
+        yield f"No update clearly beat the old policy's QoE of {before}, so it is kept."
 
 
 def _minimization(run: Summary) -> Iterator[str]:

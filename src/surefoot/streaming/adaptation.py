@@ -1,45 +1,73 @@
-"""Fitting a policy to a few traces of a new network."""
+"""Fitting a policy to a few traces of a new network, to a new player, or to a new QoE."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
+import jax
 import numpy as np
 
 from surefoot.base.checks import whole_number
 from surefoot.base.errors import NothingToResumeError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
+from surefoot.core.sgd import HostKey
+from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.meta.adapter import Adapter
 from surefoot.meta.inner_loop import InnerLoop
+from surefoot.ppo.agent import Agent
+from surefoot.ppo.policy import Policy
+from surefoot.ppo.update import TrainState
 from surefoot.runs.algorithm import Algorithm, CallbackLike, Ending, Plan, RunContext, RunResult
 from surefoot.runs.checkpoint import Checkpoint
 from surefoot.runs.config import RunConfig
 from surefoot.runs.launch import Method
 from surefoot.runs.metrics import Metrics
-from surefoot.streaming.config import StreamConfig
+from surefoot.streaming.config import PlayerConfig, StreamConfig
 from surefoot.streaming.episodes import RolloutCollector, Validator
-from surefoot.streaming.meta_tasks import META_CONFIG, TraceTask, TraceTasks
+from surefoot.streaming.meta_tasks import TraceTask, TraceTasks
 from surefoot.streaming.networks import to_policy, to_stream_policy
 from surefoot.streaming.policy import StreamPolicy, require_policy
+from surefoot.streaming.ppo_step import optimizer_for, ppo_step
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.report import ADAPT_REPORT
+from surefoot.streaming.simulator import EpisodeSpec
 from surefoot.streaming.spec import StreamAdaptSpec, TracesRecord, load_traces, save_traces
-from surefoot.streaming.traces import Trace, hold_out
+from surefoot.streaming.traces import Trace, generate, replay_sample, shuffled_groups
 from surefoot.streaming.video import Video
 
-EPISODES = 512
-"""For each update. They cost little, as it is traces that are scarce."""
-HELD_OUT = 0.3
+FOLDS = 3
+REPLAY_SHARE = 0.4
+"""Of the episodes, this share is on the policy's earlier traces."""
+CONFIG = StreamConfig(
+    playbacks=512, learning_rate=1e-3, jitter=0.25, rescaled=0.1, midstream=0.15, other_buffers=0.05
+)
+ENTROPY_WEIGHT = 0.03
+VALIDATION_CHUNKS = 8_000
+"""For each fold."""
+MARGIN = 1.0
+"""An update is kept only if its gain exceeds so many standard errors, taken over the traces."""
 
 
-class Adaptation(NamedTuple):
+class _Result(NamedTuple):
     policy: StreamPolicy
-    """The one that did best on the held-out traces, which may be the original."""
+    """The one that cross-validation chose, which may be the original."""
     qoe: list[float]
-    """On those traces, before the first update and after each."""
+    """Cross-validated, before the first update and after each."""
+
+
+class Adaptation(_Result):
+    """What `adapt` returns. It unpacks as `policy, qoe`."""
+
+    updates_kept: int = 0
+
+    @classmethod
+    def of(cls, policy: StreamPolicy, qoe: list[float], updates_kept: int) -> Self:
+        result = cls(policy, qoe)
+        result.updates_kept = updates_kept
+        return result
 
     @property
     def qoe_before(self) -> float:
@@ -47,11 +75,7 @@ class Adaptation(NamedTuple):
 
     @property
     def qoe_after(self) -> float:
-        return max(self.qoe)
-
-    @property
-    def updates_kept(self) -> int:
-        return int(np.argmax(self.qoe))
+        return self.qoe[self.updates_kept]
 
 
 def adapt(
@@ -62,15 +86,17 @@ def adapt(
     out: StrPath | None = None,
     *,
     video: VideoLike = None,
+    player: PlayerConfig | Mapping[str, object] | None = None,
     callback: CallbackLike | None = None,
     checkpoint_seconds: float = 0.0,
     max_seconds: float | None = None,
     tensorboard: bool = False,
     progress: bool = True,
 ) -> Adaptation:
-    """Update a copy of `policy` on `traces`, of which three in ten are held out for validation.
+    """Update a copy of `policy` on `traces`, and keep it if cross-validation shows a clear gain.
 
-    `video` is by default the policy's own. The arguments after it are those of `surefoot.adapt`.
+    `video` and `player` are by default the policy's own; a dict changes only the player's settings
+    that it names. The arguments after them are those of `surefoot.adapt`.
     """
     config = RunConfig(
         checkpoint_seconds=checkpoint_seconds, max_seconds=max_seconds, tensorboard=tensorboard
@@ -78,13 +104,18 @@ def adapt(
     require_policy(policy)
     videos = policy.videos if video is None else [read_video(video)]
     traces = read_traces(traces)
-    spec = new_spec(traces, videos, config, updates, seed)
+    spec = new_spec(traces, videos, config, updates, seed, policy.outlook.player.changed(player))
     inputs = {"policy": policy, "traces": traces, "videos": videos}
     return METHOD.start(spec, out, callback=callback, progress=progress, **inputs).value
 
 
 def new_spec(
-    traces: Sequence[Trace], videos: Sequence[Video], config: RunConfig, updates: int, seed: int
+    traces: Sequence[Trace],
+    videos: Sequence[Video],
+    config: RunConfig,
+    updates: int,
+    seed: int,
+    player: PlayerConfig,
 ) -> StreamAdaptSpec:
     return StreamAdaptSpec(
         traces=TracesRecord.of(traces),
@@ -92,16 +123,29 @@ def new_spec(
         seed=whole_number("seed", seed, least=0),
         updates=whole_number("updates", updates, least=1),
         config=config,
+        player=player,
     )
 
 
 class State(NamedTuple):
-    adapter: Adapter
-    best: Adaptation
+    learners: list[TrainState]
+    """One for each fold, which has not seen that fold's traces."""
+    scores: list[list[float]]
+    """Before the first update and after each, every trace's QoE where it was held out."""
+    best: StreamPolicy
+    updates_kept: int
+
+    @property
+    def adaptation(self) -> Adaptation:
+        qoe = [float(np.mean(each)) for each in self.scores]
+        return Adaptation.of(self.best, qoe, self.updates_kept)
 
 
 class StreamAdapting(Algorithm[State]):
-    """The first step only validates the original. Each later one updates, and then validates."""
+    """The first step only validates the original. Each later one updates, and then validates.
+
+    The policy that is kept has the mean of the folds' weights, and so has learned from every trace.
+    """
 
     spec: StreamAdaptSpec
 
@@ -119,19 +163,37 @@ class StreamAdapting(Algorithm[State]):
                 raise NothingToResumeError(context.path)
             policy = StreamPolicy.from_checkpoint(context.saved.part("latest"))
             traces, videos = load_traces(context.path), policy.videos
-        self.spec, self._traces, self._videos = spec, traces, list(videos)
-        self._first = policy = require_policy(policy)
+        policy = require_policy(policy)
         for video in videos:
             policy.check(video)
-        training, held_out = hold_out(traces, HELD_OUT, spec.seed)
-        if training == held_out:
+        self.spec, self._traces = spec, traces
+        self._first = first = _for_player(
+            policy, spec.player or policy.outlook.player, list(videos)
+        )
+        self._trained_on = sorted({*policy.trained_on, *(trace.fingerprint for trace in traces)})
+
+        fold = shuffled_groups(traces, spec.seed) % FOLDS
+        held_out = [np.flatnonzero(fold == index) for index in range(fold.max() + 1)]
+        self._training = [np.flatnonzero(fold != index) for index in range(fold.max() + 1)]
+        if len(held_out) == 1:
+            self._training = held_out
             context.notify(
                 "With one trace none can be held out, so the gain is measured where it was learned."
             )
-        self._validate = Validator(held_out, videos, policy.outlook.player)
-        self._trained_on = sorted({*policy.trained_on, *(trace.fingerprint for trace in traces)})
-        collector = RolloutCollector(training, videos, policy.outlook, StreamConfig.longest_stall)
-        self._sampler = TraceTasks(collector, [])
+        self._validators = [
+            Validator([traces[i] for i in own], videos, first.outlook.player, VALIDATION_CHUNKS)
+            for own in held_out
+        ]
+        # A policy of format 1 kept no traces, so synthetic ones stand in for them.
+        replay = policy.replay or generate(30, spec.seed)
+        self._next_replay = replay_sample([*policy.replay, *traces], spec.seed)
+        new = [*traces, *map(_reversed, traces)]
+        self._training = [np.append(own, own + len(traces)) for own in self._training]
+        self._replay = len(new) + np.arange(len(replay))
+        # Earlier traces keep their dips and outages, at the rates of the new network.
+        old_mean, new_mean = (np.median([t.mean for t in each]) for each in (replay, traces))
+        pool = [*new, *(trace.scaled(new_mean / old_mean) for trace in replay)]
+        self._collector = RolloutCollector(pool, videos, first.outlook, CONFIG.longest_stall)
         self.plan = Plan(
             config=spec.config,
             total=spec.updates + 1,
@@ -141,52 +203,121 @@ class StreamAdapting(Algorithm[State]):
         )
 
     def init(self, seed: int) -> State:
-        policy = to_policy(self._first)
-        if not policy.attached.metadata:  # It was not meta-trained.
-            config = dataclasses.replace(META_CONFIG, meta_sgd=False)
-            policy = InnerLoop(config, rates=None, step_kl=[]).attach(policy.agent)
-        return State(Adapter(policy), Adaptation(self._first, []))
+        learner = TrainState.create(to_policy(self._first).agent, optimizer_for(CONFIG))
+        return State([learner] * len(self._validators), [], self._first, updates_kept=0)
 
     def step(self, state: State, progress: float) -> tuple[State, Metrics]:
-        adapter, (best, scores) = state.adapter._copy(), state.best
-        if not scores:
-            qoe = self._validate(best)
-        else:
-            rng = rng_for(self.spec.seed, "adapting", len(scores) - 1)
-            batch = self._sampler.rollout(adapter.policy.agent, TraceTask(), EPISODES, rng)
-            adapter._learn(batch, mean=0.0)  # Its rewards are relative to their groups' means.
-            latest = self._latest(adapter)
-            qoe = self._validate(latest)
-            best = latest if qoe > max(scores) else best
-        metrics = {"step": len(scores), "eval_qoe": qoe}
-        return State(adapter, Adaptation(best, [*scores, qoe])), metrics
+        learners, number = state.learners, len(state.scores)
+        if number == 1 and InnerLoop.of(start := to_policy(self._first)).step_kl:
+            learners = self._inner_step(start, learners)
+        elif number:
+            learners = [self._update(each, number, fold) for fold, each in enumerate(learners)]
+        by_fold = zip(self._validators, learners, strict=True)
+        scores = [x.by_trace(self._to_policy(each.agent)) for x, each in by_fold]
+        state = state._replace(
+            learners=learners, scores=[*state.scores, np.concatenate(scores).tolist()]
+        )
+        if _assured_gain(state.scores, number) > _assured_gain(state.scores, state.updates_kept):
+            state = state._replace(best=self._latest(learners), updates_kept=number)
+        return state, {"step": number, "eval_qoe": float(np.mean(state.scores[-1]))}
 
     def save(self, state: State) -> Checkpoint:
-        """The best policy; and while updates are left, the latest one."""
-        saved = state.best.policy.to_checkpoint() | Checkpoint({}, {"qoe": state.best.qoe})
-        if len(state.best.qoe) > self.spec.updates:
+        """The best policy; and while updates are left, what is needed to make them."""
+        about = {"qoe": state.adaptation.qoe, "updates_kept": state.updates_kept}
+        saved = state.best.to_checkpoint() | Checkpoint({}, about)
+        if len(state.scores) > self.spec.updates:
             return saved
-        return saved | self._latest(state.adapter).to_checkpoint().nested("latest")
+        folds = Checkpoint(to_arrays(_weights(state.learners), "folds"), {"scores": state.scores})
+        return saved | folds | self._first.to_checkpoint().nested("latest")
 
     def restore(self, saved: Checkpoint) -> State:
-        best = Adaptation(StreamPolicy.from_checkpoint(saved), saved.metadata["qoe"])
-        return self.init(self.spec.seed)._replace(best=best)
+        fresh, metadata = self.init(self.spec.seed), saved.metadata
+        best = StreamPolicy.from_checkpoint(saved)
+        if "scores" not in metadata:  # It had one learner, which `fresh` holds, and only means.
+            scores = [[qoe] for qoe in metadata["qoe"]]
+            return State(fresh.learners, scores, best, int(np.argmax(metadata["qoe"])))
+        weights = from_arrays(_weights(fresh.learners), saved.arrays, "folds")
+        agent = fresh.learners[0].agent
+        learners = [TrainState(agent.with_weights(own), optimizer) for own, optimizer in weights]
+        return State(learners, metadata["scores"], best, metadata["updates_kept"])
 
     def counters(self, state: State) -> dict[str, int]:
-        return {"steps": max(len(state.best.qoe) - 1, 0), "validations": len(state.best.qoe)}
+        return {"steps": max(len(state.scores) - 1, 0), "validations": len(state.scores)}
 
     def model(self, state: State) -> StreamPolicy:
-        return state.best.policy
+        return state.best
 
     def result(self, state: State, ending: Ending) -> RunResult[Adaptation]:
-        names = ("qoe_before", "qoe_after", "updates_kept")
-        return RunResult(state.best, {name: getattr(state.best, name) for name in names})
+        names, result = ("qoe_before", "qoe_after", "updates_kept"), state.adaptation
+        return RunResult(result, {name: getattr(result, name) for name in names})
 
     def save_inputs(self, folder: Path) -> None:
         save_traces(folder, self._traces)
 
-    def _latest(self, adapter: Adapter) -> StreamPolicy:
-        return to_stream_policy(adapter.policy, self._first.outlook, self._videos, self._trained_on)
+    def _update(self, learner: TrainState, number: int, fold: int) -> TrainState:
+        seed, index = self.spec.seed, number * FOLDS + fold
+        rng, groups = rng_for(seed, "adapting", index), CONFIG.playbacks // CONFIG.group
+        old = round(REPLAY_SHARE * groups)
+        parts = (
+            self._collector.sample(rng, groups - old, CONFIG, self._training[fold]),
+            self._collector.sample(rng, old, CONFIG, self._replay),
+        )
+        return ppo_step(
+            self._collector,
+            learner,
+            EpisodeSpec._make(map(np.concatenate, zip(*parts, strict=True))),
+            CONFIG,
+            rng,
+            HostKey(seed, index),
+            lr_scale=1 - (number - 1) / max(self.spec.updates, 20),
+            entropy_weight=ENTROPY_WEIGHT,
+        )[0]
+
+    def _inner_step(self, start: Policy, learners: list[TrainState]) -> list[TrainState]:
+        """A meta-trained policy's first update is the one that it was trained to make."""
+        adapter, sampler, updated = Adapter(start), TraceTasks(self._collector, [], CONFIG), []
+        for fold, (learner, own) in enumerate(zip(learners, self._training, strict=True)):
+            rng = rng_for(self.spec.seed, "inner step", fold)
+            batch = sampler.rollout(start.agent, TraceTask(own), CONFIG.playbacks, rng)
+            # Its rewards are relative to their groups' means.
+            updated.append(learner._replace(agent=adapter._copy()._learn(batch, mean=0.0).agent))
+        return updated
+
+    def _latest(self, learners: list[TrainState]) -> StreamPolicy:
+        weights = jax.tree.map(
+            lambda *x: np.mean(x, axis=0), *(each.agent.weights() for each in learners)
+        )
+        return self._to_policy(learners[0].agent.with_weights(weights))
+
+    def _to_policy(self, agent: Agent) -> StreamPolicy:
+        first = self._first
+        return to_stream_policy(
+            Policy(agent), first.outlook, first.videos, self._trained_on, self._next_replay
+        )
+
+
+def _for_player(policy: StreamPolicy, player: PlayerConfig, videos: list[Video]) -> StreamPolicy:
+    """The same network with the same features, recorded as being for this player and video."""
+    outlook = policy.outlook
+    if player == outlook.player and videos == policy.videos:
+        return policy
+    outlook = outlook._replace(player=player, first_player=outlook.first_player or outlook.player)
+    return dataclasses.replace(policy, outlook=outlook, videos=videos)
+
+
+def _assured_gain(scores: list[list[float]], update: int) -> float:
+    """The mean gain over the original, less the margin."""
+    gains = np.subtract(scores[update], scores[0])
+    standard_error = gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0.0
+    return float(gains.mean() - MARGIN * standard_error)
+
+
+def _reversed(trace: Trace) -> Trace:
+    return Trace(trace.name, -trace.times[::-1], np.append(0, trace.rates[:0:-1]))
+
+
+def _weights(learners: list[TrainState]) -> list[tuple[Agent, Any]]:
+    return [(learner.agent.weights(), learner.optimizer) for learner in learners]
 
 
 METHOD = Method(StreamAdapting, ADAPT_REPORT)

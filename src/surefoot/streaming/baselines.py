@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from surefoot.streaming.simulator import Player, QoE
+from surefoot.streaming.qoe import QoE
+from surefoot.streaming.simulator import Player
 from surefoot.streaming.video import Video
 
 MAX_PLANS = 20_000
 """RobustMPC looks five chunks ahead, or fewer if that would make more plans than this."""
 
 
-def buffer_based(player: Player) -> np.ndarray:
+def buffer_based(player: Player, buffer_cap: float = 60.0) -> np.ndarray:
     """From the lowest level at 5 s of buffer to the highest at 15 s (Huang et al. 2014)."""
-    reservoir, cushion = 5, 10
+    reservoir, cushion = np.multiply((5, 10), _fitting(15, buffer_cap))
     top = player.bitrates.shape[-1] - 1
     return np.clip(np.floor(top * (player.buffer - reservoir) / cushion), 0, top).astype(int)
 
@@ -22,9 +23,9 @@ def rate_based(player: Player) -> np.ndarray:
     return np.maximum(fits.sum(axis=-1) - 1, 0)
 
 
-def bola(player: Player) -> np.ndarray:
+def bola(player: Player, buffer_cap: float = 60.0) -> np.ndarray:
     """BOLA (Spiteri et al. 2016). A tie goes to the higher level."""
-    min_buffer, target_buffer = 10, 30
+    min_buffer, target_buffer = np.multiply((10, 30), _fitting(30, buffer_cap))
     utility = np.log(player.bitrates / player.bitrates[..., :1])
     gamma_p = 1 + utility[..., -1:] / (target_buffer / min_buffer - 1)
     v = min_buffer / (gamma_p - 1)
@@ -35,7 +36,7 @@ def bola(player: Player) -> np.ndarray:
 def robust_mpc(video: Video, qoe: QoE, player: Player) -> np.ndarray:
     """RobustMPC (Yin et al. 2015): try every plan on a forecast lowered by its recent errors.
 
-    A tie goes to the lower level.
+    `video` has the sizes that a controller can know. A tie goes to the lower level.
     """
     forecasts = _throughput_forecasts(player)
     measured = player.download_bytes[:, 5:] / np.maximum(player.download_seconds[:, 5:], 1e-300)
@@ -64,6 +65,11 @@ def robust_mpc(video: Video, qoe: QoE, player: Player) -> np.ndarray:
         scores = later_qoe.T.ravel() - qoe.stall_weight * stall
         best[block] = first_qoe[block] + scores.reshape(len(block), -1, video.levels).max(axis=1)
     return (best >= best.max(axis=1, keepdims=True) - 1e-9).argmax(axis=1)
+
+
+def _fitting(threshold: float, buffer_cap: float) -> float:
+    """The factor on a rule's thresholds that brings its highest within reach of a full buffer."""
+    return min(0.9 * buffer_cap / threshold, 1)
 
 
 def _throughput_forecasts(player: Player) -> np.ndarray:

@@ -1,11 +1,14 @@
 """The simulated player's settings and the training hyperparameters. Each is also a flag."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal, Self
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from surefoot.base.checks import Config, Fraction, Positive, Range, Seconds, check_names, require
 from surefoot.runs.config import RunConfig
+
+if TYPE_CHECKING:
+    from surefoot.streaming.video import Video
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,16 @@ class PlayerConfig(Config):
     """The fraction of the bandwidth that carries video."""
     first_level: Annotated[int, Range(at_least=0, at_most=1_000_000)] = 1
     """The level of the first chunk, which no controller chooses and no score counts."""
+    client: Literal["pensieve", "hls.js", "dash.js"] | None = None
+    """Whose way of downloading is simulated. The default is dash.js, the stricter of the two real
+    players, for a DASH or HLS video, and Pensieve's simulator for any other."""
+    abandonment: bool = True
+    """Whether hls.js or dash.js gives up a slow download for a lower level."""
+    known_sizes: bool | None = None
+    """Whether a controller sees the next chunk's true sizes, or only what the bitrates imply. By
+    default it sees them in Pensieve's simulator alone."""
+    audio: Annotated[float, Range(at_least=0, at_most=1000, example=0.128)] | None = None
+    """The Mbit/s of a separate audio track. The default is the manifest's, or else 0."""
 
     @classmethod
     def of(cls, given: object) -> Self:
@@ -40,6 +53,19 @@ class PlayerConfig(Config):
         settings = given if isinstance(given, Mapping) else {}
         check_names(settings, cls.names(), where="player")
         return cls(**settings)
+
+    def changed(self, given: object) -> Self:
+        """`given` if it is a `PlayerConfig`; or else this one, with any settings that it maps."""
+        if isinstance(given, Mapping | None):
+            return self.of(asdict(self) | dict(given or {}))
+        return self.of(given)
+
+    def resolved(self, videos: Sequence["Video"]) -> Self:
+        """With the defaults that depend on the videos filled in."""
+        for_manifests = any(video.is_from_manifest for video in videos)
+        client = self.client or ("dash.js" if for_manifests else "pensieve")
+        known_sizes = client == "pensieve" if self.known_sizes is None else self.known_sizes
+        return replace(self, client=client, known_sizes=known_sizes)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -78,8 +104,12 @@ class StreamConfig(RunConfig):
     """Training clips a chunk's rebuffering at this many seconds, or more if its penalty is low."""
     jitter: Fraction = 0.15
     """The standard deviation of the log of the random factors on a trace's rates and times."""
-    rescaled: Fraction = 0.1
+    rescaled: Fraction = 0.4
     """The probability that a training trace is rescaled to a random mean rate on the ladder."""
+    midstream: Fraction = 0.3
+    """The probability that an episode starts with a random buffer, as within long or live video."""
+    other_buffers: Fraction = 0.2
+    """The probability that an episode has a random buffer cap, as other players and live have."""
     validation: Annotated[float, Range(at_least=0, below=1)] = 0.15
     """The fraction of the traces that is held out, to pick the best policy."""
     meta: bool = False

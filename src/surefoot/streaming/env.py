@@ -48,8 +48,8 @@ class Streaming(CompiledEnv):
         known = observation in ("relative", "classic")
         require(known, "observation", observation, "be 'relative' or 'classic'", "relative")
         require(0 <= noise < 1, "noise", noise, "be at least 0 and below 1", 0.1)
-        config = PlayerConfig.of(player)
         video = read_video(video)
+        config = PlayerConfig.of(player).resolved([video])
         self._simulator = Simulator(config)
         self._simulator.check(video)
         network = "classic" if observation == "classic" else "dense"

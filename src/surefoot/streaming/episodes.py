@@ -1,7 +1,8 @@
 """The episodes that a policy is trained on, and those that it is validated on."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import cycle, islice
 
 import jax
@@ -15,8 +16,8 @@ from surefoot.core.compiler import compiled, to_host
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.update import Behavior
-from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.observation import ObservationSpec
+from surefoot.streaming.config import PlayerConfig, StreamConfig
+from surefoot.streaming.observation import MAX_CAP, ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator, to_32_bits
 from surefoot.streaming.traces import Trace
@@ -27,6 +28,10 @@ MAX_EPISODE_STEPS = 47
 SYNTHETIC_VIDEOS = 96
 DELAY_NOISE = 0.1
 """Each delay is multiplied by a factor within this of 1."""
+STEADY_SHARE = 0.15
+"""Of the rescaled traces, this share is replaced by a constant link."""
+ENDLESS = 1000
+"""So many repeats of a video stand for a live stream."""
 VALIDATION_CHUNKS = 40_000
 """About this many are played, as a few traces from one start would be too noisy to choose by."""
 MAX_VALIDATION_LENGTH = 200
@@ -54,8 +59,11 @@ class RolloutCollector:
                 variants.append(_synthetic_variant(video, spec.player.first_level, ladder_rng))
         all_videos, bitrate_scales = zip(*variants, strict=True)
         self._spec, self._max_rebuffer_s = spec, max_rebuffer_s
-        self._num_real_videos = len(videos)
+        self._num_real_videos, self.has_many_ladders = len(videos), len(all_videos) > 1
         self._bitrate_scales = np.array(bitrate_scales)
+        self._simulator = Simulator(spec.player.resolved(videos))
+        self._steady = len(traces)
+        traces = [*traces, Trace("steady", np.array([0, 100]), np.ones(2))]
         self._mean_rates = np.array([trace.mean for trace in traces])
         self._params = SimParams.of(traces, all_videos, spec.levels)
         self._device_params = jax.device_put(jax.tree.map(to_32_bits, self._params))
@@ -66,33 +74,66 @@ class RolloutCollector:
         self,
         rng: np.random.Generator,
         count: int,
-        *,
-        jitter: float = 0.0,
-        rescale_probability: float = 0.0,
+        config: StreamConfig,
         traces: np.ndarray | None = None,
     ) -> EpisodeSpec:
         """Sample `count` episodes, on the `traces` with these indices or else on any."""
         params = self._params
-        trace = rng.choice(params.traces.num_traces if traces is None else traces, count)
+
+        def with_probability(probability: float) -> np.ndarray:
+            return rng.random(count) < probability
+
+        def log_uniform(low: Array, high: Array | float) -> Array:
+            return low * (high / low) ** rng.random(count)
+
+        trace = rng.choice(self._steady if traces is None else traces, count)
         real_video = rng.integers(self._num_real_videos, size=count)
         any_video = rng.integers(len(params.chunks), size=count)
-        video = np.where(rng.random(count) < 0.5, real_video, any_video)
-        # Three windows in ten reach the end of the video, which is otherwise rarely seen.
-        last_start = np.maximum(params.chunks[video] - 1 - self._episode_steps, 0)
-        first_chunk = np.where(rng.random(count) < 0.3, last_start, rng.integers(last_start + 1))
+        video = np.where(with_probability(0.5), real_video, any_video)
+        chunks, bitrates = params.chunks[video], params.bitrates[video]
 
         # A rescaled trace has a log-uniform mean rate, over about the range of the ladder.
-        low = np.log(params.bitrates[video, 0] * 1.5)
-        high = np.log(params.bitrates[video].max(axis=1) * 2)
-        mean_rate = np.exp(rng.uniform(np.minimum(low, high), np.maximum(low, high)))
-        rate_jitter, time_scale = np.exp(jitter * rng.standard_normal((2, count)))
+        is_rescaled = with_probability(config.rescaled)
+        trace = np.where(is_rescaled & with_probability(STEADY_SHARE), self._steady, trace)
+        mean_rate = log_uniform(bitrates[:, 0] * 2, bitrates.max(axis=1) * 2.5)
+        rate_jitter, time_scale = np.exp(config.jitter * rng.standard_normal((2, count)))
         rate_scale = np.where(
-            rng.random(count) < rescale_probability,
+            is_rescaled,
             mean_rate / self._mean_rates[trace],
             rate_jitter * self._bitrate_scales[video],
         )
-        start_time = rng.random(count) * params.traces.duration(trace)
-        return EpisodeSpec(trace, video, start_time, first_chunk, rate_scale, time_scale)
+
+        own_cap = self._spec.player.buffer_cap
+        other_cap = log_uniform(np.maximum(1.5 * params.chunk_seconds[video], 1), MAX_CAP)
+        is_other = with_probability(config.other_buffers * self._spec.sees_cap)
+        cap = np.where(is_other, np.maximum(other_cap, self._spec.player.sleep_quantum), own_cap)
+
+        # Three windows in ten reach the end of the video, which is otherwise rarely seen.
+        last_start = np.maximum(chunks - 1 - self._episode_steps, 0)
+        first_chunk = np.where(with_probability(0.3), last_start, rng.integers(last_start + 1))
+        is_midstream = with_probability(config.midstream)
+        is_endless = is_midstream & with_probability(0.8)
+        first_buffer = np.minimum(cap, MAX_CAP) * np.clip(rng.uniform(-0.3, 1.1, count), 0, 1)
+        any_level = rng.integers(np.count_nonzero(bitrates, axis=1))
+        return EpisodeSpec.from_start(trace)._replace(
+            video=video,
+            start_time=rng.random(count) * params.traces.duration(trace),
+            first_chunk=np.where(is_endless, rng.integers(chunks), first_chunk),
+            rate_scale=rate_scale,
+            time_scale=time_scale,
+            repeats=np.where(is_endless, ENDLESS, 1),
+            first_level=np.where(is_midstream & (first_buffer > 0), any_level, -1),
+            first_buffer=first_buffer * is_midstream,
+            cap_scale=cap / own_cap,
+        )
+
+    def rescale(self, episodes: EpisodeSpec, scales: Mapping[str, float]) -> EpisodeSpec:
+        """Multiply some of the episodes' factors. The buffer cap stays at one chunk or more."""
+        scaled = episodes._replace(**{k: x * getattr(episodes, k) for k, x in scales.items()})
+        player = self._spec.player
+        least = np.maximum(self._params.chunk_seconds[episodes.video], player.sleep_quantum)
+        least_scale = np.minimum(least / player.buffer_cap, episodes.cap_scale)
+        return scaled._replace(cap_scale=np.maximum(scaled.cap_scale, least_scale))
 
     def collect(
         self, agent: Agent, episodes: EpisodeSpec, group_size: int, rng: np.random.Generator
@@ -102,7 +143,8 @@ class RolloutCollector:
         The batch has no `successor`, as the behaviour policy's `next_value` stands in for it.
         """
         steps, count = self._episode_steps, len(episodes.trace)
-        delay_noise = rng.uniform(1 - DELAY_NOISE, 1 + DELAY_NOISE, (steps + 1, count))
+        spread = DELAY_NOISE * np.where(episodes.trace == self._steady, rng.random(count), 1)
+        delay_noise = 1 + spread * rng.uniform(-1, 1, (steps + 1, count))
         episodes, delay_noise = jax.tree.map(
             lambda x: to_32_bits(np.repeat(x, group_size, axis=-1)), (episodes, delay_noise)
         )
@@ -118,18 +160,19 @@ class RolloutCollector:
         delay_noise: Float[Array, "chunks episodes"],
         action_noise: Float[Array, "chunks-1 episodes levels"],
     ) -> tuple[Batch, Behavior]:
-        simulator = Simulator(self._spec.player)
-        qoe = simulator.qoe
+        simulator, qoe = self._simulator, self._simulator.qoe
+        stall_weight = qoe.stall_weight * episodes.stall_scale
+        buffer_cap = simulator.config.buffer_cap * episodes.cap_scale
         mask = params.bitrates[episodes.video] > 0
-        end = params.chunks[episodes.video]
+        end = params.chunks[episodes.video] * episodes.repeats
         qualities = qoe.qualities(params.bitrates, jnp.full_like(params.bitrates, 100), jnp)
         top_rewards = qoe.quality_weight * qualities.max(axis=1)
         # Cheap rebuffering counts for longer, or the top level would be worth any amount of it.
-        stall_scale = jnp.maximum(top_rewards[episodes.video] / qoe.stall_weight, 1)
+        stall_scale = jnp.maximum(top_rewards[episodes.video] / stall_weight, 1)
         max_stall = self._max_rebuffer_s * stall_scale
 
         def observe(state: SimState) -> Array:
-            return self._spec.features(simulator.observe(params, episodes, state), jnp)
+            return self._spec.features(simulator.observe(params, episodes, state), jnp, buffer_cap)
 
         def step(state: SimState, noise: tuple[Array, Array]) -> tuple[SimState, PyTree]:
             delay_factor, gumbel = noise
@@ -138,7 +181,7 @@ class RolloutCollector:
             action = output.distribution.sample(gumbel)
             level = action[:, 0].astype(jnp.int32)
             next_state, chunk = simulator.step(params, episodes, state, level, delay_factor)
-            excess_penalty = qoe.stall_weight * jnp.maximum(chunk.stall - max_stall, 0)
+            excess_penalty = stall_weight * jnp.maximum(chunk.stall - max_stall, 0)
             valid = state.next_chunk < end
             transition = Batch(
                 observation=observation,
@@ -173,24 +216,29 @@ def _synthetic_variant(
     bitrates = bitrate_scale * video.bitrates[-1] * (original / original[-1]) ** spacing
     length = 3 * MAX_EPISODE_STEPS
     start = rng.integers(max(video.chunks - length, 0) + 1)
-    chunks = slice(start, start + length)
+    video = video.take(np.arange(video.chunks)[start : start + length])
     variant = replace(
         video,
+        durations=None if video.durations is None else video.durations * duration_scale,
         bitrates=bitrates,
-        sizes=video.sizes[chunks, levels] * duration_scale * bitrates / original,
-        vmaf=None if video.vmaf is None else video.vmaf[chunks, levels],
+        sizes=video.sizes[:, levels] * duration_scale * bitrates / original,
+        vmaf=None if video.vmaf is None else video.vmaf[:, levels],
         chunk_seconds=float(np.clip(video.chunk_seconds * duration_scale, 0.01, 600)),
     )
     return variant, bitrate_scale
 
 
 class Validator:
-    """Checks that the videos can be played, and gives a policy's mean QoE from fixed starts."""
+    """Checks that the videos can be played, and scores a policy on them from fixed starts."""
 
     def __init__(
-        self, traces: Sequence[Trace], videos: Sequence[Video], player: PlayerConfig
+        self,
+        traces: Sequence[Trace],
+        videos: Sequence[Video],
+        player: PlayerConfig,
+        chunks: int = VALIDATION_CHUNKS,
     ) -> None:
-        self._simulator = Simulator(player)
+        self._simulator = Simulator(player.resolved(videos))
         for video in videos:
             self._simulator.check(video)
         videos = [video.first(min(video.chunks, MAX_VALIDATION_LENGTH)) for video in videos]
@@ -198,12 +246,19 @@ class Validator:
         self._episodes: list[EpisodeSpec] = []
         for index, video in enumerate(videos):
             rng = rng_for(0, "validation starts", index)
-            count = VALIDATION_CHUNKS // (video.chunks * len(videos)) + 1
+            count = chunks // (video.chunks * len(videos)) + 1
             trace = np.resize(rng.permutation(len(traces)), count)
             start_time = rng.random(count) * self._params.traces.duration(trace)
             episodes = EpisodeSpec.from_start(trace)._replace(start_time=start_time)
             self._episodes.append(episodes._replace(video=np.full(count, index)))
 
     def __call__(self, policy: StreamPolicy) -> float:
-        results = (self._simulator.rollout(self._params, e, policy) for e in self._episodes)
-        return float(np.mean([chunks.scores()["qoe"].mean() for chunks in results]))
+        return float(self.by_trace(policy).mean())
+
+    def by_trace(self, policy: StreamPolicy) -> np.ndarray:
+        """The mean QoE on each trace that is played: of very many, only some are."""
+        controller = partial(policy, buffer_cap=self._simulator.config.buffer_cap)
+        results = (self._simulator.rollout(self._params, e, controller) for e in self._episodes)
+        qoe = np.concatenate([chunks.scores()["qoe"] for chunks in results])
+        _, trace = np.unique(np.concatenate([e.trace for e in self._episodes]), return_inverse=True)
+        return np.bincount(trace, qoe) / np.bincount(trace)

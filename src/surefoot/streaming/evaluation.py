@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -15,17 +16,25 @@ from surefoot.runs.folder import require_empty_dir
 from surefoot.streaming.baselines import bola, buffer_based, rate_based, robust_mpc
 from surefoot.streaming.comparison import Comparison
 from surefoot.streaming.config import PlayerConfig
+from surefoot.streaming.imitations import IMITATIONS, play_as
 from surefoot.streaming.optimum import optimal_plan
 from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
-from surefoot.streaming.simulator import ChunkInfo, EpisodeSpec, Player, SimParams, Simulator
+from surefoot.streaming.simulator import (
+    ChunkInfo,
+    Controller,
+    EpisodeSpec,
+    Player,
+    SimParams,
+    Simulator,
+)
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
 MAX_CHUNKS = 20_000_000
 """The limit on the number of traces times the video's chunks."""
-_RESERVED_NAMES = ("policy", "buffer", "rate", "bola", "mpc", "optimum")
+_RESERVED_NAMES = ("policy", "buffer", "rate", "bola", "mpc", "hls.js", "dash.js", "optimum")
 UserController = Callable[[Player], ArrayLike]
 """Chooses the next level for one player."""
 
@@ -37,7 +46,7 @@ def evaluate(
     *,
     controllers: Mapping[str, UserController | str] | None = None,
     optimum: bool = False,
-    player: PlayerConfig | None = None,
+    player: PlayerConfig | Mapping[str, object] | None = None,
     out: StrPath | None = None,
 ) -> Comparison:
     """Simulate each trace once from its start, with `policy` and with the baseline controllers.
@@ -48,7 +57,8 @@ def evaluate(
         video: Whatever `read_video` takes. The default is the policy's first training video.
         controllers: Your own controllers by name, each a function from a `Player` to a level.
         optimum: Whether also to find the best plan for each trace, as if it were known in advance.
-        player: The simulated player. The default is the one that the policy was trained for.
+        player: The simulated player. The default is the one that the policy was trained for, and
+            a dict changes only the settings that it names.
         out: A new or empty folder, for `scores.csv` and a report.
     """
     out = None if out is None else user_path(out)
@@ -57,10 +67,9 @@ def evaluate(
         require_empty_dir(out)
     if policy is not None:
         require_policy(policy)
-        video = policy.videos[0] if video is None else video
-        player = player or policy.outlook.player
-    video = read_video(video)
-    player = PlayerConfig.of(player)
+        player = policy.outlook.player.changed(player)
+    video = read_video(policy.videos[0] if policy and video is None else video)
+    player = PlayerConfig.of(player).resolved([video])
     simulator = Simulator(player)
     simulator.check(video)
     if len(traces) * video.chunks > MAX_CHUNKS:
@@ -72,19 +81,21 @@ def evaluate(
         if name in _RESERVED_NAMES or not callable(function):
             taken = ", ".join(_RESERVED_NAMES)
             raise InputError(f"The controller {name} must be a function, named other than {taken}.")
-    batched = {"buffer": buffer_based, "rate": rate_based, "bola": bola}
-    batched["mpc"] = partial(robust_mpc, video, simulator.qoe)
+    params = SimParams.of(traces, [video])
+    episodes = EpisodeSpec.from_start(np.arange(len(traces)))
+    batched = baseline_controllers(simulator, params, video)
     caveats = list(rate_warnings(traces, video))
     if policy is not None:
         policy.check(video)
-        batched = {"policy": policy, **batched}
+        batched = {"policy": partial(policy, buffer_cap=player.buffer_cap), **batched}
         caveats = [*_policy_warnings(policy, traces, player), *caveats]
 
-    params = SimParams.of(traces, [video])
-    episodes = EpisodeSpec.from_start(np.arange(len(traces)))
     # The user's controllers run first, so that a mistake in one is found at once.
     users = {name: _rollout_each(simulator, params, name, f) for name, f in functions.items()}
-    chunks = {name: simulator.rollout(params, episodes, f) for name, f in batched.items()} | users
+    chunks = {name: simulator.rollout(params, episodes, f) for name, f in batched.items()}
+    if player.client != "pensieve":
+        chunks |= {name: play_as(name, player, params, episodes) for name in IMITATIONS}
+    chunks |= users
     if optimum:
         plans = np.array([optimal_plan(simulator, params, trace) for trace in episodes.trace])
         chunks["optimum"] = simulator.rollout(
@@ -97,6 +108,19 @@ def evaluate(
     for caveat in caveats:
         warnings.warn(caveat, stacklevel=2)
     return result
+
+
+def baseline_controllers(
+    simulator: Simulator, params: SimParams, video: Video
+) -> dict[str, Controller]:
+    cap, chunks = simulator.config.buffer_cap, np.arange(video.chunks)
+    visible = replace(video, sizes=simulator.visible_sizes(params, 0 * chunks, chunks))
+    return {
+        "buffer": partial(buffer_based, buffer_cap=cap),
+        "rate": rate_based,
+        "bola": partial(bola, buffer_cap=cap),
+        "mpc": partial(robust_mpc, visible, simulator.qoe),
+    }
 
 
 def _rollout_each(
@@ -146,5 +170,5 @@ def _policy_warnings(
             f"{len(leaked):,} of the {len(traces):,} traces were trained on, such as {leaked[0]}. "
             "That flatters the policy."
         )
-    if policy.outlook.player != player:
+    if policy.player != player:
         yield "The policy was trained for another player or QoE than the one that scores it."

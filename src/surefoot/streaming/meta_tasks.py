@@ -1,7 +1,7 @@
-"""Kinds of network as tasks, for MAML to train on and adapt to."""
+"""The tasks of meta-training: a kind of network, a player and a QoE."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
@@ -13,12 +13,12 @@ from surefoot.core.advantages import subtract_group_mean
 from surefoot.meta.config import MetaConfig
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
+from surefoot.streaming.config import StreamConfig
 from surefoot.streaming.episodes import RolloutCollector
 from surefoot.streaming.traces import Trace
 
 MAX_CLUSTERS = 12
 GROUP_SIZE = 8
-JITTER = 0.15
 META_CONFIG = MetaConfig(
     tasks=4,
     episodes=128,
@@ -36,12 +36,21 @@ META_CONFIG = MetaConfig(
     entropy_weight=0.02,
 )
 """The hyperparameters of meta-training a controller, and of adapting one."""
+TASK_SCALES = {
+    "rate_scale": (0.5, 2.0),
+    "cap_scale": (0.15, 1.5),
+    "round_trip_scale": (0.5, 6.0),
+    "stall_scale": (0.3, 4.0),
+    "switch_scale": (0.3, 3.0),
+}
+"""A task draws each of these factors log-uniformly, or leaves it at 1, with equal odds."""
 
 
 class TraceTask(NamedTuple):
     traces: np.ndarray | None = None
     """The indices of the task's traces; None for all of them."""
-    rate_scale: float = 1.0
+    scales: Mapping[str, float] = {}
+    """Factors on those fields of each `EpisodeSpec`."""
 
 
 class TraceTasks:
@@ -50,27 +59,35 @@ class TraceTasks:
     backend = "compiled"
     label = "streaming"
 
-    def __init__(self, collector: RolloutCollector, groups: list[np.ndarray]) -> None:
-        self._collector = collector
-        self._groups = groups
+    def __init__(
+        self, collector: RolloutCollector, groups: list[np.ndarray], config: StreamConfig
+    ) -> None:
+        self._collector, self._groups, self._config = collector, groups, config
 
     def sample_tasks(
         self, count: int, rng: np.random.Generator, held_out: bool = False
     ) -> list[TraceTask]:
         chosen = np.resize(rng.permutation(len(self._groups)), count)
-        return [TraceTask(self._groups[i], np.exp(0.4 * rng.standard_normal())) for i in chosen]
+        low, high = np.log(list(TASK_SCALES.values())).T
+        logs = rng.uniform(low, high, (count, len(low))) * rng.integers(2, size=(count, len(low)))
+        return [
+            TraceTask(self._groups[index], dict(zip(TASK_SCALES, np.exp(row), strict=True)))
+            for index, row in zip(chosen, logs, strict=True)
+        ]
 
     def rollout(
         self, agent: Agent, task: TraceTask, episodes: int, rng: np.random.Generator
     ) -> Batch:
         """Rewards are relative to those of the episodes that shared a trace."""
         groups = math.ceil(episodes / GROUP_SIZE)
-        specs = self._collector.sample(rng, groups, jitter=JITTER, traces=task.traces)
-        specs = specs._replace(rate_scale=task.rate_scale * specs.rate_scale)
+        specs = self._collector.sample(rng, groups, self._config, task.traces)
+        specs = self._collector.rescale(specs, task.scales)
         batch, _ = self._collector.collect(agent, specs, GROUP_SIZE, rng)
         return batch._replace(
             reward=subtract_group_mean(batch.reward, GROUP_SIZE),
-            successor=np.roll(batch.observation, -1, axis=0),  # The last is never used.
+            successor=np.concatenate(
+                [batch.observation[1:], batch.observation[-1:]]
+            ),  # The last stands in for its own.
         )
 
 

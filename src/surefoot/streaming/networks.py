@@ -16,6 +16,7 @@ from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.policy import Policy
 from surefoot.streaming.observation import RECENT, ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
+from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
 FILTERS = 128
@@ -97,7 +98,11 @@ def new_agent(
 
 
 def to_stream_policy(
-    policy: Policy, spec: ObservationSpec, videos: list[Video], trained_on: list[str]
+    policy: Policy,
+    spec: ObservationSpec,
+    videos: list[Video],
+    trained_on: list[str],
+    replay: list[Trace],
 ) -> StreamPolicy:
     network = jax.tree.map(np.asarray, policy.agent.network)
     if spec.network == "classic":
@@ -105,7 +110,7 @@ def to_stream_policy(
     else:
         actor = [*network.actor.trunk.layers, network.actor.output]
     layers = [(layer.weight.T, layer.bias) for layer in actor]
-    return StreamPolicy(spec, layers, policy.to_checkpoint(), videos, trained_on)
+    return StreamPolicy(spec, layers, policy.to_checkpoint(), videos, trained_on, replay)
 
 
 def to_policy(policy: StreamPolicy) -> Policy:

@@ -10,10 +10,13 @@ import numpy as np
 
 from surefoot.core.arrays import Array
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.simulator import HISTORY, Player, QoE
+from surefoot.streaming.qoe import QoE
+from surefoot.streaming.simulator import HISTORY, Player
 
 RECENT = 8
 """The number of past throughputs among the features."""
+MAX_CAP = 60.0
+"""A network sees any larger buffer cap as this, and likewise any larger buffer."""
 PER_LEVEL_FIELDS = ("bitrates", "next_sizes", "next_vmaf")
 _LAST_FIVE = (np.arange(HISTORY) >= HISTORY - 5).astype(np.float32)
 
@@ -26,12 +29,23 @@ class ObservationSpec(NamedTuple):
     chunks: int
     """What Pensieve's observation divides the number of chunks left by."""
     player: PlayerConfig
+    sees_cap: bool = False
+    """Whether the buffer cap is among the features, as it is in no policy of format 1."""
+    first_player: PlayerConfig | None = None
+    """Once it is adapted to another player: the one whose QoE its features are still in."""
 
-    def features(self, player: Player, xp: ModuleType) -> Array:
-        qoe = QoE(self.player)
+    @property
+    def feature_qoe(self) -> QoE:
+        return QoE(self.first_player or self.player)
+
+    def features(
+        self, player: Player, xp: ModuleType, buffer_cap: Array | float | None = None
+    ) -> Array:
+        """`buffer_cap` is that of the player in use, by default the one it was trained for."""
         if self.network == "classic":
-            return pensieve_features(player, qoe, self.chunks, xp)
-        return relative_features(player, qoe, xp)
+            return pensieve_features(player, self.feature_qoe, self.chunks, xp)
+        cap = self.player.buffer_cap if buffer_cap is None else buffer_cap
+        return relative_features(player, self.feature_qoe, cap if self.sees_cap else None, xp)
 
     @property
     def player_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -47,7 +61,9 @@ class ObservationSpec(NamedTuple):
         return len(self.features(player._replace(bitrates=1.0 + np.arange(self.levels)), np))
 
 
-def relative_features(player: Player, qoe: QoE, xp: ModuleType) -> Array:
+def relative_features(
+    player: Player, qoe: QoE, buffer_cap: Array | float | None, xp: ModuleType
+) -> Array:
     """Rates as logarithms of their ratio to the top bitrate, so that one network fits any ladder.
 
     controller.mjs computes the same features in JavaScript.
@@ -97,6 +113,18 @@ def relative_features(player: Player, qoe: QoE, xp: ModuleType) -> Array:
         (2 * qualities / top_quality - 1) * has_level,
         last_level,
     ]
+    if buffer_cap is not None:
+        cap = xp.minimum(0 * player.buffer + buffer_cap, MAX_CAP)[..., None]
+        room = xp.maximum(cap - buffer, 0.0)
+        deviations = log(throughputs / harmonic_mean, 2.0) * has_download
+        mean_deviation = total(xp.abs(deviations)) / xp.maximum(total(has_download), 1.0)
+        features += [
+            log(cap / 30),
+            xp.minimum(room / cap, 1.0) * 2 - 1,
+            xp.minimum(room / chunk_seconds / 3, 1.0),
+            log(mean_deviation + 0.02) / 2 + 1,
+            xp.max(0 - deviations, axis=-1, keepdims=True),
+        ]
     return xp.concatenate(features, axis=-1)
 
 

@@ -20,7 +20,7 @@ def optimal_plan(simulator: Simulator, params: SimParams, trace: int) -> np.ndar
     levels = params.bitrates.shape[1]
     state, first = simulator.reset(params, episode)
     # No controller reads the history here, so it is not worth copying.
-    state = state._replace(download_bytes=np.zeros((1, 1)), download_seconds=np.zeros((1, 1)))
+    state = state._replace(download_bytes=np.ones((1, 1)), download_seconds=np.ones((1, 1)))
     total_qoe = np.zeros(1)
     elapsed = first.delay
     backpointers = []

@@ -1,10 +1,10 @@
 """A video player that downloads one chunk a step, after Pensieve's simulator (Mao et al. 2017).
 
+As hls.js or dash.js, its round trips take time from the trace too, and it abandons slow downloads.
 It is written once: NumPy runs it in float64 for scores, and JAX in float32 for training.
 """
 
 from collections.abc import Callable, Sequence
-from types import ModuleType
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,13 +12,19 @@ from jaxtyping import Float, Integer
 
 from surefoot.base.errors import InputError
 from surefoot.core.arrays import Array, namespace
+from surefoot.streaming import abandonment
 from surefoot.streaming.config import PlayerConfig
+from surefoot.streaming.packed_traces import PackedTraces
+from surefoot.streaming.qoe import QoE
 from surefoot.streaming.traces import Trace
 from surefoot.streaming.video import Video
 
 HISTORY = 10
 """The number of past downloads that a controller observes."""
-_STALL_WEIGHTS = {"linear": 4.3, "log": 2.66, "vmaf": 28.79591348}
+BYTES_PER_MEGABIT = 125_000
+SETUP_REQUESTS = 3
+"""A real player's round trips before its first chunk: the manifest, a playlist, an initialisation
+segment."""
 
 
 class Player(NamedTuple):
@@ -36,7 +42,7 @@ class Player(NamedTuple):
     bitrates: Float[Array, "*batch levels"]
     """In Mbit/s, from the lowest level up; 0 for a level that this video lacks."""
     next_sizes: Float[Array, "*batch levels"]
-    """In bytes."""
+    """In bytes. These and the downloads include any audio."""
     next_vmaf: Float[Array, "*batch levels"]
     last_vmaf: Float[Array, "*batch"]
     """Both are 0 for a video without VMAF."""
@@ -44,64 +50,6 @@ class Player(NamedTuple):
 
 Controller = Callable[[Player], np.ndarray]
 """Chooses the next level for each of a batch of players."""
-
-
-class PackedTraces(NamedTuple):
-    """Traces laid end to end in flat arrays, without padding."""
-
-    times: Float[Array, " rows"]
-    cumulative_bytes: Float[Array, " rows"]
-    """Bytes delivered since the start of the row's trace."""
-    rates: Float[Array, " rows"]
-    """Bytes a second from this row to the next."""
-    first_row: Integer[Array, " traces"]
-    last_row: Integer[Array, " traces"]
-    strides: Integer[Array, " bits"]
-    """Falling powers of two, for bisection. As an array, their number is known when compiling."""
-
-    @classmethod
-    def of(cls, traces: Sequence[Trace]) -> Self:
-        rates = [np.append(trace.rates[1:], 0) * 1e6 / 8 for trace in traces]
-        cumulative_bytes = [
-            np.append(0, np.cumsum(rate[:-1] * np.diff(trace.times)))
-            for trace, rate in zip(traces, rates, strict=True)
-        ]
-        counts = np.array([len(rate) for rate in rates])
-        return cls(
-            times=np.concatenate([trace.times for trace in traces]),
-            cumulative_bytes=np.concatenate(cumulative_bytes),
-            rates=np.concatenate(rates),
-            first_row=counts.cumsum() - counts,
-            last_row=counts.cumsum() - 1,
-            strides=2 ** np.arange(int(counts.max()).bit_length())[::-1],
-        )
-
-    @property
-    def num_traces(self) -> int:
-        return len(self.first_row)
-
-    def duration(self, trace: Array) -> Array:
-        return self.times[self.last_row[trace]]
-
-    def download_seconds(self, trace: Array, start: Array, size: Array) -> Array:
-        """The time to deliver `size` bytes. One that ends as an outage begins waits that out."""
-        xp, last = namespace(self.times, start), self.last_row[trace]
-        delivered = self.cumulative_bytes
-        row = self._search(self.times, trace, start)
-        goal = delivered[row] + (start - self.times[row]) * self.rates[row] + size
-        loops, goal = xp.divmod(goal, delivered[last])
-        row = self._search(delivered, trace, goal)
-        end = self.times[row] + (goal - delivered[row]) / xp.maximum(self.rates[row], 1e-9)
-        return xp.maximum(loops * self.times[last] + end - start, 0)
-
-    def _search(self, column: Array, trace: Array, value: Array) -> Array:
-        """The row of the last of the trace's intervals that starts at or below `value`."""
-        xp = namespace(column, value)
-        row, final = self.first_row[trace], self.last_row[trace] - 1
-        for power in reversed(range(len(self.strides))):
-            further = xp.minimum(row + 2**power, final)
-            row = xp.where(column[further] <= value, further, row)
-        return row
 
 
 class SimParams(NamedTuple):
@@ -113,6 +61,8 @@ class SimParams(NamedTuple):
     bitrates: Float[Array, "videos levels"]
     chunks: Integer[Array, " videos"]
     chunk_seconds: Float[Array, " videos"]
+    durations: Float[Array, "videos chunks"]
+    audio: Float[Array, " videos"]
 
     @classmethod
     def of(cls, traces: Sequence[Trace], videos: Sequence[Video], levels: int = 0) -> Self:
@@ -120,13 +70,18 @@ class SimParams(NamedTuple):
         chunks = np.array([video.chunks for video in videos])
         sizes, vmaf = np.zeros((2, len(videos), chunks.max(), levels))
         bitrates = np.zeros((len(videos), levels))
+        seconds = np.array([video.chunk_seconds for video in videos], float)
+        durations = np.repeat(seconds[:, None], chunks.max(), axis=1)
         for index, video in enumerate(videos):
+            if video.durations is not None:
+                durations[index, : video.chunks] = video.durations
             bitrates[index, : video.levels] = video.bitrates
             sizes[index, : video.chunks, : video.levels] = video.sizes
             if video.vmaf is not None:
                 vmaf[index, : video.chunks, : video.levels] = video.vmaf
-        seconds = np.array([video.chunk_seconds for video in videos], float)
-        return cls(PackedTraces.of(traces), sizes, vmaf, bitrates, chunks, seconds)
+        audio = np.array([video.audio for video in videos], float)
+        packed = PackedTraces.of(traces)
+        return cls(packed, sizes, vmaf, bitrates, chunks, seconds, durations, audio)
 
 
 class EpisodeSpec(NamedTuple):
@@ -139,6 +94,16 @@ class EpisodeSpec(NamedTuple):
     rate_scale: Float[Array, "*batch"]
     time_scale: Float[Array, "*batch"]
     """These multiply the trace's rates and its times."""
+    repeats: Integer[Array, "*batch"]
+    """How many times the video is played, end to end."""
+    first_level: Integer[Array, "*batch"]
+    """If it is not negative, this replaces the player's."""
+    first_buffer: Float[Array, "*batch"]
+    cap_scale: Float[Array, "*batch"]
+    round_trip_scale: Float[Array, "*batch"]
+    stall_scale: Float[Array, "*batch"]
+    switch_scale: Float[Array, "*batch"]
+    """These multiply the player's buffer cap and round trip, and the QoE's penalties."""
 
     @classmethod
     def from_start(cls, trace: Array) -> Self:
@@ -146,7 +111,14 @@ class EpisodeSpec(NamedTuple):
         xp = namespace(trace)
         zero, one = xp.zeros_like(trace), xp.ones(trace.shape)
         return cls(
-            trace, video=zero, start_time=0 * one, first_chunk=zero, rate_scale=one, time_scale=one
+            trace,
+            video=zero,
+            start_time=0 * one,
+            first_chunk=zero,
+            repeats=zero + 1,
+            first_level=zero - 1,
+            first_buffer=0 * one,
+            **{name: one for name in cls._fields if name.endswith("_scale")},
         )
 
 
@@ -157,6 +129,20 @@ class SimState(NamedTuple):
     last_level: Integer[Array, "*batch"]
     download_bytes: Float[Array, "*batch history"]
     download_seconds: Float[Array, "*batch history"]
+    hold: Float[Array, "*batch"]
+    """The seconds for which dash.js still refuses to switch up, after abandoning a download."""
+
+
+class Download(NamedTuple):
+    level: Array
+    """That of the chunk which arrived, and not of one that was abandoned."""
+    size: Array
+    """All the bytes that arrived, with the audio and what was abandoned."""
+    seconds: Array
+    trace_seconds: Array
+    """How far it moves along the trace."""
+    abandoned_after: Array
+    """In seconds; 0 if it was not abandoned."""
 
 
 class ChunkInfo(NamedTuple):
@@ -172,49 +158,31 @@ class ChunkInfo(NamedTuple):
     stall: Float[Array, "*batch"]
     """The time spent rebuffering."""
     qoe: Float[Array, "*batch"]
+    duration: Float[Array, "*batch"]
+    """Of the chunk's video."""
+    abandoned: Float[Array, "*batch"]
+    """1 if a download of a higher level was abandoned first, and otherwise 0."""
 
     def scores(self) -> dict[str, np.ndarray]:
-        """For each episode of a rollout, means over its chunks after the first."""
+        """For each episode of a rollout: means over its chunks after the first, and totals."""
+        stall = self.stall[:, 1:].sum(axis=1)
         return {
             "qoe": np.mean(self.qoe[:, 1:], axis=1),
             "bitrate": np.mean(self.bitrate[:, 1:], axis=1),
             "stall": np.mean(self.stall[:, 1:], axis=1),
             "switching": np.mean(np.abs(np.diff(self.bitrate)), axis=1),
+            "rebuffering_ratio": stall / (stall + self.duration.sum(axis=1)),
+            "stalls": np.count_nonzero(self.stall[:, 1:], axis=1),
+            "startup": self.stall[:, 0],
         }
 
 
-class QoE:
-    """Quality of experience, the reward: Pensieve's, or for VMAF Comyco's (Huang et al. 2019)."""
-
-    def __init__(self, config: PlayerConfig) -> None:
-        self.kind = config.qoe
-        is_vmaf = config.qoe == "vmaf"
-        self.quality_weight = 0.8469011 if is_vmaf else 1.0
-        self._offset = -2.661618558192494 if is_vmaf else 0.0
-        # The penalties for a second of rebuffering, and for a unit of quality gained or lost.
-        self.stall_weight = config.stall_weight or _STALL_WEIGHTS[config.qoe]
-        self._up_weight = config.switch_weight * (-0.29797156 if is_vmaf else 1.0)
-        self._down_weight = config.switch_weight * (1.06099887 if is_vmaf else 1.0)
-
-    def qualities(self, bitrates: Array, vmaf: Array | None, xp: ModuleType) -> Array:
-        """The quality of each level. An absent one, whose bitrate is 0, has the lowest or less."""
-        if self.kind == "vmaf":
-            assert vmaf is not None
-            return vmaf
-        if self.kind == "log":
-            return xp.log(xp.maximum(bitrates / bitrates[..., :1], 1.0))
-        return bitrates
-
-    def __call__(self, quality: Array, previous: Array, stall: Array | float) -> Array:
-        xp, change = namespace(quality, previous, stall), quality - previous
-        up, down = self._up_weight, self._down_weight
-        switching = xp.maximum(change, 0) * (up + down) - change * down
-        return self.quality_weight * quality + self._offset - switching - self.stall_weight * stall
-
-
 class Simulator:
+    """`config` is resolved for the videos; what is left unset is as in Pensieve's simulator."""
+
     def __init__(self, config: PlayerConfig) -> None:
         self.config = config
+        self._is_pensieve = config.client in (None, "pensieve")
         self.qoe = QoE(config)
 
     def check(self, video: Video) -> None:
@@ -231,12 +199,18 @@ class Simulator:
     def reset(
         self, params: SimParams, episode: EpisodeSpec, noise: Array | float = 1.0
     ) -> tuple[SimState, ChunkInfo]:
-        """Download the first chunk, whose whole delay counts as rebuffering."""
-        xp, buffer = namespace(episode.start_time), 0 * episode.start_time
+        """Download the first chunk. Its stall is the start-up time."""
+        xp, config, buffer = namespace(episode.start_time), self.config, episode.first_buffer
         history = xp.zeros((*buffer.shape, HISTORY), buffer.dtype)
-        level = 0 * episode.first_chunk + self.config.first_level
-        state = SimState(episode.start_time, buffer, episode.first_chunk, level, history, history)
-        return self.step(params, episode, state, level, noise)
+        level = xp.where(episode.first_level < 0, config.first_level, episode.first_level)
+        state = SimState(
+            episode.start_time, buffer, episode.first_chunk, level, history, history, 0 * buffer
+        )
+        state, chunk = self.step(params, episode, state, level, noise)
+        if self._is_pensieve:
+            return state, chunk
+        setup = SETUP_REQUESTS * config.round_trip * episode.round_trip_scale
+        return state, chunk._replace(stall=chunk.stall + setup, delay=chunk.delay + setup)
 
     def step(
         self,
@@ -246,42 +220,51 @@ class Simulator:
         level: Array,
         noise: Array | float = 1.0,
     ) -> tuple[SimState, ChunkInfo]:
-        """`noise` multiplies the delay. Neither it nor the round trip moves along the trace."""
+        """`noise` multiplies the delay, and does not move along the trace."""
         xp, config, video = namespace(state.trace_time, level), self.config, episode.video
-        chunk = xp.minimum(state.next_chunk, params.chunks[video] - 1)
-        size = params.sizes[video, chunk, level]
-        trace_bytes = size / (config.payload * episode.rate_scale * episode.time_scale)
-        trace_seconds = params.traces.download_seconds(episode.trace, state.trace_time, trace_bytes)
-        delay = xp.maximum((trace_seconds * episode.time_scale + config.round_trip) * noise, 1e-9)
+        chunk = _chunk_index(params, episode, state.next_chunk)
+        duration = params.durations[video, chunk]
+        level = xp.where(state.hold > 0, xp.minimum(level, state.last_level), level)
+        download = self._download(params, episode, state, chunk, level)
+        level, delay = download.level, xp.maximum(download.seconds * noise, 1e-9)
         stall = xp.maximum(delay - state.buffer, 0)
-        buffer = xp.maximum(state.buffer - delay, 0) + params.chunk_seconds[video]
-        excess = xp.maximum(buffer - config.buffer_cap, 0)
+        buffer = xp.maximum(state.buffer - delay, 0) + duration
+        excess = xp.maximum(buffer - config.buffer_cap * episode.cap_scale, 0)
         sleep = config.sleep_quantum * xp.ceil(excess / config.sleep_quantum)
         buffer = buffer - sleep
-        trace_time = state.trace_time + trace_seconds + sleep / episode.time_scale
+        trace_time = state.trace_time + download.trace_seconds + sleep / episode.time_scale
+        abandoned, hold = xp.sign(download.abandoned_after), state.hold
+        if config.client == "dash.js":
+            hold = xp.where(abandoned > 0, download.abandoned_after + abandonment.DASH_HOLD, hold)
 
-        previous_chunk = xp.maximum(chunk - 1, episode.first_chunk)
+        previous = xp.maximum(state.next_chunk - 1, episode.first_chunk)
+        previous_chunk = _chunk_index(params, episode, previous)
         quality = self._quality(params, video, chunk, level)
         previous_quality = self._quality(params, video, previous_chunk, state.last_level)
-        qoe = self.qoe(quality, previous_quality, stall)
+        qoe = self.qoe(quality, previous_quality, stall * episode.stall_scale, episode.switch_scale)
         next_state = SimState(
             trace_time=trace_time % params.traces.duration(episode.trace),
             buffer=buffer,
             next_chunk=state.next_chunk + 1,
             last_level=level,
-            download_bytes=_shift_in(state.download_bytes, size),
+            download_bytes=_shift_in(state.download_bytes, download.size),
             download_seconds=_shift_in(state.download_seconds, delay),
+            hold=xp.maximum(hold - delay - sleep, 0),
         )
-        bitrate = params.bitrates[video, level]
-        return next_state, ChunkInfo(level, bitrate, size, delay, sleep, buffer, stall, qoe)
+        bitrate, size = params.bitrates[video, level], download.size
+        info = ChunkInfo(
+            level, bitrate, size, delay, sleep, buffer, stall, qoe, duration, abandoned
+        )
+        return next_state, info
 
     def observe(self, params: SimParams, episode: EpisodeSpec, state: SimState) -> Player:
         """After the last chunk, the next sizes are 0."""
         xp, video = namespace(state.trace_time), episode.video
-        chunks = params.chunks[video]
-        chunks_left = xp.maximum(chunks - state.next_chunk, 0)
-        chunk = xp.minimum(state.next_chunk, chunks - 1)
-        has_next = (chunks_left > 0)[..., None]
+        chunks_left = xp.maximum(params.chunks[video] * episode.repeats - state.next_chunk, 0)
+        chunk = _chunk_index(params, episode, state.next_chunk)
+        last_chunk = _chunk_index(params, episode, state.next_chunk - 1)
+        bitrates = params.bitrates[video]
+        is_there = (chunks_left > 0)[..., None] & (bitrates > 0)
         return Player(
             buffer=state.buffer,
             last_level=state.last_level,
@@ -289,11 +272,24 @@ class Simulator:
             chunk_seconds=params.chunk_seconds[video],
             download_bytes=state.download_bytes,
             download_seconds=state.download_seconds,
-            bitrates=params.bitrates[video],
-            next_sizes=params.sizes[video, chunk] * has_next,
-            next_vmaf=params.vmaf[video, chunk] * has_next,
-            last_vmaf=params.vmaf[video, chunks - chunks_left - 1, state.last_level],
+            bitrates=bitrates,
+            next_sizes=self.visible_sizes(params, video, chunk) * is_there,
+            next_vmaf=params.vmaf[video, chunk] * is_there,
+            last_vmaf=params.vmaf[video, last_chunk, state.last_level],
         )
+
+    def visible_sizes(self, params: SimParams, video: Array, chunk: Array) -> Array:
+        """A chunk's bytes at each level with its audio, as far as a controller can know them."""
+        if self.config.known_sizes is False:
+            seconds = params.chunk_seconds[video]
+            sizes = params.bitrates[video] * (BYTES_PER_MEGABIT * seconds)[..., None]
+        else:
+            seconds, sizes = params.durations[video, chunk], params.sizes[video, chunk]
+        return sizes + self.audio_bytes(params, video, seconds)[..., None]
+
+    def audio_bytes(self, params: SimParams, video: Array, seconds: Array) -> Array:
+        bitrate = params.audio[video] if self.config.audio is None else self.config.audio
+        return bitrate * BYTES_PER_MEGABIT * seconds
 
     def rollout(
         self, params: SimParams, episodes: EpisodeSpec, controller: Controller
@@ -307,10 +303,74 @@ class Simulator:
             chunks.append(chunk)
         return ChunkInfo._make(np.stack(field, axis=1) for field in zip(*chunks, strict=True))
 
+    def _download(
+        self, params: SimParams, episode: EpisodeSpec, state: SimState, chunk: Array, level: Array
+    ) -> Download:
+        xp, config, traces = namespace(state.trace_time, level), self.config, params.traces
+        video, trace, time_scale = episode.video, episode.trace, episode.time_scale
+        duration = params.durations[video, chunk]
+        video_size, audio = (
+            params.sizes[video, chunk, level],
+            self.audio_bytes(params, video, duration),
+        )
+        round_trip = config.round_trip * episode.round_trip_scale
+        byte_scale = config.payload * episode.rate_scale * time_scale
+
+        def on_trace(seconds: Array) -> Array:
+            return (state.trace_time + seconds / time_scale) % traces.duration(trace)
+
+        def transfer(start: Array, size: Array) -> Array:
+            return traces.download_seconds(trace, start, size / byte_scale)
+
+        size, never = video_size + audio, 0 * state.buffer
+        if self._is_pensieve:  # Its round trip does not move along the trace.
+            moved = transfer(state.trace_time, size)
+            return Download(level, size, moved * time_scale + round_trip, moved, never)
+        start = on_trace(round_trip)
+        flowing = transfer(start, size) * time_scale
+        if not config.abandonment:
+            return Download(
+                level, size, round_trip + flowing, (round_trip + flowing) / time_scale, never
+            )
+
+        # The player looks at the download a few times. Audio has half the link until it is in.
+        checks = abandonment.check_times(config.client, duration, xp)
+        arrived = byte_scale[..., None] * traces.delivered(
+            trace[..., None], start[..., None], checks / time_scale[..., None]
+        )
+        progress = abandonment.Progress(
+            seconds=checks,
+            loaded=xp.maximum(arrived / 2, arrived - audio[..., None]),
+            size=video_size[..., None],
+            level=level[..., None],
+            buffer=xp.maximum((state.buffer - round_trip)[..., None] - checks, 0),
+            duration=duration[..., None],
+            round_trip=round_trip[..., None],
+            bitrates=params.bitrates[video][..., None, :] * BYTES_PER_MEGABIT,
+            is_playing=(state.download_seconds[..., -1:] > 0),
+        )
+        gives_up, lower = abandonment.RULES[config.client or ""](progress)
+        gives_up &= checks < flowing[..., None]
+        is_abandoned = gives_up.any(axis=-1)
+        is_first = gives_up & (gives_up.cumsum(axis=-1) == 1)
+        after, wasted = ((x * is_first).sum(axis=-1) for x in (checks, progress.loaded))
+        audio_in = ((arrived - progress.loaded) * is_first).sum(axis=-1)
+        level = xp.where(is_abandoned, (lower * is_first).sum(axis=-1).astype(level.dtype), level)
+        waited = round_trip + (after + round_trip) * is_abandoned
+        rest = params.sizes[video, chunk, level] + audio - audio_in
+        seconds = waited + transfer(on_trace(waited), rest) * time_scale
+        return Download(level, wasted + audio_in + rest, seconds, seconds / time_scale, after)
+
     def _quality(self, params: SimParams, video: Array, chunk: Array, level: Array) -> Array:
         if self.qoe.kind == "vmaf":
             return params.vmaf[video, chunk, level]
         return self.qoe.qualities(params.bitrates, None, namespace(params.bitrates))[video, level]
+
+
+def _chunk_index(params: SimParams, episode: EpisodeSpec, number: Array) -> Array:
+    """Where the episode's chunk `number` lies in the video. Past the end, it is the last."""
+    chunks = params.chunks[episode.video]
+    return namespace(number, chunks).minimum(number, chunks * episode.repeats - 1) % chunks
 
 
 def to_32_bits(array: Array) -> Array:

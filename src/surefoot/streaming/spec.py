@@ -53,22 +53,33 @@ class StreamAdaptSpec(TraceRunSpec, kw_only=True, frozen=True):
 
     updates: int
     config: RunConfig = RunConfig(checkpoint_seconds=0)
+    player: PlayerConfig | None = None
+    """None for the policy's own."""
 
 
-def save_traces(run: Path, traces: Sequence[Trace]) -> None:
-    """The traces as they were read, so that the run needs no other file in order to resume."""
+def pack_traces(traces: Sequence[Trace]) -> Checkpoint:
     arrays = {
         "times": np.concatenate([trace.times for trace in traces]),
         "rates": np.concatenate([trace.rates for trace in traces]),
     }
     listed = [[t.name, len(t.times), t.folder, t.playback, t.format] for t in traces]
-    write_checkpoint(run / INPUTS, Checkpoint(arrays, {"kind": "inputs", "traces": listed}))
+    return Checkpoint(arrays, {"kind": "inputs", "traces": listed})
+
+
+def unpack_traces(saved: Checkpoint) -> list[Trace]:
+    traces, end = [], 0
+    for name, length, *others in saved.metadata["traces"]:
+        rows, end = slice(end, end + length), end + length
+        traces.append(
+            Trace(name, saved.arrays["times"][rows], saved.arrays["rates"][rows], *others)
+        )
+    return traces
+
+
+def save_traces(run: Path, traces: Sequence[Trace]) -> None:
+    """The traces as they were read, so that the run needs no other file in order to resume."""
+    write_checkpoint(run / INPUTS, pack_traces(traces))
 
 
 def load_traces(run: Path) -> list[Trace]:
-    arrays, metadata = read_checkpoint(run / INPUTS)
-    traces, end = [], 0
-    for name, length, *others in metadata["traces"]:
-        rows, end = slice(end, end + length), end + length
-        traces.append(Trace(name, arrays["times"][rows], arrays["rates"][rows], *others))
-    return traces
+    return unpack_traces(read_checkpoint(run / INPUTS))

@@ -11,6 +11,8 @@ import numpy as np
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import rng_for
 
+REPLAY_TRACES, REPLAY_SECONDS, REPLAY_ROWS = 96, 320, 161
+
 
 @dataclass(frozen=True, eq=False)
 class Trace:
@@ -87,19 +89,36 @@ def generate(count: int, seed: int) -> list[Trace]:
 def hold_out(
     traces: Sequence[Trace], fraction: float, seed: int
 ) -> tuple[list[Trace], list[Trace]]:
-    """Split into training and validation traces. If they cannot be split, both get them all.
+    """Split into training and validation traces. If they cannot be split, both get them all."""
+    ranks = shuffled_groups(traces, seed)
+    groups = ranks.max() + 1
+    if groups == 1 or not fraction:
+        return list(traces), list(traces)
+    count = min(max(round(fraction * groups), 1), groups - 1)
+    pairs = list(zip(traces, ranks < count, strict=True))
+    return [t for t, is_held in pairs if not is_held], [t for t, is_held in pairs if is_held]
 
-    Copies of a trace stay together, as do the traces of one playback.
-    """
+
+def shuffled_groups(traces: Sequence[Trace], seed: int) -> np.ndarray:
+    """A random rank for each trace, which its copies and the traces of its playback share."""
     group_of: dict[str, str] = {}
     for trace in traces:
         group_of.setdefault(trace.fingerprint, trace.playback or trace.fingerprint)
     groups = sorted(set(group_of.values()))
-    if len(groups) == 1 or not fraction:
-        return list(traces), list(traces)
-    count = min(max(round(fraction * len(groups)), 1), len(groups) - 1)
     order = rng_for(seed, "validation traces").permutation(len(groups))
-    held_out = {groups[index] for index in order[:count]}
-    training = [trace for trace in traces if group_of[trace.fingerprint] not in held_out]
-    validation = [trace for trace in traces if group_of[trace.fingerprint] in held_out]
-    return training, validation
+    rank_of = {groups[index]: rank for rank, index in enumerate(order)}
+    return np.array([rank_of[group_of[trace.fingerprint]] for trace in traces])
+
+
+def replay_sample(traces: Sequence[Trace], seed: int) -> list[Trace]:
+    """A few short, nameless excerpts, small enough to keep in a policy's file."""
+    rng, sample = rng_for(seed, "replay"), []
+    for index in rng.permutation(len(traces))[:REPLAY_TRACES]:
+        trace = traces[index]
+        seconds = min(trace.seconds, REPLAY_SECONDS)
+        times = np.linspace(0, seconds, REPLAY_ROWS) + rng.uniform(0, trace.seconds - seconds)
+        delivered = np.append(0, np.cumsum(np.diff(trace.times) * trace.rates[1:]))
+        rates = np.diff(np.interp(times, trace.times, delivered)) / np.diff(times)
+        if rates.mean() * seconds > 1e-6:
+            sample.append(Trace("replay", times, np.append(0, np.maximum(rates, 0))))
+    return sample

@@ -11,16 +11,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.base.checks import apply_settings, whole_number
-from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
-from surefoot.core.optimizers import OptimizerSpec
 from surefoot.core.sgd import HostKey
 from surefoot.core.statistics import masked_mean
 from surefoot.core.trees import from_arrays, to_arrays
 from surefoot.meta import algorithm as maml
 from surefoot.ppo.policy import Policy
-from surefoot.ppo.update import Hyperparameters, TrainState, update
+from surefoot.ppo.update import TrainState
 from surefoot.runs.algorithm import (
     Algorithm,
     CallbackLike,
@@ -39,11 +38,12 @@ from surefoot.streaming.meta_tasks import META_CONFIG, TraceTasks, split_tasks
 from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
 from surefoot.streaming.observation import ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
+from surefoot.streaming.ppo_step import optimizer_for, ppo_step
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.report import REPORT
 from surefoot.streaming.spec import StreamSpec, TracesRecord, load_traces, save_traces
-from surefoot.streaming.traces import Trace, hold_out
+from surefoot.streaming.traces import Trace, hold_out, replay_sample
 from surefoot.streaming.video import Video
 
 DEFAULT_STEPS = {"dense": 20_000_000, "classic": 3_000_000}
@@ -130,21 +130,25 @@ class StreamTraining(Algorithm[State]):
         traces: Sequence[Trace] = (),
         videos: Sequence[Video] = (),
     ) -> None:
+        observations = None
         if context.path is not None and context.saved is not None:
-            traces = load_traces(context.path)
-            videos = StreamPolicy.from_checkpoint(context.saved).videos
+            saved = StreamPolicy.from_checkpoint(context.saved)
+            traces, videos, observations = load_traces(context.path), saved.videos, saved.outlook
         self.spec, self._traces, self._videos = spec, traces, list(videos)
         config = spec.config
         levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
         if config.network == "classic" and levels < 4:
             raise InputError(f"The classic network needs 4 levels or more, and there are {levels}.")
-        self._observations = ObservationSpec(config.network, levels, chunks, spec.player)
+        self._observations = observations or ObservationSpec(
+            config.network, levels, chunks, spec.player, sees_cap=config.network == "dense"
+        )
         self._trained_on = sorted({trace.fingerprint for trace in traces})
 
         training, held_out = hold_out(traces, config.validation, spec.seed)
         if held_out == training:
             context.notify("No trace is held out, so validation uses the training traces.")
-        self._validate = Validator(held_out, videos, spec.player)
+        self._validate = Validator(held_out, videos, self._observations.player)
+        self._replay = replay_sample(training, spec.seed)
         self._tasks = split_tasks(training, config.tasks, spec.seed) if config.meta else {}
         if self._tasks:
             listed = ", ".join(f"{name} ({len(own)})" for name, own in self._tasks.items())
@@ -153,7 +157,7 @@ class StreamTraining(Algorithm[State]):
         self._collector = RolloutCollector(
             training, videos, self._observations, config.longest_stall, ladder_rng
         )
-        self._optimizer = OptimizerSpec(config.learning_rate, max_gradient_norm=1.0)
+        self._optimizer = optimizer_for(config)
         self._first_agent = new_agent(
             self._observations, config.hidden_sizes, rng_for(spec.seed, "weights")
         )
@@ -212,7 +216,9 @@ class StreamTraining(Algorithm[State]):
 
     def model(self, state: State) -> StreamPolicy:
         policy = self._policy(state)
-        return to_stream_policy(policy, self._observations, self._videos, self._trained_on)
+        return to_stream_policy(
+            policy, self._observations, self._videos, self._trained_on, self._replay
+        )
 
     def score(self, state: State, evaluation: Metrics) -> float | None:
         """With `meta`, only a policy that has been meta-trained can be the best."""
@@ -231,7 +237,7 @@ class StreamTraining(Algorithm[State]):
 
     @cached_property
     def _maml(self) -> maml.MetaTrainer:
-        sampler = TraceTasks(self._collector, list(self._tasks.values()))
+        sampler = TraceTasks(self._collector, list(self._tasks.values()), self.spec.config)
         return maml.MetaTrainer(sampler, self._first_agent, META_CONFIG, self.spec.seed)
 
     def _policy(self, state: State) -> Policy:
@@ -244,37 +250,17 @@ class StreamTraining(Algorithm[State]):
     ) -> tuple[State, Metrics]:
         config = self.spec.config
         rng = rng_for(self.spec.seed, "playbacks", state.updates)
-        episodes = self._collector.sample(
+        episodes = self._collector.sample(rng, config.playbacks // config.group, config)
+        learner, batch, losses = ppo_step(
+            self._collector,
+            learner,
+            episodes,
+            config,
             rng,
-            config.playbacks // config.group,
-            jitter=config.jitter,
-            rescale_probability=config.rescaled,
-        )
-        batch, behavior = self._collector.collect(learner.agent, episodes, config.group, rng)
-        # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
-        default_lambda = 1.0 if len(self._videos) == 1 else 0.9
-        hyperparameters = Hyperparameters(
-            optimizer=self._optimizer,
+            HostKey(self.spec.seed, state.updates),
             lr_scale=1 - progress,
-            gamma=config.gamma,
-            gae_lambda=default_lambda if config.gae_lambda is None else config.gae_lambda,
-            clip=config.clip,
-            dual_clip=config.dual_clip,
             entropy_weight=state.entropy_weight,
-            reward_scale=4 * max(1 - config.gamma, 0.02),  # Which keeps the values near 1.
-            epochs=config.epochs,
-            minibatch_size=batch.valid.size // config.minibatches,
-            normalize_advantages="rollout",
-            group_size=config.group,
         )
-        key = HostKey(self.spec.seed, state.updates)
-        learner, arrays = update(
-            learner, batch, hyperparameters, key, behavior=behavior, diagnostics=False
-        )
-        losses = {name: value.item() for name, value in arrays.items()}
-        if not math.isfinite(losses["loss"]):
-            raise NonFiniteError(f"The loss is {losses['loss']}. Try a lower learning_rate.")
-
         assert batch.action_mask is not None
         max_entropy = np.log(batch.action_mask[0].sum(axis=1)).mean()
         target = max_entropy * (FIRST_ENTROPY + (LAST_ENTROPY - FIRST_ENTROPY) * progress)

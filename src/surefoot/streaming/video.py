@@ -24,6 +24,10 @@ class Video:
     chunk_seconds: float
     vmaf: np.ndarray | None = None
     format: str = "arrays"
+    audio: float = 0.0
+    """The Mbit/s of a separate audio track, which is downloaded too and adds no quality."""
+    durations: np.ndarray | None = None
+    """Each chunk's seconds, if they differ. `chunk_seconds` is then their mean."""
 
     def __post_init__(self) -> None:
         bitrates, sizes = np.asarray(self.bitrates, float), np.asarray(self.sizes, float)
@@ -42,6 +46,9 @@ class Video:
             f"2 to {MAX_CHUNKS:,} chunks, each with a size above 0 at every level": valid_sizes,
             "chunks of 0.01 to 600 seconds": 0.01 <= self.chunk_seconds <= 600,
             "a VMAF for every size": self.vmaf is None or np.shape(self.vmaf) == sizes.shape,
+            "an audio bitrate from 0 to 1,000 Mbit/s": 0 <= self.audio <= 1000,
+            "a duration above 0 for every chunk": self.durations is None
+            or (np.shape(self.durations) == sizes.shape[:1] and np.min(self.durations) > 0),
         }
         for rule, holds in rules.items():
             if not holds:
@@ -69,12 +76,23 @@ class Video:
     def levels(self) -> int:
         return len(self.bitrates)
 
+    @property
+    def is_from_manifest(self) -> bool:
+        return self.format in ("DASH", "HLS")
+
     def first(self, chunks: int) -> Self:
         """The video cut to its first `chunks`."""
         if not 2 <= chunks <= self.chunks:
             raise InputError(f"chunks={chunks} must be from 2 to the {self.chunks} of {self.name}.")
+        return self.take(np.arange(chunks))
+
+    def take(self, chunks: np.ndarray) -> Self:
+        """A video of the chunks with these indices."""
         return replace(
-            self, sizes=self.sizes[:chunks], vmaf=None if self.vmaf is None else self.vmaf[:chunks]
+            self,
+            sizes=self.sizes[chunks],
+            vmaf=None if self.vmaf is None else self.vmaf[chunks],
+            durations=None if self.durations is None else np.asarray(self.durations)[chunks],
         )
 
     def __repr__(self) -> str:

@@ -1,5 +1,6 @@
 """The files under a path: a single file, a folder, or an archive, which is read in place."""
 
+import gzip
 import os
 import re
 import stat
@@ -22,8 +23,17 @@ MAX_TOTAL_BYTES = 2 << 30
 """The limit on all the files under one path. For a tar archive, all that it holds counts."""
 MAX_FILES = 100_000
 _HEAD_BYTES = 4096
+_GZIP_MAGIC = b"\x1f\x8b"
 _MEDIA_FILES = re.compile(r".*\.(m4[sva]|mp4|ts|webm|cmf[va]|aac)", re.I)
-_ARCHIVE_ERRORS = (EOFError, RuntimeError, tarfile.TarError, zipfile.error, zlib.error, LZMAError)
+_ARCHIVE_ERRORS = (
+    gzip.BadGzipFile,
+    EOFError,
+    RuntimeError,
+    tarfile.TarError,
+    zipfile.error,
+    zlib.error,
+    LZMAError,
+)
 
 
 class File(NamedTuple):
@@ -36,9 +46,12 @@ class File(NamedTuple):
     """In an archive, this is valid only until the next file is listed."""
 
     def read_text(self) -> str | None:
-        """The text with plain spaces and line ends; None for a binary file, whatever its size."""
+        """The text, unzipped, with plain spaces and line ends; None for a binary file."""
         with _wrap_archive_error(self.label), self.open() as stream:
             data = stream.read(_HEAD_BYTES if self.size > MAX_FILE_BYTES else MAX_FILE_BYTES + 1)
+            if data.startswith(_GZIP_MAGIC):
+                stream.seek(0)
+                data = gzip.GzipFile(fileobj=stream).read(MAX_FILE_BYTES + 1)
         text = decode(data)
         if text is None or "\0" in text[:_HEAD_BYTES]:
             return None
@@ -46,7 +59,13 @@ class File(NamedTuple):
             limit = f"{MAX_FILE_BYTES >> 20} MiB"
             raise InputError(f"{self.label} is over {limit}, the limit for one file.")
         # Unlike in `str.splitlines`, CRCRLF ends one line.
-        return re.sub(r"\r+\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+        text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+        return text.replace("\N{NO-BREAK SPACE}", " ")
+
+    def read_bytes(self, start: int, count: int) -> bytes:
+        with _wrap_archive_error(self.label), self.open() as stream:
+            stream.seek(start)
+            return stream.read(count)
 
     @property
     def is_hidden(self) -> bool:
@@ -84,10 +103,7 @@ def list_files(path: Path, *, limit_size: bool = True) -> Iterator[File]:
         for count, file in enumerate(_list_archive(archive) if archive else _list_disk(path), 1):
             total_bytes += file.size
             if count > MAX_FILES or (limit_size and total_bytes > MAX_TOTAL_BYTES):
-                raise InputError(
-                    f"{path} holds over {MAX_FILES:,} files or {MAX_TOTAL_BYTES >> 30} GiB, the "
-                    "limit. Name a part of it."
-                )
+                raise too_much(path)
             if (match := match_subpath(subpath, file.name)) is not None:
                 matches.add(match)
                 if len(matches) > 1:
@@ -97,6 +113,11 @@ def list_files(path: Path, *, limit_size: bool = True) -> Iterator[File]:
                 yield file
     if not matches:
         raise InputError(f"{path} holds no files.")
+
+
+def too_much(path: Path) -> InputError:
+    limit = f"{MAX_FILES:,} files or {MAX_TOTAL_BYTES >> 30} GiB"
+    return InputError(f"{path} holds over {limit}, the limit. Name a part of it.")
 
 
 def match_subpath(subpath: str, name: str) -> str | None:

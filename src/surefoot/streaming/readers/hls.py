@@ -1,44 +1,136 @@
 """HLS playlists (RFC 8216), with local segments."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.manifests import ManifestFiles, Rendition, build_video, resolve_uri
+from surefoot.base.text import format_count
+from surefoot.streaming.readers.codecs import choose_ladder, is_audio_only, video_codec
+from surefoot.streaming.readers.manifests import (
+    ManifestFiles,
+    Rendition,
+    build_video,
+    is_url,
+    resolve_uri,
+)
 from surefoot.streaming.video import MAX_LEVELS, Video
 
 STREAM_INF = "#EXT-X-STREAM-INF"
-_BANDWIDTH = re.compile(r"(?:^|,)\s*((?:AVERAGE-)?BANDWIDTH)=(\d+)")
-_AUDIO_ONLY = re.compile(r'CODECS="(?:\s*(?:mp4a|ac-3|ec-3|opus|flac|alac)[^,"]*,?)+"', re.I)
-_VIDEO_CODEC = re.compile(r"\b(avc|hvc|av0|vp0|dvh)")
+_ATTRIBUTE = re.compile(r'([\w-]+)\s*=\s*("[^"]*"|[^,]*)')
+_MEDIA = re.compile(r"^\s*#EXT-X-MEDIA:(.*)", re.I | re.M)
+Attributes = dict[str, str]
 
 
-def parse_hls(files: ManifestFiles, name: str, text: str) -> Video:
-    renditions: dict[str, Rendition] = {}
-    codecs: set[str] = set()
-    for location, tags, uri in _entries(files.label(name), text):
-        attributes = tags.get(STREAM_INF, "")
-        rates = dict(_BANDWIDTH.findall(attributes.upper()))
-        if not rates:
+class Variant(NamedTuple):
+    location: str
+    attributes: Attributes
+    uri: str
+
+    @property
+    def bits_per_second(self) -> float:
+        return float(self.attributes.get("AVERAGE-BANDWIDTH") or self.attributes["BANDWIDTH"])
+
+    @property
+    def ladder(self) -> str:
+        """Players switch neither the codec nor the dynamic range."""
+        codec = video_codec(self.attributes.get("CODECS", "")) or ""
+        dynamic_range = self.attributes.get("VIDEO-RANGE", "sdr").lower()
+        return codec if dynamic_range == "sdr" else f"{codec}-{dynamic_range}"
+
+
+def parse_hls(files: ManifestFiles, name: str, text: str, codec: str | None = None) -> Video:
+    label, media = files.label(name), [_attributes(each) for each in _MEDIA.findall(text)]
+    tracks = [each for each in media if each.get("TYPE", "").upper() == "AUDIO" and "URI" in each]
+    by_codec = defaultdict(list)
+    for variant in _variants(label, text):
+        codecs = variant.attributes.get("CODECS", "")
+        is_track = any(variant.uri == track["URI"] for track in tracks)
+        if is_track or is_audio_only(codecs):
+            files.notes.append(f"the audio-only variant {variant.uri} was left out")
+        else:
+            by_codec[variant.ladder].append(variant)
+    if not by_codec:
+        raise InputError(f"{label} lists no level with video.")
+    ladders = {key: _distinct(variants, files.notes) for key, variants in by_codec.items()}
+    variants = choose_ladder(ladders, codec, label, files.notes)
+    if len(variants) > MAX_LEVELS:
+        raise InputError(f"{label} has over {MAX_LEVELS} levels, the limit.")
+
+    renditions = []
+    for variant in variants:
+        segments = _read_playlist(files, name, variant.uri, variant.location)
+        # With an audio group, the declared bandwidth also covers the audio, and often a margin.
+        has_group = any(t.get("GROUP-ID") == variant.attributes.get("AUDIO") for t in tracks)
+        bitrate = _mean_bitrate(segments) if has_group else variant.bits_per_second
+        renditions.append(Rendition(variant.location, bitrate, segments))
+    audio = _audio_bitrate(files, name, variants, tracks)
+    return build_video(files.video_name, renditions, "HLS", audio)
+
+
+def _attributes(text: str) -> Attributes:
+    return {key.upper(): value.strip().strip('"') for key, value in _ATTRIBUTE.findall(text)}
+
+
+def _variants(label: str, text: str) -> Iterator[Variant]:
+    for location, tags, uri in _entries(label, text):
+        attributes = _attributes(tags.get(STREAM_INF, ""))
+        declared = attributes.get("AVERAGE-BANDWIDTH") or attributes.get("BANDWIDTH", "")
+        if not re.fullmatch(r"\d+(\.\d*)?", declared):
             raise InputError(f"{location}: this level has no {STREAM_INF} with a BANDWIDTH.")
-        playlist = resolve_uri(name, uri, location)
-        # A playlist is listed again for each audio track that goes with it.
-        if _AUDIO_ONLY.search(attributes) or playlist in renditions:
-            continue
-        if (playlist_text := files.read_text(playlist)) is None:
-            label = files.label(playlist)
-            raise InputError(f"{location}: the playlist {label} is missing, empty or not text.")
-        if len(renditions) == MAX_LEVELS:
-            raise InputError(f"{location}: there are over {MAX_LEVELS} levels, the limit.")
-        codecs.update(_VIDEO_CODEC.findall(attributes.lower().replace("hev", "hvc")))
-        if len(codecs) > 1:
-            raise InputError(f"{location}: the levels mix video codecs. Give a playlist with one.")
-        bits_per_second = float(rates.get("AVERAGE-BANDWIDTH") or rates["BANDWIDTH"])
-        segments = list(_segments(files, playlist, playlist_text))
-        renditions[playlist] = Rendition(location, bits_per_second, segments)
-    if not renditions:
-        raise InputError(f"{files.label(name)} lists no level with video.")
-    return build_video(files.video_name, list(renditions.values()), "HLS")
+        yield Variant(location, attributes, uri)
+
+
+def _distinct(variants: list[Variant], notes: list[str]) -> list[Variant]:
+    """A playlist is listed again for each audio group, and a level for each backup server."""
+    kept: list[Variant] = []
+    seen_uris, seen_levels, backups = set(), set(), []
+    for variant in sorted(variants, key=lambda each: is_url(each.uri)):
+        level = variant.bits_per_second, variant.attributes.get("RESOLUTION")
+        if variant.uri not in seen_uris:
+            (backups if level in seen_levels else kept).append(variant)
+        seen_uris.add(variant.uri)
+        seen_levels.add(level)
+    if backups:
+        count = format_count(len(backups), "backup variant")
+        notes.append(f"{count}, such as {backups[0].uri[:100]}, went unused")
+    return kept
+
+
+def _audio_bitrate(
+    files: ManifestFiles, name: str, variants: list[Variant], tracks: list[Attributes]
+) -> float:
+    """Of the default track in the middle level's audio group; 0 if the video's segments hold it."""
+    middle = sorted(variants, key=lambda each: each.bits_per_second)[len(variants) // 2]
+    group = [track for track in tracks if track.get("GROUP-ID") == middle.attributes.get("AUDIO")]
+    if not group:
+        return 0.0
+    uri = max(group, key=lambda track: track.get("DEFAULT", "").upper() == "YES")["URI"]
+    if len(tracks) > 1:
+        files.notes.append(f"of {len(tracks)} audio tracks, {uri} is played")
+    try:
+        return _mean_bitrate(_read_playlist(files, name, uri, middle.location))
+    except InputError as error:
+        files.notes.append(f"the audio was left out; give its Mbit/s with --audio ({error})")
+        return 0.0
+
+
+def _read_playlist(
+    files: ManifestFiles, master: str, uri: str, location: str
+) -> list[tuple[int, float]]:
+    name = resolve_uri(master, uri, location)
+    segments = list(_segments(files, name, files.read_text(name) or ""))
+    if not segments:
+        label = files.label(name)
+        raise InputError(f"{location}: the playlist {label} is missing, empty or not text.")
+    return segments
+
+
+def _mean_bitrate(segments: list[tuple[int, float]]) -> float:
+    """In bit/s, to four digits."""
+    size, seconds = map(sum, zip(*segments, strict=True))
+    return float(f"{8 * size / max(seconds, 1e-9):.4g}")
 
 
 def _segments(files: ManifestFiles, name: str, text: str) -> Iterator[tuple[int, float]]:

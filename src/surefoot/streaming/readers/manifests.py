@@ -2,28 +2,38 @@
 
 import posixpath
 import re
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from itertools import pairwise
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 import numpy as np
 
 from surefoot.base.errors import InputError
-from surefoot.streaming.readers.files import disk_file, list_files, match_subpath, split_archive
+from surefoot.streaming.readers.files import (
+    File,
+    disk_file,
+    list_files,
+    match_subpath,
+    split_archive,
+)
 from surefoot.streaming.video import MAX_CHUNKS, Video
 
 MAX_MANIFEST_BYTES = 16 << 20
 
 
 class ManifestFiles:
-    """A video's files, on disk or in an archive. Of the media files, only the sizes are read.
+    """A video's files, on disk or in an archive. Of media files, sizes and indexes are read.
 
-    `names` lists the other files under the path. Every name is relative to `root`.
+    `names` lists the other files under the path. Every name is relative to `root`. `notes` say
+    what was left out.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.video_name = path, path.absolute().name
+        self.notes: list[str] = []
         self._archive_sizes: dict[str, int] = {}
         self._archive_texts: dict[str, str | None] = {}
         if archive := split_archive(path):
@@ -50,19 +60,37 @@ class ManifestFiles:
         file = disk_file(self.root / name, name)
         return file.read_text() if file and 0 < file.size <= MAX_MANIFEST_BYTES else None
 
+    def size(self, name: str) -> int:
+        """0 if the file is absent."""
+        file = None if self._archive_sizes else disk_file(self.root / name, name)
+        return file.size if file else self._archive_sizes.get(name, 0)
+
     def segment_size(self, name: str, index: int, location: str) -> int:
         """The bytes in the file that holds a level's segment number `index`."""
         if index == MAX_CHUNKS:
             raise InputError(f"{location}: it has over {MAX_CHUNKS:,} segments, the limit.")
-        file = None if self._archive_sizes else disk_file(self.root / name, name)
-        if not (size := file.size if file else self._archive_sizes.get(name)):
+        if not (size := self.size(name)):
             raise InputError(f"{location}: the segment {self.label(name)} is missing or empty.")
         return size
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[File]:
+        """A file that is known to be there."""
+        if not self._archive_sizes:
+            yield cast(File, disk_file(self.root / name, name))
+            return
+        listing = list_files(self.root, limit_size=False)
+        with closing(cast(Generator[File, None, None], listing)):
+            yield next(file for file in listing if file.name == name)
+
+
+def is_url(uri: str) -> bool:
+    return re.match(r"([a-z][a-z0-9+.-]*:)?//", uri, re.I) is not None
 
 
 def resolve_uri(base: str, uri: str, location: str) -> str:
     """The name of the file that `uri` refers to, in a manifest named `base`."""
-    if re.match(r"([a-z][a-z0-9+.-]*:)?//", uri, re.I):
+    if is_url(uri):
         raise InputError(
             f"{location}: {uri[:100]} is a URL, and nothing is fetched. Use local, relative paths."
         )
@@ -80,7 +108,8 @@ class Rendition(NamedTuple):
     """The bytes and the seconds of each."""
 
 
-def build_video(name: str, renditions: list[Rendition], format: str) -> Video:
+def build_video(name: str, renditions: list[Rendition], format: str, audio: float) -> Video:
+    """`audio` is in bit/s."""
     renditions = sorted(renditions, key=lambda level: level.bits_per_second)
     lowest = renditions[0]
     for lower, level in pairwise(renditions):
@@ -94,12 +123,22 @@ def build_video(name: str, renditions: list[Rendition], format: str) -> Video:
     if len(lowest.segments) < 2:
         raise InputError(f"{lowest.location}: a video needs two segments or more.")
     sizes, seconds = np.array([level.segments for level in renditions], float).T
-    chunk_seconds = float(np.median(seconds[:-1, 0]))  # The last segment may be shorter.
-    for level, durations in zip(renditions, seconds[:-1].T, strict=True):
-        if not np.allclose(durations, chunk_seconds, rtol=0.25):
+    durations = seconds[:, 0]
+    for level, own in zip(renditions, seconds[:-1].T, strict=True):
+        if (differs := ~np.isclose(own, durations[:-1], rtol=0.25)).any():
+            index = differs.argmax()
             raise InputError(
-                f"{level.location}: the ladder is uneven. Segments last from {min(durations):g} to "
-                f"{max(durations):g} s, and must all be near {chunk_seconds:g} s."
+                f"{level.location}: the ladder is uneven. Segment {index + 1} lasts {own[index]:g} "
+                f"s in this level, and {durations[index]:g} s in the lowest."
             )
-    bitrates = np.array([level.bits_per_second for level in renditions]) / 1e6
-    return Video(name, bitrates, sizes, chunk_seconds, format=format)
+    typical = float(np.median(durations[:-1]))  # The last segment may be shorter.
+    is_even = np.allclose(durations[:-1], typical, rtol=0.02)
+    return Video(
+        name,
+        np.array([level.bits_per_second for level in renditions]) / 1e6,
+        sizes,
+        typical if is_even else float(np.mean(durations[:-1])),
+        format=format,
+        audio=audio / 1e6,
+        durations=None if is_even else durations,
+    )

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from os import PathLike
 from pathlib import PurePosixPath
 
@@ -14,9 +15,9 @@ from surefoot.base.console import Notify, log_message
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath, user_path
 from surefoot.streaming.readers.dash import parse_dash
+from surefoot.streaming.readers.delimited import parse_table
 from surefoot.streaming.readers.hls import STREAM_INF, parse_hls
 from surefoot.streaming.readers.manifests import ManifestFiles
-from surefoot.streaming.readers.tables import parse_table
 from surefoot.streaming.video import LADDER, MAX_CHUNKS, Video
 
 Ladder = Sequence[float] | str
@@ -32,6 +33,7 @@ def read_video(
     bitrates: Ladder | None = None,
     chunk_seconds: float | None = None,
     chunks: int | None = None,
+    codec: str | None = None,
     notify: Notify = log_message,
 ) -> Video:
     """Read a Pensieve folder, a Sabre movie, a DASH manifest or an HLS playlist.
@@ -43,7 +45,9 @@ def read_video(
         bitrates: The ladder of a Pensieve folder, whose files do not give it.
         chunk_seconds: The chunk duration of a Pensieve folder or a synthetic video; by default 4.
         chunks: The number of chunks to keep, from the start of the video.
-        notify: Receives a message about anything that had to be assumed.
+        codec: Which ladder to read from a manifest with several, such as h264, hevc or av1. The
+            default is the one with the most levels.
+        notify: Receives a message about anything that was assumed or left out.
     """
     seconds = 4.0 if chunk_seconds is None else finite_number("chunk_seconds", chunk_seconds)
     chunks = None if chunks is None else whole_number("chunks", chunks, least=2)
@@ -54,9 +58,13 @@ def read_video(
         video = Video.from_ladder(ladder, seconds, min(chunks or 48, MAX_CHUNKS))
     else:
         files = ManifestFiles(user_path(source))
-        video = _read_pensieve(files, bitrates, seconds, notify) or _read_manifest(files)
+        video = _read_pensieve(files, bitrates, seconds, notify) or _read_manifest(files, codec)
+        for note in dict.fromkeys(files.notes):
+            notify(f"{video.name}: {note}.")
         if video.format == "Pensieve" and video.chunks == 49:  # Its own files have a spare row.
             chunks = chunks or 48
+    if codec is not None and (isinstance(source, Video) or not video.is_from_manifest):
+        raise InputError(f"{video.name} has one ladder, so there is no codec to choose.")
     has_other_bitrates = bitrates is not None and video.format != "Pensieve"
     if has_other_bitrates or chunk_seconds not in (None, video.chunk_seconds):
         raise InputError(f"{video.name} has its own bitrates and chunk length. Leave those out.")
@@ -78,15 +86,16 @@ def _parse_ladder(given: Sequence[float] | StrPath) -> list[float]:
     return [bitrate / units_per_mbps for bitrate in ladder]
 
 
-def _read_manifest(files: ManifestFiles) -> Video:
-    path, manifests = files.path, {}
+def _read_manifest(files: ManifestFiles, codec: str | None) -> Video:
+    path = files.path
+    manifests: dict[str, tuple[str, Callable[[ManifestFiles, str, str], Video]]] = {}
     for file in files.names[:1000]:
         text = files.read_text(file) or ""
         uppercase = text.upper()
         if "<MPD" in uppercase or ":MPD" in uppercase:
-            manifests[file] = (text, parse_dash)
+            manifests[file] = (text, partial(parse_dash, codec=codec))
         elif STREAM_INF in uppercase:
-            manifests[file] = (text, parse_hls)
+            manifests[file] = (text, partial(parse_hls, codec=codec))
         elif "SEGMENT_SIZES_BITS" in uppercase:
             manifests[file] = (text, _parse_sabre)
     if len(manifests) > 1:
@@ -164,7 +173,10 @@ def _read_level_files(
             text = re.sub(r"(?m)^(\d+),(\d+)$", r"\1.\2", text)
         if (table := parse_table(label, text)) is None:
             raise InputError(f"{label} holds no numbers.")
-        table.reject_rows([len(row) > 1 for row in table.rows], "it must hold one number.")
+        if table.width > 1:
+            raise table.error(0, "it must hold one number.")
+        table.reject_ragged_rows()
+        files.notes += [f"in {name}, {note}" for note in table.notes]
         values = table.numbers(0, small_unit=not is_vmaf)
         if is_vmaf:
             table.reject_rows((values < 0) | (values > 110), "a VMAF must be from 0 to 100.")
