@@ -388,3 +388,25 @@ def test_uneven_segments_keep_their_durations():
     playlist(1000, 1000, [3.84, 5.76, 3.84, 1.0])
     with pytest.raises(InputError, match=r"Segment 1 lasts 3\.84 s in this level"):
         read_video("v")
+
+
+def test_hls_levels_under_two_audio_groups_and_audio_within_the_video():
+    for kbps in (100, 164, 300, 64):
+        playlist(kbps, kbps)
+    head = '#EXT-X-MEDIA:TYPE=AUDIO,GROUP-ID="64",DEFAULT=YES\n'
+    head += '#EXT-X-MEDIA:TYPE=AUDIO,GROUP-ID="64",URI="64.m3u8"\n'
+    listed = [(x, f'BANDWIDTH={x + a}000,AUDIO="{a}"') for x in (100, 164, 300) for a in (64, 128)]
+    master(*listed, head=head)
+    video = read_video("v")
+    assert (video.bitrates.tolist(), video.audio) == ([0.1, 0.164, 0.3], 0)
+
+
+def test_dash_video_in_another_role_is_left_out_and_a_playout_rate_of_1_is_not():
+    segments(["1.m4s", "2.m4s", "3.m4s"])
+    mpd('<SegmentTemplate duration="2" media="$RepresentationID$/$Number$.m4s"/>')
+    levels = "".join(f'<Representation bandwidth="{x}"/>' for x in (1, 2, 3))
+    sign = f'<AdaptationSet><Role value="sign"/>{levels}</AdaptationSet></Period>'
+    text = Path("v/m.mpd").read_text().replace('id="hi"', 'id="hi" maxPlayoutRate="1"')
+    write("v/m.mpd", text.replace("</Period>", sign))
+    assert_small()
+    assert "other roles" in read_with_notes()[1]

@@ -88,8 +88,8 @@ function checked(player) {
   const hasHistory = times.length > 0;
   if (hasHistory) {
     // One outage can make a download slow, but not all of them.
-    number("The shortest of downloadSeconds", Math.min(...times), 0, Math.max(60, 15 * chunkSeconds), "in seconds");
-    number("The largest of downloadBytes", Math.max(...downloadBytes), implied[0] / 50, 1e13, "in bytes");
+    number("The shortest of downloadSeconds", Math.min(...times), 0, Math.max(120, 30 * chunkSeconds), "in seconds");
+    number("The largest of downloadBytes", Math.max(...downloadBytes) || 1e13, implied[0] / 100, 1e13, "in bytes");
     const level = number("lastLevel", player.lastLevel, 0, bitrates.length - 1, "an index into bitrates");
     if (!Number.isInteger(level)) throw new RangeError(`lastLevel is ${level}, and must be a whole number.`);
   }

@@ -13,7 +13,7 @@ export function useInDash(dashjs, player) {
     playback.reset();
     last = null;
   });
-  player.on(events.PLAYBACK_SEEKING, () => playback.seek());
+  player.on(events.PLAYBACK_SEEKING, () => playback.forgetAbandoned());
   player.on(events.FRAGMENT_LOADING_STARTED, ({ request }) => {
     if (isVideo(request)) started = performance.now();
   });

@@ -15,13 +15,14 @@ export function hlsAbrController(Hls) {
         Object.assign(state, { lastLevel: null, chosen: -1, forced: -1, videoBytes: 0, videoSeconds: 0, declaredBytes: 0, audioBytes: 0, audioSeconds: 0 });
       };
       reset();
-      const onSeeking = () => state.playback.seek();
+      const onSeeking = () => state.playback.forgetAbandoned();
       hls.on(Events.MANIFEST_LOADING, reset);
       hls.on(Events.LEVELS_UPDATED, () => (state.chosen = state.forced = -1));
       hls.on(Events.AUDIO_TRACK_SWITCHING, () => (state.audioBytes = state.audioSeconds = 0));
       hls.on(Events.MEDIA_ATTACHED, (_, { media }) => (state.media = media).addEventListener("seeking", onSeeking));
       hls.on(Events.MEDIA_DETACHING, () => state.media?.removeEventListener("seeking", onSeeking));
       hls.on(Events.FRAG_LOAD_EMERGENCY_ABORTED, (_, { stats }) => {
+        state.abandoned = stats;
         state.playback.abandon(stats.loaded, (performance.now() - stats.loading.start) / 1000);
       });
       hls.on(Events.FRAG_LOADED, (_, { frag, part }) => {
@@ -30,6 +31,7 @@ export function hlsAbrController(Hls) {
           state.audioBytes += stats.loaded;
           state.audioSeconds += duration;
         } else if (frag.type === "main" && isMedia(frag) && hls.levels[frag.level]) {
+          if (stats === state.abandoned) state.playback.forgetAbandoned(); // It arrived after all.
           state.playback.add(stats.loaded, (stats.loading.end - stats.loading.start) / 1000, duration);
           state.lastLevel = hls.levels[frag.level];
           state.forced = -1;
@@ -43,6 +45,7 @@ export function hlsAbrController(Hls) {
     get nextAutoLevel() {
       const state = this.surefoot;
       const level = this.hls && state.forced < 0 ? hlsChoice(this.hls, state) : null;
+      state.isOurs = level !== null;
       state.chosen = level ?? super.nextAutoLevel;
       return state.chosen;
     }
@@ -50,8 +53,10 @@ export function hlsAbrController(Hls) {
     // hls.js hands each choice back. Any other level is an order: the start level, or one after an
     // abandoned request or an error. That holds until a segment has loaded.
     set nextAutoLevel(level) {
-      if (level !== this.surefoot.chosen) this.surefoot.forced = level;
-      super.nextAutoLevel = level;
+      const state = this.surefoot;
+      if (level !== state.chosen) state.forced = level;
+      // The player's own logic would take our choice for an order too, when its turn came.
+      if (level !== state.chosen || !state.isOurs) super.nextAutoLevel = level;
     }
   };
 }
@@ -87,6 +92,9 @@ function hlsChoice(hls, state) {
   });
   if (index === null) return null;
 
-  const isAllowed = (i) => i >= hls.minAutoLevel && i <= hls.maxAutoLevel && (levels[i] === last || !(levels[i].loadError || levels[i].fragmentError));
+  const isSmooth = (level) => !level.supportedResult?.decodingInfoResults?.some(({ smooth }) => smooth === false);
+  const isForgiven = (level) => config.errorPenaltyExpireMs > 0 && level.loadErrorTime > 0 && performance.now() - level.loadErrorTime >= config.errorPenaltyExpireMs;
+  const isHealthy = (level) => level === last || !(level.loadError || level.fragmentError) || isForgiven(level);
+  const isAllowed = (i) => i >= hls.minAutoLevel && i <= hls.maxAutoLevel && isSmooth(levels[i]) && isHealthy(levels[i]);
   return nearestAllowed(ladder.map((level) => levels.indexOf(level)), index, isAllowed);
 }

@@ -7,11 +7,10 @@ class Playback {
   reset() {
     this.downloads = [];
     this.trainedLevel = null;
-    this.seek();
+    this.forgetAbandoned();
   }
 
-  /** The downloads so far still describe the network, but a request that is cut off does not. */
-  seek() {
+  forgetAbandoned() {
     this.abandoned = { bytes: 0, seconds: 0 };
   }
 
@@ -25,7 +24,7 @@ class Playback {
   /** `duration` is the seconds of video, which may be those of a low-latency part. */
   add(bytes, seconds, duration) {
     const { abandoned } = this;
-    this.seek();
+    this.forgetAbandoned();
     // What arrives within a few milliseconds came from a cache.
     if (bytes > 0 && seconds > 0.004 && duration > 0) {
       const download = { bytes: bytes + abandoned.bytes, seconds: seconds + abandoned.seconds, duration };
@@ -56,9 +55,9 @@ class Playback {
     const rises = bitrates.every((bitrate, i) => !(bitrate <= bitrates[i - 1]));
     const isKnown = TRAINED_FOR.anyLadder && rises && bitrates.length >= 4 && bitrates.length <= POLICY.levels;
     const ladder = isKnown ? bitrates : TRAINED_FOR.bitrates;
-    const rateScale = ladder[ladder.length - 1] / Math.max(...bitrates);
+    const rateScale = isKnown ? 1 : ladder[ladder.length - 1] / this.highestInReach(bitrates);
     const timeScale = isKnown ? 1 : TRAINED_FOR.chunkSeconds / chunkSeconds;
-    const realLevels = ladder.map((bitrate, i) => (i ? nearest(bitrates, bitrate / rateScale) : 0));
+    const realLevels = ladder.map((bitrate) => nearest(bitrates, bitrate / rateScale));
     const isUnchanged = realLevels[this.trainedLevel] === lastLevel;
     const bytesFor = (megabits) => megabits * BYTES_PER_MEGABIT * chunkSeconds * timeScale * rateScale;
     const cap = Math.min(bufferCap * timeScale, Math.max(POLICY.maxCap ?? 0, TRAINED_FOR.bufferCap));
@@ -76,6 +75,15 @@ class Playback {
     });
     this.trainedLevel = level;
     return realLevels[level];
+  }
+
+  /** Of a ladder with a wider range than the trained one, the part around the throughput is used. */
+  highestInReach(bitrates) {
+    const trained = TRAINED_FOR.bitrates;
+    const recent = this.downloads.slice(-5);
+    const throughput = sum(recent.map(({ bytes }) => bytes)) / sum(recent.map(({ seconds }) => seconds)) / BYTES_PER_MEGABIT;
+    const least = Math.max(2 * throughput, (0.8 * Math.min(...bitrates) * trained[trained.length - 1]) / trained[0]);
+    return Math.min(...bitrates.filter((bitrate) => bitrate >= least), Math.max(...bitrates));
   }
 }
 

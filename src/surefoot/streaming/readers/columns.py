@@ -27,7 +27,7 @@ _WEAK_WORDS = {
     "time": {"seconds", "sec", "secs", "s", "ms", "date"},
     "rate": {"rate", "speed", "bitrate"},
     "playback": {"play", "view", "viewer", "stream", "client", "user", "id"}
-    | {"device", "host", "phone", "probe", "test", "flow"},
+    | {"device", "host", "phone", "probe", "test", "flow", "iface", "interface"},
     "start": {"request", "requested", "sent"},
     "end": {"done", "completed", "received"},
 }
@@ -36,7 +36,8 @@ _EXCLUDED_WORDS = {
     "rate": {"upload", "uplink", "ul", "tx", "frame", "kmh", "km", "mph", "rtt", "latency", "time"}
     | {"video", "audio", "media", "encoded", "encoding", "selected", "chosen", "level", "quality"}
     | {"playback", "loss", "error", "sample", "duration"},
-    "playback": {"segment", "chunk", "request", "rate", "time", "start", "end", "cell", "node"},
+    "playback": {"segment", "chunk", "request", "rate", "time", "start", "end", "cell", "node"}
+    | {"state", "status", "type", "quality", "level", "mode", "count", "duration", "bitrate"},
     "bytes": {"tx", "init", "header", "buffer", "window", "upload", "ul"},
     "counter": {"tx", "upload", "ul", "time", "stall", "frame", "frames", "packet", "packets"},
     "duration": {"media", "segment", "chunk", "video", "stall", "rebuffer", "buffer", "session"},
@@ -67,6 +68,15 @@ _GLUED_UNIT = re.compile(
     r"(?:in)?([kmg]?(?:bps|bits?|bytes?|b/s)|[kmg]b|[mun]s)(?![a-z])",
     re.I,
 )
+_GLUED_RATE_UNIT = re.compile(r"(?<=[a-z])(?=[kmg]i?(?:bps|bit|b/s))", re.I)
+_PER_SECOND = re.compile(
+    r"(?:(bytes?|bits?)|octets?)(?:[ _]?(?:received|sent|in|out|total|rx|down))?"
+    r"[ _]?(?:/ ?|per[ _]?)s(?:ec(?:ond)?)?(?![a-z])",
+    re.I,
+)
+_TRANSFER_TIME = re.compile(r"(download|transfer|fetch|load|dl)[ _](time|(?=[mu]?s$|sec))", re.I)
+_OTHER_MEASURES = {"latency", "rtt", "ping", "delay", "jitter", "loss", "packets", "buffer"}
+_OTHER_MEASURES |= {"snr", "sinr", "rsrp", "rsrq", "rssi", "cqi"}
 _UNITS_OF_TOOLS = (
     ({"dl_bitrate", "ul_bitrate", "operatorname"}, "dl_bitrate", "kbit/s"),  # G-NetTrack
     ({"delivery_rate", "cwnd", "in_flight"}, "delivery_rate", "B/s"),  # Puffer
@@ -183,6 +193,11 @@ def is_known_column(name: str) -> bool:
     return bool(_KNOWN_WORDS.intersection(_words(name)) or _find_rate_unit(name))
 
 
+def is_other_measure(name: str) -> bool:
+    """Whether the column holds something about a link other than its rate."""
+    return bool(_OTHER_MEASURES.intersection(_words(name)))
+
+
 def possible_ids(table: Table) -> list[int]:
     """The columns whose names may be those of an identifier, such as `device`."""
     words = [set(_words(name)) for name in table.header]
@@ -197,6 +212,8 @@ def _infer_column(table: Table, role: str, taken: set[int | None], weak: bool) -
         words, has_rate_unit = set(_words(name)), _find_rate_unit(name) is not None
         if column in taken or words & _EXCLUDED_WORDS[role] or (has_rate_unit and role != "rate"):
             continue
+        if words == {"speed"} and {"lat", "latitude"} & set(table.lowercase_header):
+            continue  # It is the vehicle's.
         is_amount = words & (_STRONG_WORDS["bytes"] | _STRONG_WORDS["counter"])
         if role == "rate" and is_amount and not has_rate_unit and not words & _WEAK_WORDS[role]:
             continue
@@ -222,8 +239,11 @@ def _prefix_factor(match: re.Match[str]) -> float:
 
 
 def _separate_words(name: str) -> str:
-    """Of camelCase, and of a unit that is glued on, as in ratekbps."""
-    return _GLUED_UNIT.sub(r"\1 \2", re.sub(r"(?<=[a-z]{2})(?=[A-Z])", " ", name))
+    """Split camelCase and a unit that is glued on, and give some phrases their plain spelling."""
+    name = re.sub(r"US/\w+|(?<=[a-z]{2})(?=[A-Z])", " ", name)  # US/Eastern is no unit.
+    name = _PER_SECOND.sub(lambda match: f"{match[1] or 'bytes'}/s", name)
+    name = _GLUED_RATE_UNIT.sub(" ", _GLUED_UNIT.sub(r"\1 \2", name))
+    return _TRANSFER_TIME.sub("duration ", name)
 
 
 def _words(name: str) -> list[str]:

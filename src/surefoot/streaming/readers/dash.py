@@ -66,9 +66,19 @@ def parse_dash(files: ManifestFiles, name: str, text: str, codec: str | None = N
     if by_kind["trick play"]:
         files.notes.append("its trick-play representations were left out")
     by_codec = defaultdict(list)
-    for each in by_kind["video"]:
+    main = [each for each in by_kind["video"] if not _is_supplement(each)] or by_kind["video"]
+    if len(main) < len(by_kind["video"]):
+        files.notes.append("its video in other roles than the main one was left out")
+    for each in main:
         by_codec[video_codec(each.attributes.get("codecs", "")) or ""].append(each)
-    levels = _switchable(files, choose_ladder(by_codec, codec, label, files.notes))
+    ladders = {name: _switchable(each) for name, each in by_codec.items()}
+    levels = choose_ladder(ladders, codec, label, files.notes)
+    alike = [x for each in by_codec.values() if set(each) & set(levels) for x in each]
+    if others := [level.identifier for level in alike if level not in levels]:
+        files.notes.append(
+            f"the representations {', '.join(others)} were left out, as their adaptation sets are "
+            "not linked to the one with the most levels"
+        )
     if not 2 <= len(levels) <= MAX_LEVELS:
         raise InputError(f"{label} has {len(levels)} video levels. It needs 2 to {MAX_LEVELS}.")
     renditions = [_rendition(files, name, level) for level in levels]
@@ -79,13 +89,18 @@ def parse_dash(files: ManifestFiles, name: str, text: str, codec: str | None = N
 def _kind(level: Hierarchy) -> str:
     attributes = level.attributes
     is_trick_mode = any("trickmode" in c.get("schemeIdUri", "") for c in level.adaptation_set)
-    if is_trick_mode or "maxPlayoutRate" in attributes:
+    if is_trick_mode or not re.fullmatch(r"1(\.0*)?", attributes.get("maxPlayoutRate", "1")):
         return "trick play"
     default = "audio" if is_audio_only(attributes.get("codecs", "")) else "video"
     return attributes.get("contentType", attributes.get("mimeType", default)).partition("/")[0]
 
 
-def _switchable(files: ManifestFiles, levels: list[Hierarchy]) -> list[Hierarchy]:
+def _is_supplement(level: Hierarchy) -> bool:
+    roles = {role.get("value") for role in level.adaptation_set.findall("Role")}
+    return bool(roles) and "main" not in roles
+
+
+def _switchable(levels: list[Hierarchy]) -> list[Hierarchy]:
     """The levels of the largest group of adaptation sets that a player may switch between."""
     sets = list(dict.fromkeys(level.adaptation_set for level in levels))
     if len(sets) == len(levels):  # Sets of one level each can only be meant as one ladder.
@@ -99,13 +114,7 @@ def _switchable(files: ManifestFiles, levels: list[Hierarchy]) -> list[Hierarchy
                 merged = group_of[each] | group_of[other]
                 group_of |= dict.fromkeys(merged, merged)
     ladders = ([x for x in levels if x.adaptation_set in group_of[each]] for each in sets)
-    ladder = max(ladders, key=len)
-    if others := [level.identifier for level in levels if level not in ladder]:
-        files.notes.append(
-            f"the representations {', '.join(others)} were left out, as their adaptation sets are "
-            "not linked to the one with the most levels"
-        )
-    return ladder
+    return max(ladders, key=len)
 
 
 def _audio_bitrate(files: ManifestFiles, label: str, tracks: list[Hierarchy]) -> float:

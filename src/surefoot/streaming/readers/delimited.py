@@ -29,6 +29,8 @@ _SPACE_IN_TIMESTAMP = re.compile(rf"({NUMERIC_DATE}) (?=\d\d?:)")
 _UNIT = re.compile(r"[(\[]?(|-|[mnuµ]?s(ec)?|[kmg]?i?b(it|yte)?s?(ps|/s)?)[)\]]?", re.I)
 _MISSING = re.compile(r"|-|\?|#?n/?a|nan|null|none", re.I)
 _SUMMARY = re.compile(r"(grand )?(totals?|sum|average|avg|mean|median|min|max|overall):?", re.I)
+_SERIES_HEADER = ["", "0"]
+"""What pandas writes above a series with no name."""
 _FOOTER_LINES = 8
 
 
@@ -57,7 +59,7 @@ class Layout(NamedTuple):
         values, first = _count_values(cells), columns[0]
         if len(cells) <= first or len(cells) not in (len(self.typical), values):
             return len(columns) > 1 and self.has_every_value(cells)
-        is_missing = bool(values and _MISSING.fullmatch(cells[first]))
+        is_missing = bool(values and _MISSING.fullmatch(cells[first])) and cells != _SERIES_HEADER
         return _is_value(cells[first]) or values > 1 or is_missing
 
     def has_every_value(self, cells: list[str]) -> bool:
@@ -280,7 +282,8 @@ def _find_header(
                 if len(text.split()) == width + 1:
                     text = re.sub(r"(?i)\bdate\s+(?=time\b)", "", text)
             names = _split(text, mark)
-            names = [name for name in names if name] if mark == "\t" else names
+            if mark == "\t" and len(names) != width:  # Some of its tabs only align the names.
+                names = [name for name in names if name]
             if len(names) == width or (mark and len(names) > max(width, 1)):
                 if not _count_values(names) or sum(map(is_known_column, names)) > 1:
                     candidates.append((names, line))

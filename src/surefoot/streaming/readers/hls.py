@@ -20,6 +20,7 @@ from surefoot.streaming.video import MAX_LEVELS, Video
 STREAM_INF = "#EXT-X-STREAM-INF"
 _ATTRIBUTE = re.compile(r'([\w-]+)\s*=\s*("[^"]*"|[^,]*)')
 _MEDIA = re.compile(r"^\s*#EXT-X-MEDIA:(.*)", re.I | re.M)
+MAX_AUDIO_BITRATE = 200_000
 Attributes = dict[str, str]
 
 
@@ -42,12 +43,14 @@ class Variant(NamedTuple):
 
 def parse_hls(files: ManifestFiles, name: str, text: str, codec: str | None = None) -> Video:
     label, media = files.label(name), [_attributes(each) for each in _MEDIA.findall(text)]
-    tracks = [each for each in media if each.get("TYPE", "").upper() == "AUDIO" and "URI" in each]
+    tracks = [each for each in media if each.get("TYPE", "").upper() == "AUDIO"]
+    separate = [track for track in tracks if "URI" in track]
+    listed = list(_variants(label, text))
+    if "#EXT-X-I-FRAME-STREAM-INF" in text.upper():
+        files.notes.append("its I-frame variants were left out")
     by_codec = defaultdict(list)
-    for variant in _variants(label, text):
-        codecs = variant.attributes.get("CODECS", "")
-        is_track = any(variant.uri == track["URI"] for track in tracks)
-        if is_track or is_audio_only(codecs):
+    for variant in listed:
+        if any(variant.uri == track["URI"] for track in separate) or _has_no_video(variant, listed):
             files.notes.append(f"the audio-only variant {variant.uri} was left out")
         else:
             by_codec[variant.ladder].append(variant)
@@ -62,7 +65,7 @@ def parse_hls(files: ManifestFiles, name: str, text: str, codec: str | None = No
     for variant in variants:
         segments = _read_playlist(files, name, variant.uri, variant.location)
         # With an audio group, the declared bandwidth also covers the audio, and often a margin.
-        has_group = any(t.get("GROUP-ID") == variant.attributes.get("AUDIO") for t in tracks)
+        has_group = any(t.get("GROUP-ID") == variant.attributes.get("AUDIO") for t in separate)
         bitrate = _mean_bitrate(segments) if has_group else variant.bits_per_second
         renditions.append(Rendition(variant.location, bitrate, segments))
     audio = _audio_bitrate(files, name, variants, tracks)
@@ -82,6 +85,17 @@ def _variants(label: str, text: str) -> Iterator[Variant]:
         yield Variant(location, attributes, uri)
 
 
+def _has_no_video(variant: Variant, listed: list[Variant]) -> bool:
+    """With no CODECS, a small variant is audio if it alone has no RESOLUTION."""
+    if "CODECS" in variant.attributes:
+        return is_audio_only(variant.attributes["CODECS"])
+    unsized = [each for each in listed if "RESOLUTION" not in each.attributes]
+    is_lowest = variant.bits_per_second <= min(
+        MAX_AUDIO_BITRATE, *(x.bits_per_second for x in listed)
+    )
+    return len(listed) > 2 and unsized == [variant] and is_lowest
+
+
 def _distinct(variants: list[Variant], notes: list[str]) -> list[Variant]:
     """A playlist is listed again for each audio group, and a level for each backup server."""
     kept: list[Variant] = []
@@ -90,8 +104,8 @@ def _distinct(variants: list[Variant], notes: list[str]) -> list[Variant]:
         level = variant.bits_per_second, variant.attributes.get("RESOLUTION")
         if variant.uri not in seen_uris:
             (backups if level in seen_levels else kept).append(variant)
-        seen_uris.add(variant.uri)
-        seen_levels.add(level)
+            seen_uris.add(variant.uri)
+            seen_levels.add(level)
     if backups:
         count = format_count(len(backups), "backup variant")
         notes.append(f"{count}, such as {backups[0].uri[:100]}, went unused")
@@ -106,9 +120,11 @@ def _audio_bitrate(
     group = [track for track in tracks if track.get("GROUP-ID") == middle.attributes.get("AUDIO")]
     if not group:
         return 0.0
-    uri = max(group, key=lambda track: track.get("DEFAULT", "").upper() == "YES")["URI"]
+    uri = max(group, key=lambda track: track.get("DEFAULT", "").upper() == "YES").get("URI")
     if len(tracks) > 1:
-        files.notes.append(f"of {len(tracks)} audio tracks, {uri} is played")
+        files.notes.append(f"of {len(tracks)} audio tracks, {uri or 'the built-in one'} is played")
+    if uri is None:
+        return 0.0
     try:
         return _mean_bitrate(_read_playlist(files, name, uri, middle.location))
     except InputError as error:

@@ -10,11 +10,12 @@ import numpy as np
 from surefoot.base.errors import InputError
 from surefoot.streaming.traces import Trace
 
-_SIGNATURE = re.compile(r'"version":\s*"iperf|"intervals":\s*\[|"event":\s*"(start|interval)"')
+_OPENING = re.compile(r"(\s*(warning|iperf3):.*\n)*[\s\[]*\{", re.I)
+_SIGNATURE = re.compile(r'"version":\s*"iperf|"intervals":\s*\[|"event":\s*"interval",\s*"data"')
 
 
 def is_iperf(text: str) -> bool:
-    return text.lstrip()[:1] == "{" and _SIGNATURE.search(text, 0, 100_000) is not None
+    return bool(_OPENING.match(text) and _SIGNATURE.search(text, 0, 100_000))
 
 
 def parse_iperf(name: str, label: str, text: str, notes: list[str]) -> list[Trace]:
@@ -33,7 +34,9 @@ def parse_iperf(name: str, label: str, text: str, notes: list[str]) -> list[Trac
                 notes.append("the intervals that iperf3 marked as omitted were left out")
             if any("sum_bidir_reverse" in each for each in intervals):
                 notes.append("the reverse direction of a two-way test was left out")
-            if sums:
+            if not any(each["bits_per_second"] for each in sums):
+                notes.append(f"test {number} carried nothing, and was left out")
+            else:
                 times = np.cumsum([0, *(each["end"] - each["start"] for each in sums)])
                 rates = np.array([0, *(each["bits_per_second"] for each in sums)], float) / 1e6
                 suffix = f"#{number}" if len(tests) > 1 else ""

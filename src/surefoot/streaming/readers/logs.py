@@ -4,15 +4,15 @@ import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.base.text import format_count
-from surefoot.streaming.readers.columns import TraceOptions
+from surefoot.streaming.readers.columns import TraceOptions, is_other_measure
 from surefoot.streaming.readers.recordings import name_recordings, split_by_id
 from surefoot.streaming.readers.tables import Column, Rows, Table
 from surefoot.streaming.traces import Trace
 
 MAHIMAHI_BIN_MS = 100
 MAHIMAHI_PACKET_KBIT = 12
-COUNTER_ROWS = 10
-"""A column of bytes that never falls in this many rows is a running total."""
+COUNTER_RISES = 8
+"""A column of bytes that rises this often, and hardly ever falls, is a running total."""
 Roles = dict[str, int]
 
 
@@ -78,6 +78,10 @@ def _find_roles(table: Table, options: TraceOptions, is_json: bool) -> Roles | N
         if (column := options.find_column(table, role)) is not None:
             return {"time": 1 - column, role: column}
     time = options.find_column(table, "time") or 0
+    if name := table.column_name(1 - time):
+        if is_other_measure(name):
+            return None
+        table.notes.append(f"the column {name[:40]} was taken for the rate")
     return {"time": time, "rate": 1 - time}
 
 
@@ -127,11 +131,14 @@ def _interval_log(name: str, table: Table, options: TraceOptions, roles: Roles) 
             own_times, amounts = np.append(0, durations[rows].cumsum()), np.append(0, amounts)
         steps = np.diff(own_times)
         _reject_after(table, rows, steps < 0, "time runs backwards.")
-        if role == "rate":
-            repeats += np.count_nonzero((steps == 0) & (np.diff(amounts) != 0))
-        else:
-            delivered = amounts if role == "counter" else amounts.cumsum()
-            _reject_after(table, rows, np.diff(delivered) < 0, "the running total falls.")
+        repeats += np.count_nonzero((steps == 0) & (np.diff(amounts) != 0))
+        if role != "rate":
+            if role == "counter":
+                rises = np.diff(amounts, prepend=amounts[0])
+                if (rises < 0).any():
+                    table.notes.append("where the running total falls, it was taken to start again")
+                amounts = np.where(rises < 0, amounts, rises)
+            delivered = amounts.cumsum()
             is_last = np.append(steps > 0, True)  # Of the rows that share a time.
             own_times, delivered = own_times[is_last], delivered[is_last]
             amounts = np.append(0, 8e-6 * np.diff(delivered) / np.diff(own_times))
@@ -140,8 +147,8 @@ def _interval_log(name: str, table: Table, options: TraceOptions, roles: Roles) 
     found = _build_traces(table, traces, format)
     if repeats > 0.2 * len(table):
         table.notes.append(
-            f"{format_count(repeats, 'row')} repeat the time before, so their rates hold for no "
-            "time; if they are other recordings', give --columns playback=NAME"
+            f"{format_count(repeats, 'row')} repeat the time before; if they are other "
+            "recordings', give --columns playback=NAME"
         )
     if time_unit is None and not 1e-4 < (step := np.median(np.concatenate(all_steps))) < 100:
         raise InputError(
@@ -155,10 +162,11 @@ def _interval_log(name: str, table: Table, options: TraceOptions, roles: Roles) 
 
 def _bytes_or_counter(table: Table, column: int, recordings: list[Column]) -> str:
     steps = np.concatenate([np.diff(values) for values in recordings])
-    if (steps < 0).any() or 2 * np.count_nonzero(steps) < len(steps) or not len(steps):
+    rises, falls = np.count_nonzero(steps > 0), np.count_nonzero(steps < 0)
+    if 8 * falls > rises or (rises <= 2 and 2 * rises < max(len(steps), 1)):
         return "bytes"
     name = table.column_name(column)
-    if len(steps) < COUNTER_ROWS:
+    if rises < COUNTER_RISES:
         raise InputError(
             f"{table.label}: {name!r} is not a known rate, and it only rises. Say what it is with "
             "--columns: bytes=NAME in each interval, or counter=NAME for a running total."

@@ -22,7 +22,7 @@ def split_by_id(
     column = options.find_column(table, "playback", weak=is_player_log)
     if column is not None:
         groups = table.groups(column)
-        if "playback" in options.columns or is_player_log or 2 * len(groups) <= len(table):
+        if "playback" in options.columns or is_player_log or 1 < len(groups) <= len(table) / 2:
             return column, groups
     if not is_player_log:
         for column in possible_ids(table):
@@ -40,7 +40,7 @@ def split_in_time(table: Table, rows: Rows, times: Column) -> list[Rows]:
     is_break = np.zeros(len(steps), bool) if section is None else np.diff(section) > 0
     if len(rows) >= 4 and (steps > 0).any():
         step = np.median(steps[steps > 0])
-        starts_again = (steps < 0) & (own[1:] <= own[0] + step / 2)
+        starts_again = (steps < -1.5 * step) & (own[1:] <= own[0] + step / 2)
         # Rows in falling order are no recordings: time must rise before and after.
         starts_again &= np.append(False, steps[:-1] > 0) & np.append(steps[1:] > 0, False)
         is_break |= starts_again

@@ -14,9 +14,9 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _NAMED_DATE = (
     rf"(?:[a-z]{{3,9}},? +)?(?:\d\d?[-/ ]{_MONTH}[-/ ]\d{{2,4}}|{_MONTH} +\d\d?(?:,? \d{{4}})?)"
 )
-_SECONDS = r"\d\d(?:[.,]\d+)?"
+_SECONDS = r"\d\d(?:[.,:]\d+)?"
 _CLOCK = rf"\d\d?:\d\d(?::{_SECONDS})?"
-_ENDING = r"(?: ?[ap]m)?(?: ?[a-z]{1,5})?(?: ?[-+]\d\d(?::?\d\d)?)?(?: \d{4})?"
+_ENDING = r"(?: ?[ap]m)?(?: ?[a-z]{1,5})?(?: ?[-+]\d\d(?::?\d\d)?(?: [a-z]{3,5})?)?(?: \d{4})?"
 _COMPACT = rf"(?:19|20)\d\d[01]\d[0-3]\d[T_ -]?[0-2]\d[0-5]\d{_SECONDS}"
 TIMESTAMP = re.compile(
     rf"(?:(?:{NUMERIC_DATE}|{_NAMED_DATE})(?:,?[T_ :]+(?:{_CLOCK}|\d\d[-.]\d\d[-.]{_SECONDS}))?"
@@ -38,6 +38,8 @@ def read_timestamps(table: Table, column: int) -> Column | None:
     first = table.first_row[column]
     if not TIMESTAMP.fullmatch(first):
         return None
+    if re.fullmatch(r"\d\d?:\d\d", first):
+        raise table.error(0, f"{first} may be hours or minutes. Save the times as HH:MM:SS.")
     patterns = (_WITH_COLONS, _WITH_POINTS, _WITH_NOTHING, _DATE_ONLY)
     pattern = next(each for each in patterns if each.match(first))
 
@@ -75,13 +77,13 @@ def is_time_of_day(cell: str) -> bool:
 
 def _numbers(cells: tuple[str, ...]) -> Column:
     """An empty cell is 0."""
-    padded = ("0" + "\n0".join(cells)).replace(",", ".").split("\n")
+    padded = ("0" + "\n0".join(cells)).replace(",", ".").replace(":", ".").split("\n")
     return np.fromiter(map(float, padded), float, len(cells))
 
 
 def _hour(date: str, hour: str, ending: str, day_first: bool) -> float:
     """The Unix time at which the hour begins; NaN if there is no such hour."""
-    date = date.rstrip("Tt_:-, ")
+    date, ending = date.rstrip("Tt_:-, "), re.sub(r"(?<=\d) [A-Za-z]+$", "", ending)
     try:
         time = parser.parse(
             f"{date} {hour or 0}:00 {ending.upper()}",
