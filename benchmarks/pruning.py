@@ -18,7 +18,6 @@ CASES = {
 TRANSFORMERS = {
     "distilbert-half": ("DistilBERT", {"macs": 0.5}, 300, 0),
     "distilbert-quarter": ("DistilBERT", {"macs": 0.25}, 300, 0),
-    "distilbert-agent": ("DistilBERT", {"macs": 0.25, "search": "agent"}, 300, 0),
     "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420, 0),
     "minilm": ("MiniLM", {"macs": 0.6}, 120, 0),
     "dinov2": ("DINOv2", {"macs": 0.7}, 300, 0),

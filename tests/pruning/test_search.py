@@ -14,7 +14,7 @@ from surefoot.pruning.agent import (
 )
 from surefoot.pruning.masks import MaskedModel
 from surefoot.pruning.pipeline import Pipeline
-from surefoot.pruning.search import WidthSearch, lamp_ratios
+from surefoot.pruning.search import Allocator, WidthSearch, lamp_ratios
 
 import networks
 from networks import PRUNABLE, made, make_context, prune, trained
@@ -138,3 +138,12 @@ def test_with_no_time_to_rank_the_agents_widths_it_says_so(monkeypatch):
 def test_an_episode_without_a_finite_loss_gets_the_lowest_reward():
     losses = worst_if_not_finite(np.array([1, np.nan, 3, np.inf, -np.inf, 2]))
     assert losses.tolist() == [1, 5, 3, 5, 5, 2]
+
+
+def test_an_agent_with_time_for_one_trial_ends_on_the_allocation():
+    context = make_context(*lopsided(), params=0.45, search="agent")
+    allocator = Allocator(context)
+    search = WidthSearch(context, allocator)
+    search.step(0.0)
+    np.testing.assert_array_equal(search.widths(), context.budget.fit(allocator.ratios()))
+    assert not np.array_equal(search.widths(), search.uniform_widths)

@@ -110,11 +110,12 @@ class WidthSearch:
         budget = self._context.budget
         if self._method not in ("agent", "sensitivity"):
             return None
-        if self._method == "agent" and not self.starts:
-            return budget.uniform_ratios
-        allocations = self.starts[1:] if self._method == "agent" else self.starts
-        if not allocations:
+        # The allocation comes first, as the time may run out after one trial.
+        if not self.starts:
             return self._allocator.ratios
+        if self._method == "agent" and len(self.starts) == 1:
+            return budget.uniform_ratios
+        allocations = self.starts[:1] + self.starts[2:] if self._method == "agent" else self.starts
         has_helped = allocations[-1].loss == min(trial.loss for trial in allocations)
         depth = allocations[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
         if budget.costs.has_depth and has_helped and depth >= budget.min_widths[-1]:
