@@ -197,7 +197,7 @@ class _Server:
 
 
 def play(jobs):
-    """Play them all at once. Two cores manage about sixteen: distrust a `lag` of over a second."""
+    """Play them all at once. Two cores manage over thirty: distrust a `lag` of over a second."""
     set_up()
     return asyncio.run(_play(jobs))
 

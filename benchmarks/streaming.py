@@ -20,7 +20,7 @@ from harness import CORES, HERE, command, launcher, main, measure, seeds
 from streaming_runs import CHANGES, DATA, ENVIVIO, EVERYTHING, LADDERS, STANDARD
 
 POLICIES = HERE / "results" / "streaming-policies"
-PLAYBACKS_AT_ONCE = 16
+PLAYBACKS_AT_ONCE = 32
 
 
 def part(bench):

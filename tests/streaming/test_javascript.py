@@ -116,7 +116,7 @@ def test_the_plug_ins_in_both_players_and_their_types(real_players):
     train(scored, 1, qoe="vmaf").export(vmaf)
 
     fast, slow = Trace("fast", [0, 99], [12, 12]), Trace("slow", [0, 99], [0.9, 0.9])
-    drop = Trace("drop", [0, 5, 99], [0, 12, 0.8])
+    drop = Trace("drop", [0, 2.5, 99], [0, 12, 0.6])
     cases = {
         "seek": {"trace": fast, "seek": (4, 70)},
         "slow": {"trace": slow},

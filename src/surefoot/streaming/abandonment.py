@@ -1,6 +1,5 @@
-"""When hls.js 1 and dash.js 5 give up a download, and for which level, as they come."""
+"""When hls.js 1 and dash.js 5 give up a download, and for which level."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import NamedTuple
 
@@ -9,7 +8,9 @@ import numpy as np
 from surefoot.core.arrays import Array, namespace
 
 DASH_HOLD = 10.0
-"""dash.js does not switch up for this many seconds after abandoning a download."""
+"""On its own, dash.js does not switch up for so many seconds after abandoning a download."""
+AUDIO_SHARE = 0.3
+"""Of the link, until a chunk's audio is in. Their requests overlap only in part."""
 _DASH_FIRST_CHECK = 0.6
 _CHECKS = np.array([1, 1.4, 2, 2.8, 4, 5.6, 8, 12, 20], np.float32)
 """The players look about ten times a second; the simulator, at these multiples of the first."""
@@ -23,7 +24,8 @@ class Progress(NamedTuple):
     loaded: Array
     size: Array
     level: Array
-    buffer: Array
+    first_buffer: Array
+    """At the request."""
     duration: Array
     round_trip: Array
     bitrates: Array
@@ -33,6 +35,10 @@ class Progress(NamedTuple):
     @property
     def rate(self) -> Array:
         return self.loaded / self.seconds + 1e-3
+
+    @property
+    def buffer(self) -> Array:
+        return namespace(self.loaded).maximum(self.first_buffer - self.round_trip - self.seconds, 0)
 
     def bitrate(self, level: Array) -> Array:
         levels = np.arange(self.bitrates.shape[-1])
@@ -44,13 +50,18 @@ def check_times(client: str | None, duration: Array, xp: ModuleType) -> Array:
     return first[..., None] * _CHECKS
 
 
-def dash_rule(progress: Progress) -> tuple[Array, Array]:
-    """Whatever the buffer: if it would take 1.8 chunks' time, and a level that fits ends sooner."""
+def dash_rule(progress: Progress, with_plug_in: bool) -> tuple[Array, Array]:
+    """If it would take 1.8 chunks' time, and a level that fits would end sooner.
+
+    The plug-in raises that time to the buffer at the request.
+    """
     xp, rate = namespace(progress.loaded), progress.rate
     fits = (progress.bitrates > 0) & (progress.bitrates <= rate[..., None])
     lower = xp.maximum(fits.sum(axis=-1) - 1, 0)
     lower_size = progress.size * progress.bitrate(lower) / progress.bitrate(progress.level)
-    is_slow = progress.size / rate >= 1.8 * progress.duration
+    is_slow = progress.size / rate >= xp.maximum(
+        1.8 * progress.duration, with_plug_in * progress.first_buffer
+    )
     # It looks only when bytes arrive.
     is_watching = progress.loaded > xp.concatenate(
         [0 * rate[..., :1], progress.loaded[..., :-1]], -1
@@ -75,8 +86,6 @@ def hls_rule(progress: Progress) -> tuple[Array, Array]:
     return gives_up & (progress.level > 1) & progress.is_playing, lower
 
 
-RULES: dict[str, Callable[[Progress], tuple[Array, Array]]] = {
-    "dash.js": dash_rule,
-    "hls.js": hls_rule,
-}
-"""Each says at which checks the download would be given up, and for which level."""
+def decide(client: str | None, progress: Progress, with_plug_in: bool) -> tuple[Array, Array]:
+    """At which checks the download would be given up, and for which level."""
+    return hls_rule(progress) if client == "hls.js" else dash_rule(progress, with_plug_in)

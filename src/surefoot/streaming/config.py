@@ -33,8 +33,8 @@ class PlayerConfig(Config):
     first_level: Annotated[int, Range(at_least=0, at_most=1_000_000)] = 1
     """The level of the first chunk, which no controller chooses and no score counts."""
     client: Literal["pensieve", "hls.js", "dash.js"] | None = None
-    """Whose way of downloading is simulated. The default is dash.js, the stricter of the two real
-    players, for a DASH or HLS video, and Pensieve's simulator for any other."""
+    """Whose way of downloading is simulated. The default is dash.js for a DASH or HLS video, and
+    Pensieve's simulator for any other."""
     abandonment: bool = True
     """Whether hls.js or dash.js gives up a slow download for a lower level."""
     known_sizes: bool | None = None
@@ -95,12 +95,12 @@ class StreamConfig(RunConfig):
     """PPO's clip range: how far the probability ratio may move from 1 and still gain."""
     dual_clip: Annotated[float, Range(above=1)] | None = 3.0
     """The upper limit on the probability ratio where the advantage is negative."""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.98
     """The discount factor."""
     gae_lambda: Fraction | None = None
     """The lambda of generalised advantage estimation, from 0 (trust the critic) to 1 (trust the
     rewards). The default is 1 for one video and 0.9 for several."""
-    longest_stall: Positive = 6.0
+    longest_stall: Positive = 12.0
     """Training clips a chunk's rebuffering at this many seconds, or more if its penalty is low."""
     jitter: Fraction = 0.15
     """The standard deviation of the log of the random factors on a trace's rates and times."""

@@ -20,7 +20,7 @@ from surefoot.streaming.config import PlayerConfig, StreamConfig
 from surefoot.streaming.observation import MAX_CAP, ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
 from surefoot.streaming.simulator import EpisodeSpec, SimParams, SimState, Simulator, to_32_bits
-from surefoot.streaming.traces import Trace
+from surefoot.streaming.traces import Trace, bursty_variants
 from surefoot.streaming.video import Video
 
 MAX_EPISODE_STEPS = 47
@@ -28,8 +28,10 @@ MAX_EPISODE_STEPS = 47
 SYNTHETIC_VIDEOS = 96
 DELAY_NOISE = 0.1
 """Each delay is multiplied by a factor within this of 1."""
-STEADY_SHARE = 0.15
-"""Of the rescaled traces, this share is replaced by a constant link."""
+ABANDONMENT_PENALTY = 0.1
+"""Without it, a policy learns to ask for too much and let the player pick the level."""
+STEADY_SHARE, BURSTY_SHARE = 0.15, 0.3
+"""Of the rescaled traces, these shares are replaced by a constant link, and by a bursty one."""
 ENDLESS = 1000
 """So many repeats of a video stand for a live stream."""
 VALIDATION_CHUNKS = 40_000
@@ -63,7 +65,11 @@ class RolloutCollector:
         self._bitrate_scales = np.array(bitrate_scales)
         self._simulator = Simulator(spec.player.resolved(videos))
         self._steady = len(traces)
-        traces = [*traces, Trace("steady", np.array([0, 100]), np.ones(2))]
+        traces = [
+            *traces,
+            Trace("steady", np.array([0, 100]), np.ones(2)),
+            *bursty_variants(traces),
+        ]
         self._mean_rates = np.array([trace.mean for trace in traces])
         self._params = SimParams.of(traces, all_videos, spec.levels)
         self._device_params = jax.device_put(jax.tree.map(to_32_bits, self._params))
@@ -92,10 +98,13 @@ class RolloutCollector:
         video = np.where(with_probability(0.5), real_video, any_video)
         chunks, bitrates = params.chunks[video], params.bitrates[video]
 
-        # A rescaled trace has a log-uniform mean rate, over about the range of the ladder.
+        # A rescaled trace has a log-uniform mean rate, over the ladder and sometimes beyond it.
         is_rescaled = with_probability(config.rescaled)
+        bursty = rng.integers(self._steady + 1, params.traces.num_traces, size=count)
+        trace = np.where(is_rescaled & with_probability(BURSTY_SHARE), bursty, trace)
         trace = np.where(is_rescaled & with_probability(STEADY_SHARE), self._steady, trace)
-        mean_rate = log_uniform(bitrates[:, 0] * 2, bitrates.max(axis=1) * 2.5)
+        highest = bitrates.max(axis=1) * np.where(with_probability(0.25), 15, 2.5)
+        mean_rate = log_uniform(bitrates[:, 0] * 2, highest)
         rate_jitter, time_scale = np.exp(config.jitter * rng.standard_normal((2, count)))
         rate_scale = np.where(
             is_rescaled,
@@ -182,6 +191,7 @@ class RolloutCollector:
             level = action[:, 0].astype(jnp.int32)
             next_state, chunk = simulator.step(params, episodes, state, level, delay_factor)
             excess_penalty = stall_weight * jnp.maximum(chunk.stall - max_stall, 0)
+            reward = (chunk.qoe + excess_penalty) / top_rewards[episodes.video]
             valid = state.next_chunk < end
             transition = Batch(
                 observation=observation,
@@ -189,7 +199,7 @@ class RolloutCollector:
                 memory=None,
                 action=action,
                 successor=None,  # type: ignore[arg-type]
-                reward=(chunk.qoe + excess_penalty) / top_rewards[episodes.video] * valid,
+                reward=(reward - ABANDONMENT_PENALTY * chunk.abandoned) * valid,
                 terminated=next_state.next_chunk == end,
                 truncated=jnp.zeros_like(valid),
                 valid=valid,

@@ -16,20 +16,22 @@ from surefoot.streaming.simulator import (
 )
 
 Client = Literal["hls.js", "dash.js"]
+IMITATIONS: tuple[Client, ...] = ("hls.js", "dash.js")
 
 
 class ThroughputEstimator:
     """The lower of two moving averages of the video's throughput, weighted by download time."""
 
-    def __init__(self, half_lives: tuple[float, float], round_trip: float, audio: float) -> None:
+    def __init__(self, half_lives: tuple[float, float], round_trip: float) -> None:
         self._half_lives = np.array(half_lives)[:, None]
-        self._round_trip, self._audio_bytes = round_trip, audio
+        self._round_trip = round_trip
         self._sums = self._weights = np.zeros((2, 1))
 
-    def add_last(self, player: Player) -> np.ndarray:
-        """The estimate in Mbit/s, after the newest download."""
+    def add_last(self, player: Player, audio_bytes: float) -> np.ndarray:
+        """The estimate in Mbit/s, after the newest download, which shared the link with audio."""
         seconds = np.maximum(player.download_seconds[:, -1] - self._round_trip, 0.05)
-        sample = (player.download_bytes[:, -1] - self._audio_bytes) / BYTES_PER_MEGABIT / seconds
+        size = player.download_bytes[:, -1]
+        sample = np.maximum(size - audio_bytes, size / 3) / BYTES_PER_MEGABIT / seconds
         kept = 0.5 ** (seconds / self._half_lives)
         self._sums = kept * self._sums + (1 - kept) * sample
         self._weights = kept * self._weights + (1 - kept)
@@ -47,13 +49,13 @@ class HlsRule:
     ) -> None:
         self._round_trip, self._audio = config.round_trip, audio
         self._factors = factor, up_factor
-        self._estimator = ThroughputEstimator((3, 9), config.round_trip, audio)
+        self._estimator = ThroughputEstimator((3, 9), config.round_trip)
         self._chosen: np.ndarray | None = None
 
     def __call__(self, player: Player) -> np.ndarray:
         if self._chosen is not None:  # Abandoning a download resets the estimate.
             self._estimator.forget(player.last_level < self._chosen)
-        estimate = self._estimator.add_last(player)[:, None]
+        estimate = self._estimator.add_last(player, self._audio)[:, None]
         duration, levels = player.chunk_seconds[:, None], np.arange(player.bitrates.shape[1])
         declared = player.bitrates + self._audio / BYTES_PER_MEGABIT / duration
         is_up = levels > player.last_level[:, None]
@@ -70,16 +72,23 @@ class DashRule:
     """The throughput rule on a short buffer and BOLA on a long one, within two safety rules."""
 
     def __init__(self, config: PlayerConfig, audio: float) -> None:
-        self._cap = config.buffer_cap
+        self._cap, self._audio = config.buffer_cap, audio
         # dash.js weighs a sample by one and a half times its seconds.
-        self._estimator = ThroughputEstimator((3 / 1.5, 8 / 1.5), config.round_trip, audio)
+        self._estimator = ThroughputEstimator((3 / 1.5, 8 / 1.5), config.round_trip)
         self._uses_bola: Any = False
         self._placeholder: Any = np.nan
+        self._credit: Any = 0.0
         self._switches: list[tuple[np.ndarray, np.ndarray]] = []
         self._chosen: np.ndarray | None = None
 
+    def credit(self, seconds: np.ndarray) -> None:
+        """BOLA counts a replaced chunk, or a wait, as if it had added to the buffer."""
+        self._credit = seconds
+
     def __call__(self, player: Player) -> np.ndarray:
-        estimate, buffer, last = self._estimator.add_last(player), player.buffer, player.last_level
+        # Some of the audio arrives between the video's requests.
+        estimate = self._estimator.add_last(player, 0.6 * self._audio)
+        buffer, last = player.buffer, player.last_level
         by_throughput = _highest_within(player, 0.9 * estimate)
         lowest_buffer = buffer - player.chunk_seconds
         self._uses_bola = (buffer >= 12) | (self._uses_bola & (lowest_buffer >= 6))
@@ -106,7 +115,7 @@ class DashRule:
         first = np.maximum(thresholds[by_throughput] + margin - buffer, 0)
         was_abandoned = False if self._chosen is None else last < self._chosen
         most = np.where(was_abandoned, thresholds[last], values[last]) + margin - buffer
-        later = np.minimum(0.99 * self._placeholder, np.maximum(most, 0))
+        later = np.minimum(0.99 * self._placeholder, np.maximum(most, 0)) + self._credit
         self._placeholder = np.where(is_first, first, later)
         level = np.searchsorted(thresholds, buffer + np.nan_to_num(self._placeholder), "right") - 1
         return np.where(is_first, by_throughput, np.minimum(level, np.maximum(last, by_throughput)))
@@ -126,9 +135,6 @@ def _highest_within(player: Player, mbps: np.ndarray) -> np.ndarray:
     return np.maximum((player.bitrates <= mbps[:, None]).sum(axis=1) - 1, 0)
 
 
-IMITATIONS: dict[Client, Any] = {"hls.js": HlsRule, "dash.js": DashRule}
-
-
 def play_as(
     client: Client,
     config: PlayerConfig,
@@ -137,6 +143,56 @@ def play_as(
     **settings: float,
 ) -> ChunkInfo:
     """Roll out a player's own rule in that player, whichever one `config` names."""
-    simulator, first = Simulator(replace(config, client=client)), np.zeros((), int)
-    audio = float(simulator.audio_bytes(params, first, params.chunk_seconds[0]))
-    return simulator.rollout(params, episodes, IMITATIONS[client](config, audio, **settings))
+    simulator = Simulator(replace(config, client=client), with_plug_in=False)
+    audio = float(simulator.audio_bytes(params, np.zeros((), int), params.chunk_seconds[0]))
+    if client == "hls.js":
+        return simulator.rollout(params, episodes, HlsRule(config, audio, **settings))
+    return _with_fast_switching(simulator, params, episodes, DashRule(config, audio))
+
+
+def _with_fast_switching(
+    simulator: Simulator, params: SimParams, episodes: EpisodeSpec, rule: DashRule
+) -> ChunkInfo:
+    """On switching up, dash.js downloads its buffer again, from a chunk and a half ahead.
+
+    The time and the bytes of those downloads count towards the next new chunk.
+    """
+    state, first = simulator.reset(params, episodes)
+    count, rows = params.chunks[0], np.arange(len(episodes.trace))
+    starts = np.append(0, params.durations[0].cumsum())
+    # The column after the last takes the downloads of episodes that have ended.
+    log = ChunkInfo._make(np.pad(field[:, None], [(0, 0), (0, count)]) for field in first)
+    next_new = state.next_chunk
+    while (next_new < count).any():
+        level = rule(simulator.observe(params, episodes, state))
+        position = starts[next_new] - state.buffer
+        ahead = np.searchsorted(starts, position + 1.5 * params.chunk_seconds[0], "right") - 1
+        goes_back = (level > state.last_level) & (state.hold == 0) & (ahead < next_new)
+        goes_back &= log.level[rows, np.minimum(ahead, count)] < level
+        index = np.minimum(np.where(goes_back, ahead, state.next_chunk), count)
+        after, chunk = simulator.step(params, episodes, state._replace(next_chunk=index), level)
+
+        is_new = index >= next_new
+        is_in_time = is_new | (position + chunk.delay < starts[index])
+        log.level[rows, index] = np.where(is_in_time, chunk.level, log.level[rows, index])
+        for name in ("size", "delay", "stall", "abandoned"):
+            getattr(log, name)[rows, next_new] += getattr(chunk, name)
+        for name in ("sleep", "buffer", "duration"):
+            getattr(log, name)[rows, next_new] = getattr(chunk, name)
+        # A replacement adds nothing to the buffer, so no wait follows it.
+        unslept = (after.trace_time - chunk.sleep) % params.traces.duration(episodes.trace)
+        state = after._replace(
+            buffer=np.where(is_new, after.buffer, np.maximum(state.buffer - chunk.delay, 0)),
+            trace_time=np.where(is_new, after.trace_time, unslept),
+        )
+        rule.credit(np.where(is_new, chunk.sleep, chunk.duration))
+        next_new = np.minimum(next_new + is_new, count)
+
+    log = ChunkInfo._make(field[:, :count] for field in log)
+    quality = simulator.quality(params, episodes.video[:, None], np.arange(count), log.level)
+    previous = np.concatenate([quality[:, :1], quality[:, :-1]], axis=1)
+    return log._replace(
+        bitrate=params.bitrates[0, log.level],
+        abandoned=np.sign(log.abandoned),
+        qoe=simulator.qoe(quality, previous, log.stall),
+    )

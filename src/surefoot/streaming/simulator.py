@@ -178,10 +178,13 @@ class ChunkInfo(NamedTuple):
 
 
 class Simulator:
-    """`config` is resolved for the videos; what is left unset is as in Pensieve's simulator."""
+    """`config` is resolved for the videos; what is left unset is as in Pensieve's simulator.
 
-    def __init__(self, config: PlayerConfig) -> None:
-        self.config = config
+    A controller runs in a real player through the plug-in, which changes when dash.js abandons.
+    """
+
+    def __init__(self, config: PlayerConfig, *, with_plug_in: bool = True) -> None:
+        self.config, self._with_plug_in = config, with_plug_in
         self._is_pensieve = config.client in (None, "pensieve")
         self.qoe = QoE(config)
 
@@ -234,13 +237,13 @@ class Simulator:
         buffer = buffer - sleep
         trace_time = state.trace_time + download.trace_seconds + sleep / episode.time_scale
         abandoned, hold = xp.sign(download.abandoned_after), state.hold
-        if config.client == "dash.js":
+        if config.client == "dash.js" and not self._with_plug_in:
             hold = xp.where(abandoned > 0, download.abandoned_after + abandonment.DASH_HOLD, hold)
 
         previous = xp.maximum(state.next_chunk - 1, episode.first_chunk)
         previous_chunk = _chunk_index(params, episode, previous)
-        quality = self._quality(params, video, chunk, level)
-        previous_quality = self._quality(params, video, previous_chunk, state.last_level)
+        quality = self.quality(params, video, chunk, level)
+        previous_quality = self.quality(params, video, previous_chunk, state.last_level)
         qoe = self.qoe(quality, previous_quality, stall * episode.stall_scale, episode.switch_scale)
         next_state = SimState(
             trace_time=trace_time % params.traces.duration(episode.trace),
@@ -333,23 +336,23 @@ class Simulator:
                 level, size, round_trip + flowing, (round_trip + flowing) / time_scale, never
             )
 
-        # The player looks at the download a few times. Audio has half the link until it is in.
+        # The player looks at the download a few times. Audio shares the link until it is in.
         checks = abandonment.check_times(config.client, duration, xp)
         arrived = byte_scale[..., None] * traces.delivered(
             trace[..., None], start[..., None], checks / time_scale[..., None]
         )
         progress = abandonment.Progress(
             seconds=checks,
-            loaded=xp.maximum(arrived / 2, arrived - audio[..., None]),
+            loaded=arrived - xp.minimum(abandonment.AUDIO_SHARE * arrived, audio[..., None]),
             size=video_size[..., None],
             level=level[..., None],
-            buffer=xp.maximum((state.buffer - round_trip)[..., None] - checks, 0),
+            first_buffer=state.buffer[..., None],
             duration=duration[..., None],
             round_trip=round_trip[..., None],
             bitrates=params.bitrates[video][..., None, :] * BYTES_PER_MEGABIT,
             is_playing=(state.download_seconds[..., -1:] > 0),
         )
-        gives_up, lower = abandonment.RULES[config.client or ""](progress)
+        gives_up, lower = abandonment.decide(config.client, progress, self._with_plug_in)
         gives_up &= checks < flowing[..., None]
         is_abandoned = gives_up.any(axis=-1)
         is_first = gives_up & (gives_up.cumsum(axis=-1) == 1)
@@ -361,7 +364,7 @@ class Simulator:
         seconds = waited + transfer(on_trace(waited), rest) * time_scale
         return Download(level, wasted + audio_in + rest, seconds, seconds / time_scale, after)
 
-    def _quality(self, params: SimParams, video: Array, chunk: Array, level: Array) -> Array:
+    def quality(self, params: SimParams, video: Array, chunk: Array, level: Array) -> Array:
         if self.qoe.kind == "vmaf":
             return params.vmaf[video, chunk, level]
         return self.qoe.qualities(params.bitrates, None, namespace(params.bitrates))[video, level]

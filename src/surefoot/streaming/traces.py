@@ -110,6 +110,19 @@ def shuffled_groups(traces: Sequence[Trace], seed: int) -> np.ndarray:
     return np.array([rank_of[group_of[trace.fingerprint]] for trace in traces])
 
 
+def bursty_variants(traces: Sequence[Trace], count: int = 128) -> list[Trace]:
+    """Excerpts of the traces under a factor that jumps every few seconds, far more than they do."""
+    rng, variants, times = rng_for(0, "bursts"), [], np.arange(REPLAY_SECONDS + 1.0)
+    for index in np.resize(rng.permutation(len(traces)), count):
+        trace = traces[index]
+        rates = trace.rates[np.searchsorted(trace.times, (times + 0.5) % trace.seconds)]
+        spell = np.cumsum(rng.random(len(times)) < 1 / rng.uniform(4, 20))
+        factors = np.exp(rng.uniform(0.5, 1.4) * rng.standard_normal(len(times) + 1))
+        rates = np.maximum(rates, 0.01 * trace.mean) * np.minimum(factors, 3)[spell]
+        variants.append(Trace("bursty", times, rates))
+    return variants
+
+
 def replay_sample(traces: Sequence[Trace], seed: int) -> list[Trace]:
     """A few short, nameless excerpts, small enough to keep in a policy's file."""
     rng, sample = rng_for(seed, "replay"), []

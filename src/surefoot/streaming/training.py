@@ -50,6 +50,8 @@ DEFAULT_STEPS = {"dense": 20_000_000, "classic": 3_000_000}
 PPO_FRACTION = 0.8
 """Of a run with `meta`. MAML takes the rest."""
 VALIDATIONS = 20
+SETTLED = 0.75
+"""Before this fraction of a run, a policy that leads in validation does so by luck."""
 FIRST_ENTROPY, LAST_ENTROPY = 0.7, 0.12
 """The entropy's weight is adjusted so that it falls between these fractions of its maximum."""
 FIRST_ENTROPY_WEIGHT = 0.05
@@ -117,6 +119,8 @@ class State(NamedTuple):
     updates: int
     """Of PPO."""
     steps: int
+    progress: float = 0.0
+    """At the start of the last step."""
 
 
 class StreamTraining(Algorithm[State]):
@@ -179,13 +183,14 @@ class StreamTraining(Algorithm[State]):
         if progress < ppo_fraction:
             if not isinstance(learner, TrainState):
                 learner = TrainState.create(self._policy(state).agent, self._optimizer)
-            return self._ppo_step(state, learner, progress / ppo_fraction)
+            state, metrics = self._ppo_step(state, learner, progress / ppo_fraction)
+            return state._replace(progress=progress), metrics
         if isinstance(learner, TrainState):
             learner = self._maml.start_from(learner.agent)._replace(steps=state.steps)
         learner, metrics = self._maml.step(learner, (progress - ppo_fraction) / (1 - ppo_fraction))
         # Its returns are relative to their groups' means, and so always 0.
         metrics = {name: value for name, value in metrics.items() if "return" not in name}
-        return state._replace(learner=learner, steps=learner.steps), metrics
+        return state._replace(learner=learner, steps=learner.steps, progress=progress), metrics
 
     def evaluate(self, state: State) -> Metrics:
         return {"eval_qoe": self._validate(self.model(state))}
@@ -221,9 +226,10 @@ class StreamTraining(Algorithm[State]):
         )
 
     def score(self, state: State, evaluation: Metrics) -> float | None:
-        """With `meta`, only a policy that has been meta-trained can be the best."""
+        """Only a late policy can be the best; and with `meta`, only one that is meta-trained."""
+        is_early = state.progress < SETTLED and state.steps < self.spec.steps
         before_maml = bool(self._tasks) and isinstance(state.learner, TrainState)
-        return None if before_maml else evaluation["eval_qoe"]
+        return None if is_early or before_maml else evaluation["eval_qoe"]
 
     def result(self, state: State, ending: Ending) -> RunResult[StreamPolicy]:
         if ending.best is None:

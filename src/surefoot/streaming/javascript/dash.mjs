@@ -1,3 +1,5 @@
+const DASH_DEFAULTS = { multiplier: 1.8, timeout: 10000 };
+
 /**
  * Let this controller choose the video's level in a dash.js `player`. The player's own rules stay
  * on: they abandon slow requests, choose the audio, and choose whenever this controller cannot.
@@ -52,10 +54,29 @@ export function useInDash(dashjs, player) {
     return index === null ? null : nearestAllowed(ladder, index, ({ id }) => allowed.has(id));
   }
 
+  // dash.js abandons a request that would take 1.8 segments' time, however full its buffer is, and
+  // then does not switch up for 10 s. For the controller's choices, it does so only if the request
+  // would also outlast the buffer. Settings that you have changed are left as they are.
+  const ours = { multiplier: DASH_DEFAULTS.multiplier, timeout: DASH_DEFAULTS.timeout };
+  function setAbandonment(segmentsBuffered) {
+    const { abr, abandonLoadTimeout } = player.getSettings().streaming;
+    const { abandonDurationMultiplier } = abr.rules.abandonRequestsRule.parameters;
+    if (abandonDurationMultiplier === ours.multiplier) {
+      ours.multiplier = Math.max(DASH_DEFAULTS.multiplier, segmentsBuffered);
+      const parameters = { abandonDurationMultiplier: ours.multiplier };
+      player.updateSettings({ streaming: { abr: { rules: { abandonRequestsRule: { parameters } } } } });
+    }
+    if (abandonLoadTimeout === ours.timeout) {
+      ours.timeout = segmentsBuffered ? 0 : DASH_DEFAULTS.timeout;
+      player.updateSettings({ streaming: { abandonLoadTimeout: ours.timeout } });
+    }
+  }
+
   function getSwitchRequest(context) {
     const representation = choose(context);
     // BOLA may have asked for a pause, which suits only its own choice.
     if (representation) context.getScheduleController().setTimeToLoadDelay(0);
+    if (context.getMediaType() === "video") setAbandonment(representation ? player.getDashMetrics().getCurrentBufferLevel("video") / last.duration : 0);
     return { representation, priority: 1, reason: { message: "Surefoot" }, rule: "SurefootRule" };
   }
 
