@@ -49,10 +49,13 @@ def set_up():
 
 
 def _encode(folder):
-    """The picture is tiny, and padded to its bitrate, so that many can be decoded at once."""
+    """The picture is tiny, and padded to its bitrate, so that many can be decoded at once.
+
+    The audio ends a little early: hls.js can hang before a last audio segment of one frame.
+    """
     folder.mkdir()
     line = f"ffmpeg -v error -f lavfi -i testsrc2=s=64x36:r=10:d={VIDEO_SECONDS} "
-    line += f"-f lavfi -i anoisesrc=d={VIDEO_SECONDS}:r=48000:a=0.1 "
+    line += f"-f lavfi -i anoisesrc=d={VIDEO_SECONDS - 0.05}:r=48000:a=0.1 "
     for index, kbps in enumerate(KBPS):
         limits = (f"-{name}:v:{index} {kbps}k" for name in ("b", "minrate", "maxrate"))
         line += f"-map 0:v {' '.join(limits)} -bufsize:v:{index} {kbps // 2}k "

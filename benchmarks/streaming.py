@@ -21,6 +21,8 @@ from streaming_runs import CHANGES, DATA, ENVIVIO, EVERYTHING, LADDERS, STANDARD
 
 POLICIES = HERE / "results" / "streaming-policies"
 PLAYBACKS_AT_ONCE = 32
+LEAST_MBPS = 0.55
+"""The lowest level with its audio and round trips needs 0.47."""
 
 
 def part(bench):
@@ -123,13 +125,15 @@ def meta(bench):
 
 
 def browser_traces(bench):
-    """Evenly spaced in name from three families. Some of Norway's have outages."""
+    """Evenly spaced in name from three families. Some have outages; none is too slow to play."""
     counts = (
         {"norway": 2, "fcc": 1, "puffer": 1}
         if bench.quick
         else {"norway": 8, "fcc": 4, "puffer": 4}
     )
-    families = ((streaming_runs.split(f"{name}/{part(bench)}"), n) for name, n in counts.items())
+    splits = (streaming_runs.split(f"{name}/{part(bench)}") for name in counts)
+    playable = ([trace for trace in own if trace.mean >= LEAST_MBPS] for own in splits)
+    families = zip(playable, counts.values(), strict=True)
     return [own[(2 * i + 1) * len(own) // (2 * n)] for own, n in families for i in range(n)]
 
 

@@ -67,7 +67,7 @@ def test_dash_abandons_a_slow_download_whatever_its_buffer_and_then_holds_its_le
 def test_hls_abandons_a_download_that_would_empty_its_buffer():
     _, chunks = follow([3], link(1.5), client="hls.js")
     assert chunks.level[1] == 0
-    assert chunks.delay[1] == pytest.approx(0.1 + 1 + 0.1 + 1 / 1.5)
+    assert chunks.delay[1] == pytest.approx(0.15 + 1 + 0.15 + 1 / 1.5)
 
 
 def test_the_imitations_settle_where_the_players_safety_factors_say():

@@ -8,6 +8,7 @@ import numpy as np
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.simulator import (
     BYTES_PER_MEGABIT,
+    HLS_REQUEST_DELAY,
     ChunkInfo,
     EpisodeSpec,
     Player,
@@ -49,7 +50,7 @@ class HlsRule:
     ) -> None:
         self._round_trip, self._audio = config.round_trip, audio
         self._factors = factor, up_factor
-        self._estimator = ThroughputEstimator((3, 9), config.round_trip)
+        self._estimator = ThroughputEstimator((3, 9), config.round_trip + HLS_REQUEST_DELAY)
         self._chosen: np.ndarray | None = None
 
     def __call__(self, player: Player) -> np.ndarray:

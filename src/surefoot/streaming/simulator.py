@@ -22,6 +22,8 @@ from surefoot.streaming.video import Video
 HISTORY = 10
 """The number of past downloads that a controller observes."""
 BYTES_PER_MEGABIT = 125_000
+HLS_REQUEST_DELAY = 0.05
+"""The seconds that hls.js spends between a download and the next, on appending it."""
 SETUP_REQUESTS = 3
 """A real player's round trips before its first chunk: the manifest, a playlist, an initialisation
 segment."""
@@ -317,6 +319,7 @@ class Simulator:
             self.audio_bytes(params, video, duration),
         )
         round_trip = config.round_trip * episode.round_trip_scale
+        round_trip += HLS_REQUEST_DELAY * (config.client == "hls.js")
         byte_scale = config.payload * episode.rate_scale * time_scale
 
         def on_trace(seconds: Array) -> Array:
