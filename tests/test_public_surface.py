@@ -173,3 +173,13 @@ def test_the_other_runs_of_format_2_still_load_and_resume():
     dense.load_state_dict(safetensors.torch.load_file(FIXTURES / "format-1" / "dense.safetensors"))
     surefoot.resume("prune", model=dense, batches=networks.batches())
     assert [row["step"] for row in rows("prune")] == list(range(1, 7))
+
+
+def test_a_saved_adaptation_to_another_player_resumes_with_its_folds():
+    shutil.copytree(FIXTURES / "format-2" / "stream-new-player", "run")
+    assert logits("run") == pytest.approx([0.005999364, 0.005998556, -0.005999432], rel=1e-5)
+    policy = surefoot.load("run")
+    assert (policy.player.client, policy.player.buffer_cap) == ("dash.js", 8)
+    assert (policy.videos[0].audio, policy.videos[0].durations[0]) == (0.1, 3)
+    assert (policy.outlook.first_player.buffer_cap, len(policy.replay)) == (60, 1)
+    assert len(surefoot.resume("run", progress=False).qoe) == 3

@@ -135,7 +135,16 @@ def test_a_resumed_run_equals_an_unbroken_one_and_needs_no_other_file(meta, monk
     scored = [row for row in rows("run") if "eval_qoe" in row and ("step_kl" in row) == meta]
     assert scored[-1].get("step_kl", 1) > 1e-4
     best = read_policy(Path("run")).metadata["score"]
-    assert best == pytest.approx(max(row["eval_qoe"] for row in scored))
+    # A row's step is counted after its update, which is late if it began in the last quarter.
+    began = dict(
+        zip(
+            (row["step"] for row in rows("run")),
+            [0, *(row["step"] for row in rows("run"))],
+            strict=False,
+        )
+    )
+    late = [row for row in scored if began[row["step"]] >= 0.75 * (170_000 if meta else 6000)]
+    assert best == pytest.approx(max(row["eval_qoe"] for row in [*late, scored[-1]]))
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ def link(mbps, name="link", **others):
     return Trace(name, [0, 1000], [mbps, mbps], **others)
 
 
-def follow(plan, trace, video=VIDEO, **player):
+def follow(plan, trace, video=VIDEO, with_plug_in=True, **player):
     """What the controller saw, and each download."""
     video = video.first(len(plan) + 1)
     settings = {"payload": 1, "round_trip": 0.1, "first_level": 0} | player
@@ -30,9 +30,9 @@ def follow(plan, trace, video=VIDEO, **player):
         seen.append(player)
         return np.array([plan[len(seen) - 1]])
 
-    chunks = Simulator(PlayerConfig(**settings).resolved([video])).rollout(
-        SimParams.of([trace], [video]), EpisodeSpec.from_start(np.arange(1)), controller
-    )
+    chunks = Simulator(
+        PlayerConfig(**settings).resolved([video]), with_plug_in=with_plug_in
+    ).rollout(SimParams.of([trace], [video]), EpisodeSpec.from_start(np.arange(1)), controller)
     return seen, type(chunks)._make(each[0] for each in chunks)
 
 
@@ -55,13 +55,18 @@ def test_a_real_players_round_trip_takes_time_from_the_trace():
 
 def test_dash_abandons_a_slow_download_whatever_its_buffer_and_then_holds_its_level():
     # At 1.5 Mbit/s the top level takes 5.3 s, which is over 1.8 chunks. It looks at 0.6 s.
-    _, chunks = follow([0] * 10 + [3] + [2] * 8, link(1.5))
+    _, chunks = follow([0] * 10 + [3] + [2] * 8, link(1.5), with_plug_in=False)
     assert chunks.abandoned.nonzero()[0].tolist() == [11]
     assert chunks.delay[11] == pytest.approx(0.1 + 0.6 + 0.1 + 2 / 1.5)
     assert chunks.size[11] == pytest.approx(0.6 * 187_500 + 250_000)
     assert chunks.level[11:].tolist() == [1] * 7 + [2] * 2  # Each takes 1.43 s of the ten.
     for player in ({"abandonment": False}, {"client": "hls.js"}, {"client": "pensieve"}):
-        assert follow([0] * 10 + [3], link(1.5), **player)[1].level[-1] == 3
+        assert follow([0] * 10 + [3], link(1.5), with_plug_in=False, **player)[1].level[-1] == 3
+
+
+def test_with_the_plug_in_dash_abandons_only_what_would_outlast_the_buffer():
+    assert follow([0] * 10 + [3], link(1.5))[1].level[-1] == 3
+    assert follow([3, 2], link(1.5))[1].level.tolist() == [0, 1, 2]
 
 
 def test_hls_abandons_a_download_that_would_empty_its_buffer():

@@ -181,7 +181,9 @@ class StreamAdapting(Algorithm[State]):
                 "With one trace none can be held out, so the gain is measured where it was learned."
             )
         self._validators = [
-            Validator([traces[i] for i in own], videos, first.outlook.player, VALIDATION_CHUNKS)
+            Validator(
+                [traces[i] for i in own.tolist()], videos, first.outlook.player, VALIDATION_CHUNKS
+            )
             for own in held_out
         ]
         # A policy of format 1 kept no traces, so synthetic ones stand in for them.

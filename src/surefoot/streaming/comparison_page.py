@@ -63,7 +63,7 @@ def comparison_page(result: "Comparison") -> Page:
     page.heading("Settings")
     settings = asdict(player) | {"stall_weight": QoE(player).stall_weight}
     settings["audio"] = video.audio if player.audio is None else player.audio
-    settings["abandonment"] &= player.client != "pensieve"
+    settings["abandonment"] = player.abandonment and player.client != "pensieve"
     settings |= {"bitrates": ", ".join(map(format_number, video.bitrates)), "chunks": video.chunks}
     page.table(["Setting", "Value"], [[name, str(value)] for name, value in settings.items()])
     return page

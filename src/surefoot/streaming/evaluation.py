@@ -114,7 +114,7 @@ def baseline_controllers(
     simulator: Simulator, params: SimParams, video: Video
 ) -> dict[str, Controller]:
     cap, chunks = simulator.config.buffer_cap, np.arange(video.chunks)
-    visible = replace(video, sizes=simulator.visible_sizes(params, 0 * chunks, chunks))
+    visible = replace(video, sizes=np.asarray(simulator.visible_sizes(params, 0 * chunks, chunks)))
     return {
         "buffer": partial(buffer_based, buffer_cap=cap),
         "rate": rate_based,

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from surefoot.core.arrays import Array
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.simulator import (
     BYTES_PER_MEGABIT,
@@ -38,8 +39,8 @@ class ThroughputEstimator:
         self._weights = kept * self._weights + (1 - kept)
         return (self._sums / self._weights).min(axis=0)
 
-    def forget(self, which: np.ndarray) -> None:
-        self._sums, self._weights = self._sums * ~which, self._weights * ~which
+    def forget(self, which: Array) -> None:
+        self._sums, self._weights = (np.where(which, 0, x) for x in (self._sums, self._weights))
 
 
 class HlsRule:
@@ -79,7 +80,7 @@ class DashRule:
         self._uses_bola: Any = False
         self._placeholder: Any = np.nan
         self._credit: Any = 0.0
-        self._switches: list[tuple[np.ndarray, np.ndarray]] = []
+        self._switches: list[tuple[Array, Array]] = []
         self._chosen: np.ndarray | None = None
 
     def credit(self, seconds: np.ndarray) -> None:
@@ -159,7 +160,7 @@ def _with_fast_switching(
     The time and the bytes of those downloads count towards the next new chunk.
     """
     state, first = simulator.reset(params, episodes)
-    count, rows = params.chunks[0], np.arange(len(episodes.trace))
+    count, rows = int(params.chunks[0]), np.arange(len(episodes.trace))
     starts = np.append(0, params.durations[0].cumsum())
     # The column after the last takes the downloads of episodes that have ended.
     log = ChunkInfo._make(np.pad(field[:, None], [(0, 0), (0, count)]) for field in first)

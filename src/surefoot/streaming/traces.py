@@ -113,7 +113,7 @@ def shuffled_groups(traces: Sequence[Trace], seed: int) -> np.ndarray:
 def bursty_variants(traces: Sequence[Trace], count: int = 128) -> list[Trace]:
     """Excerpts of the traces under a factor that jumps every few seconds, far more than they do."""
     rng, variants, times = rng_for(0, "bursts"), [], np.arange(REPLAY_SECONDS + 1.0)
-    for index in np.resize(rng.permutation(len(traces)), count):
+    for index in np.resize(rng.permutation(len(traces)), count).tolist():
         trace = traces[index]
         rates = trace.rates[np.searchsorted(trace.times, (times + 0.5) % trace.seconds)]
         spell = np.cumsum(rng.random(len(times)) < 1 / rng.uniform(4, 20))

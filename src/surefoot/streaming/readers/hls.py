@@ -99,7 +99,8 @@ def _has_no_video(variant: Variant, listed: list[Variant]) -> bool:
 def _distinct(variants: list[Variant], notes: list[str]) -> list[Variant]:
     """A playlist is listed again for each audio group, and a level for each backup server."""
     kept: list[Variant] = []
-    seen_uris, seen_levels, backups = set(), set(), []
+    backups: list[Variant] = []
+    seen_uris, seen_levels = set(), set()
     for variant in sorted(variants, key=lambda each: is_url(each.uri)):
         level = variant.bits_per_second, variant.attributes.get("RESOLUTION")
         if variant.uri not in seen_uris:

@@ -131,7 +131,7 @@ def _interval_log(name: str, table: Table, options: TraceOptions, roles: Roles) 
             own_times, amounts = np.append(0, durations[rows].cumsum()), np.append(0, amounts)
         steps = np.diff(own_times)
         _reject_after(table, rows, steps < 0, "time runs backwards.")
-        repeats += np.count_nonzero((steps == 0) & (np.diff(amounts) != 0))
+        repeats += int(np.count_nonzero((steps == 0) & (np.diff(amounts) != 0)))
         if role != "rate":
             if role == "counter":
                 rises = np.diff(amounts, prepend=amounts[0])

@@ -44,7 +44,7 @@ def read_timestamps(table: Table, column: int) -> Column | None:
     pattern = next(each for each in patterns if each.match(first))
 
     # Only the distinct hours go to the date parser, which is slow.
-    code_of: dict[tuple[str, ...], int] = {}
+    code_of: dict[tuple[str, str, str], int] = {}
     codes, seconds = np.empty(len(table), np.int32), np.empty(len(table))
     for start, cells in table.cell_blocks(column):
         parts = pattern.findall("\n".join(cells))
