@@ -8,7 +8,6 @@ from typing import NamedTuple
 import numpy as np
 
 from surefoot.streaming.readers.tables import (
-    BLOCK_CHARACTERS,
     CELL_SEPARATOR,
     NUMBER,
     Block,
@@ -20,6 +19,7 @@ from surefoot.streaming.readers.timestamps import NUMERIC_DATE, TIMESTAMP
 MAX_PREAMBLE_LINES = 100
 """The limit on the lines before the first row of numbers, not counting comments."""
 COMMENT = re.compile(r"\s*(?:#+|//|%)")
+_HEAD_CHARACTERS = 1 << 20
 _SAMPLE_LINES = 50
 _FILLER = " \t,;|-=+\x1a"
 """A line of only these is blank, or a rule."""
@@ -78,7 +78,7 @@ def parse_table(
     label: str, text: str, is_known_column: Callable[[str], bool] = bool
 ) -> Table | None:
     """None if there are no rows of numbers. The header is the line with the most known columns."""
-    head = text[: text.find("\n", BLOCK_CHARACTERS) + 1 or None].split("\n", 5000)[:5000]
+    head = text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None].split("\n", 5000)[:5000]
     lines = [Line(n, line) for n, line in enumerate(head, 1) if line.strip(_FILLER)]
     layout = _infer_layout([line.text for line in lines if not COMMENT.match(line.text)])
     layout = layout or _infer_layout([x.text for x in lines if not re.match(r"\W+ ", x.text)])
@@ -176,6 +176,8 @@ class _RowReader:
             numbers = numbers[np.fromiter(map(bool, lines), bool, len(lines))]
             text = "\n".join(filter(None, lines)) + "\n"
         separator, width = self._layout.separator, self._width
+        if (cells := _plain_numbers(text, separator or " ", width)) is not None:
+            return Block.regular(cells, width, width, numbers)
         if separator is None:
             text = _SPACE_IN_TIMESTAMP.sub(r"\1T", text) if ":" in text else text
             stride, cell = width, r"""[^\s"']++"""
@@ -192,6 +194,16 @@ class _RowReader:
             return Block.regular(CELL_SEPARATOR.join(text.split()), width, stride, numbers)
         text = text[:-1].replace('"', "").replace(separator, CELL_SEPARATOR)
         return Block.regular(text.replace("\n", CELL_SEPARATOR), width, stride, numbers)
+
+
+def _plain_numbers(text: str, separator: str, width: int) -> str | None:
+    """The cells, if each line has just `width` unsigned numbers, with one separator between."""
+    cells = text.replace(separator, CELL_SEPARATOR)
+    layout = cells.encode().translate(None, b"0123456789.").decode()
+    if layout != (CELL_SEPARATOR * (width - 1) + "\n") * text.count("\n"):
+        return None
+    cells = cells[:-1].replace("\n", CELL_SEPARATOR)
+    return None if CELL_SEPARATOR * 2 in CELL_SEPARATOR + cells + CELL_SEPARATOR else cells
 
 
 def _is_title(cells: list[str], layout: Layout) -> bool:

@@ -41,7 +41,13 @@ def parse_json_table(label: str, text: str, start: int) -> Table | None:
         if len(keys) > MAX_KEYS:
             raise InputError(f"{label} has over {MAX_KEYS:,} different keys, the limit.")
         if records and keys:
-            cells = [str(record.get(key, "")) for record in records for key in keys]
+            is_uniform = all(list(record) == keys for record in records)
+            rows = (
+                map(dict.values, records)
+                if is_uniform
+                else ([x.get(key, "") for key in keys] for x in records)
+            )
+            cells = list(map(str, chain.from_iterable(rows)))
             joined = CELL_SEPARATOR.join(cells)
             if joined.count(CELL_SEPARATOR) >= len(cells):
                 joined = CELL_SEPARATOR.join(cell.replace(CELL_SEPARATOR, " ") for cell in cells)
@@ -71,18 +77,16 @@ def _list_blocks(label: str, text: str, start: int) -> _Records:
 
 def _line_blocks(label: str, text: str) -> _Records:
     for first, block in text_blocks(text):
-        lines = {
-            number: line
-            for number, line in enumerate(block.split("\n"), first)
-            if line.startswith("{") or (line.strip() and not COMMENT.match(line))
-        }
-        try:
-            values = json.loads(f"[{','.join(lines.values())}]")
+        try:  # With a value on every line, they can be parsed at once.
+            values = json.loads("[" + block[:-1].replace("\n", ",") + "]")
         except (ValueError, RecursionError):
             values = []
-        if len(values) != len(lines):
-            values = [_parse_line(label, number, line) for number, line in lines.items()]
-        yield list(lines), values
+        if len(values) == block.count("\n"):
+            yield range(first, first + len(values)), values
+            continue
+        lines = enumerate(block.split("\n"), first)
+        kept = {number: line for number, line in lines if line.strip() and not COMMENT.match(line)}
+        yield list(kept), [_parse_line(label, number, line) for number, line in kept.items()]
 
 
 def _parse_line(label: str, number: int, line: str) -> object:

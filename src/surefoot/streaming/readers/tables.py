@@ -15,7 +15,8 @@ Column = NDArray[np.float64]
 Rows = NDArray[np.intp]
 
 CELL_SEPARATOR = "\x1f"
-BLOCK_CHARACTERS = 1 << 20
+BLOCK_CHARACTERS = 1 << 16
+"""Small enough for a block's cells to stay in the cache."""
 NUMBER = re.compile(r"[-+]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:e[-+]?\d+)?", re.I)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 
@@ -47,7 +48,8 @@ class Block(NamedTuple):
     def cells(self, column: int) -> list[str]:
         if column >= self.stride:
             return [""] * len(self.widths)
-        cells = self.text.split(CELL_SEPARATOR)[column :: self.stride]
+        cells = self.text.split(CELL_SEPARATOR)
+        cells = cells[column :: self.stride] if self.stride > 1 else cells
         return list(map(str.strip, cells)) if " " in self.text else cells
 
 
@@ -124,8 +126,9 @@ class Table:
     def numbers(self, column: int, *, small_unit: bool = False) -> Column:
         """In a `small_unit`, such as bytes, 1,500 is more likely to mean thousands."""
         values, may_mark_thousands = np.empty(len(self)), False
-        for start, cells in self.cell_blocks(column):
-            text = CELL_SEPARATOR.join(cells)
+        for block, (start, cells) in zip(self.blocks, self.cell_blocks(column), strict=True):
+            may_have_mark = "," in block.text or (small_unit and "." in block.text)
+            text = CELL_SEPARATOR.join(cells) if may_have_mark else ""
             may_mark_thousands |= "," in text or (small_unit and "." in text)
             pointed = text.replace(",", ".").split(CELL_SEPARATOR) if "," in text else cells
             part = values[start : start + len(cells)]

@@ -27,6 +27,7 @@ TIMESTAMP = re.compile(
 _WITH_COLONS = re.compile(rf"^(.*?)(?<!\d)(\d\d?):(\d\d)(?::({_SECONDS}))?(.*)$", re.M)
 _WITH_POINTS = re.compile(rf"^(.*?[T_ ])(\d\d)[-.](\d\d)[-.]({_SECONDS})(.*)$", re.M)
 _WITH_NOTHING = re.compile(rf"^(\d{{8}}[T_ -]?)(\d\d)(\d\d)({_SECONDS})(.*)$", re.M)
+_PLAIN_ISO_LINES = re.compile(r"(?:[-\d]{10}[T ][:\d]{8}(?:\.\d++)?Z?\n)++")
 _DATE_ONLY = re.compile(r"^(.+)()()()()$", re.M)
 _DAY_OR_MONTH_FIRST = re.compile(r"(\d\d?)[-/.](\d\d?)[-/.]\d")
 _ZONES = {"CET": 3600, "CEST": 7200, "BST": 3600, "EST": -18_000, "EDT": -14_400}
@@ -43,10 +44,13 @@ def read_timestamps(table: Table, column: int) -> Column | None:
     patterns = (_WITH_COLONS, _WITH_POINTS, _WITH_NOTHING, _DATE_ONLY)
     pattern = next(each for each in patterns if each.match(first))
 
-    # Only the distinct hours go to the date parser, which is slow.
+    # Only the distinct hours go to the date parser, which is slow. A code of -1 needs none.
     code_of: dict[tuple[str, str, str], int] = {}
     codes, seconds = np.empty(len(table), np.int32), np.empty(len(table))
     for start, cells in table.cell_blocks(column):
+        if (iso := _plain_iso_times(cells)) is not None:
+            codes[start : start + len(cells)], seconds[start : start + len(cells)] = -1, iso
+            continue
         parts = pattern.findall("\n".join(cells))
         if len(parts) != len(cells):
             row = next(i for i, cell in enumerate(cells) if not pattern.fullmatch(cell))
@@ -57,10 +61,10 @@ def read_timestamps(table: Table, column: int) -> Column | None:
             code_of.setdefault(key, len(code_of))
         codes[rows] = list(map(code_of.__getitem__, keys))
         seconds[rows] = 60 * _numbers(minutes) + _numbers(rest)
-    table.reject_rows(seconds > 3601, "this time has over 59 minutes.")
+    table.reject_rows((seconds > 3601) & (codes >= 0), "this time has over 59 minutes.")
 
     orders = (True, False) if _DAY_OR_MONTH_FIRST.match(first) else (False,)
-    readings = [np.array([_hour(*key, order) for key in code_of])[codes] for order in orders]
+    readings = [np.array([*(_hour(*key, order) for key in code_of), 0])[codes] for order in orders]
     valid = [hours for hours in readings if not np.isnan(hours).any()]
     if not valid:
         row = max(int(np.isnan(hours).argmax()) for hours in readings)
@@ -73,6 +77,18 @@ def read_timestamps(table: Table, column: int) -> Column | None:
 
 def is_time_of_day(cell: str) -> bool:
     return ":" in cell[:3]
+
+
+def _plain_iso_times(cells: list[str]) -> Column | None:
+    """NumPy reads these many times sooner. None if any cell is spelled otherwise."""
+    text = "\n".join(cells) + "\n"
+    if not _PLAIN_ISO_LINES.fullmatch(text):
+        return None
+    try:
+        times = np.array(text.replace("Z", "").split("\n")[:-1], "datetime64[us]")
+    except ValueError:
+        return None
+    return times.astype(np.int64) / 1e6
 
 
 def _numbers(cells: tuple[str, ...]) -> Column:
