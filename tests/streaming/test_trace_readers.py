@@ -441,6 +441,8 @@ def test_what_is_left_out_is_named(text, note):
         ("time,mbps\n2024-05-01 10:00,1\n2024-13-41 10:01,1\n", {}, "line 3: this is not a time"),
         ("time,link_kbps,bandwidth\n0,5,1\n1,5,1\n", {}, "several columns"),
         ("t,mbps,x\n0,1,1\n1,1,1\n", {"columns": {"start": "x"}}, "start= would go unused"),
+        ("time,mbps\n#DIV/0!,5\n1,4\n2,4\n", {}, "line 2: column 1 is '#DIV/0!'"),
+        ("bytes;start;end\n500.000;0;2\n600.000;4;6\n", {}, "may mark thousands"),
         ("time,latency\n0,5\n1,4\n", {}, "not clear which"),
         ("time,mbps\n00:00,5\n00:01,4\n", {}, "hours or minutes"),
         ('{"start": {}, "intervals": [], "error": "no route"}', {}, "iperf3 failed: no route"),

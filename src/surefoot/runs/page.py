@@ -21,7 +21,8 @@ th, td { padding: .3em .9em; border-bottom: 1px solid #e4e4e4; text-align: right
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
 .large { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
-figure { margin: 0 } figure svg { width: 100%; height: auto } small { display: block }
+figure { margin: 0; overflow-wrap: anywhere } figure svg { width: 100%; height: auto }
+small { display: block }
 .legend span { margin-right: 1.5em; display: inline-block }
 .legend i { display: inline-block; width: 1.6em; margin-right: .4em; vertical-align: middle }
 """

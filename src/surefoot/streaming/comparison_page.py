@@ -23,7 +23,11 @@ MAX_NETWORKS_SHOWN = 30
 _CDF_LABELS = {
     "qoe": ("QoE", "Further right is better.", "QoE for each chunk"),
     "bitrate": ("Bitrate", "The mean over a playback.", "Mbit/s"),
-    "rebuffering_ratio": ("Rebuffering ratio", "Further left is better.", "% of the viewing time"),
+    "rebuffering_ratio": (
+        "Rebuffering ratio",
+        "Further left is better.",
+        "percent of the viewing time",
+    ),
     "switching": ("Switching", "The mean change in bitrate between chunks.", "Mbit/s"),
 }
 _NOT_BASELINES = ("policy", "optimum")
@@ -113,7 +117,9 @@ def _add_tails(page: Page, result: "Comparison") -> None:
     page.legend(scores)
     cdfs = []
     for key, (title, note, unit) in _CDF_LABELS.items():
-        samples = [each[key] * (100 if unit.startswith("%") else 1) for each in scores.values()]
+        samples = [
+            each[key] * (100 if unit.startswith("percent") else 1) for each in scores.values()
+        ]
         cdfs.append(Drawing(title, note, partial(_plot_cdfs, samples, unit)))
     page.drawings(cdfs, large=True)
 

@@ -160,6 +160,8 @@ class TraceOptions:
         values = table.numbers(column, small_unit=unit <= 1)
         if unit <= 1:
             table.reject_rows(values % 1 != 0, "a size in bytes must be a whole number.")
+            if re.fullmatch(r"[1-9]\d{0,2}\.000", first := table.first_row[column]):
+                raise table.error(0, f"{first} may mark thousands. Save it with no separator.")
         return unit * values
 
     def read_mbps(self, table: Table, column: int) -> tuple[Column, float | None]:

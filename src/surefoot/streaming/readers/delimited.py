@@ -18,7 +18,8 @@ from surefoot.streaming.readers.timestamps import NUMERIC_DATE, TIMESTAMP
 
 MAX_PREAMBLE_LINES = 100
 """The limit on the lines before the first row of numbers, not counting comments."""
-COMMENT = re.compile(r"\s*(?:#+|//|%)")
+COMMENT = re.compile(r"\s*(?:#+(?!N/A|DIV/0!|NAME\?|(?:VALUE|REF|NUM|NULL)!)|//|%)")
+"""A spreadsheet's error, such as #N/A, is a cell."""
 _HEAD_CHARACTERS = 1 << 20
 _SAMPLE_LINES = 50
 _FILLER = " \t,;|-=+\x1a"
