@@ -16,11 +16,11 @@ CASES = {
     "resnet18": ("microsoft/resnet-18", {"speedup": 1.5}, 600, 0),
 }
 TRANSFORMERS = {
-    "distilbert-half": ("DistilBERT", {"macs": 0.5}, 300, 0),
-    "distilbert-quarter": ("DistilBERT", {"macs": 0.25}, 300, 0),
-    "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420, 0),
-    "minilm": ("MiniLM", {"macs": 0.6}, 120, 0),
-    "dinov2": ("DINOv2", {"macs": 0.7}, 300, 0),
+    "distilbert-half": ("DistilBERT", {"macs": 0.5}, 300),
+    "distilbert-quarter": ("DistilBERT", {"macs": 0.25}, 300),
+    "smollm2": ("SmolLM2", {"params": 0.8, "hf_compatible": True}, 420),
+    "minilm": ("MiniLM", {"macs": 0.6}, 120),
+    "dinov2": ("DINOv2", {"macs": 0.7}, 300),
 }
 SEARCHES = ("uniform", "lamp", "sensitivity", "random", "minimize", "agent")
 TRANSFORMER_SEARCHES = {"DistilBERT": ({"macs": 0.25}, 100), "MiniLM": ({"macs": 0.6}, 45)}
@@ -86,15 +86,14 @@ def summary(model, values):
 
 def against_magnitude(case, bench):
     """The peer keeps the largest heads and units, evenly and with no repair."""
-    model, budget, seconds, finetune = TRANSFORMERS[case]
+    model, budget, seconds = TRANSFORMERS[case]
     if bench.quick:
-        seconds, finetune = seconds / 4, finetune / 4
+        seconds /= 4
     job = {"function": "transformer_runs.ours", "name": model, "curve": 0} | budget
     timed = case == "distilbert-half"
-    ours = measure(bench, **job, seconds=seconds, finetune_seconds=finetune, timed=timed)
+    ours = measure(bench, **job, seconds=seconds, timed=timed)
     magnitude = {"importance": "magnitude", "repair": "none", "search": "uniform", "seconds": 15}
-    runs = {f"Surefoot, {ours['search']}": ours}
-    runs |= {} if finetune else {"Magnitude": measure(bench, **job | magnitude)}
+    runs = {f"Surefoot, {ours['search']}": ours, "Magnitude": measure(bench, **job | magnitude)}
     yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Seconds", "Peak MB"]
     for solver, run in runs.items():
         fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))

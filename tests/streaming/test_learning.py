@@ -181,7 +181,7 @@ def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
             inputs = {"policy": policy, "traces": generate(3, 1), "videos": policy.videos}
             adapting = adaptation.StreamAdapting(spec, context, **inputs)
             state, _ = adapting.step(adapting.step(adapting.init(0), 0)[0], 0)
-            policy = adapting._latest(state.learners)
+            policy = adapting._averaged(state.learners)
         return jax.tree.leaves(policy.layers)
 
     expected = weights()

@@ -219,8 +219,10 @@ class StreamAdapting(Algorithm[State]):
         state = state._replace(
             learners=learners, scores=[*state.scores, np.concatenate(scores).tolist()]
         )
-        if _assured_gain(state.scores, number) > _assured_gain(state.scores, state.updates_kept):
-            state = state._replace(best=self._latest(learners), updates_kept=number)
+        if _gain_lower_bound(state.scores, number) > _gain_lower_bound(
+            state.scores, state.updates_kept
+        ):
+            state = state._replace(best=self._averaged(learners), updates_kept=number)
         return state, {"step": number, "eval_qoe": float(np.mean(state.scores[-1]))}
 
     def save(self, state: State) -> Checkpoint:
@@ -285,7 +287,7 @@ class StreamAdapting(Algorithm[State]):
             updated.append(learner._replace(agent=adapter._copy()._learn(batch, mean=0.0).agent))
         return updated
 
-    def _latest(self, learners: list[TrainState]) -> StreamPolicy:
+    def _averaged(self, learners: list[TrainState]) -> StreamPolicy:
         weights = jax.tree.map(
             lambda *x: np.mean(x, axis=0), *(each.agent.weights() for each in learners)
         )
@@ -307,7 +309,7 @@ def _for_player(policy: StreamPolicy, player: PlayerConfig, videos: list[Video])
     return dataclasses.replace(policy, outlook=outlook, videos=videos)
 
 
-def _assured_gain(scores: list[list[float]], update: int) -> float:
+def _gain_lower_bound(scores: list[list[float]], update: int) -> float:
     """The mean gain over the original, less the margin."""
     gains = np.subtract(scores[update], scores[0])
     standard_error = gains.std(ddof=1) / np.sqrt(len(gains)) if len(gains) > 1 else 0.0

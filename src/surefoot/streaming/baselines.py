@@ -12,20 +12,24 @@ MAX_PLANS = 20_000
 
 def buffer_based(player: Player, buffer_cap: float = 60.0) -> np.ndarray:
     """From the lowest level at 5 s of buffer to the highest at 15 s (Huang et al. 2014)."""
-    reservoir, cushion = np.multiply((5, 10), _fitting(15, buffer_cap))
+    reservoir, cushion = np.multiply((5, 10), _threshold_scale(15, buffer_cap))
     top = player.bitrates.shape[-1] - 1
     return np.clip(np.floor(top * (player.buffer - reservoir) / cushion), 0, top).astype(int)
 
 
 def rate_based(player: Player) -> np.ndarray:
     """The highest level within the throughput forecast."""
-    fits = player.bitrates <= 8 * _throughput_forecasts(player)[..., -1:] / 1e6
-    return np.maximum(fits.sum(axis=-1) - 1, 0)
+    return highest_level_within(player, 8 * _throughput_forecasts(player)[..., -1] / 1e6)
+
+
+def highest_level_within(player: Player, mbps: np.ndarray) -> np.ndarray:
+    """The lowest level, if none fits."""
+    return np.maximum((player.bitrates <= mbps[..., None]).sum(axis=-1) - 1, 0)
 
 
 def bola(player: Player, buffer_cap: float = 60.0) -> np.ndarray:
     """BOLA (Spiteri et al. 2016). A tie goes to the higher level."""
-    min_buffer, target_buffer = np.multiply((10, 30), _fitting(30, buffer_cap))
+    min_buffer, target_buffer = np.multiply((10, 30), _threshold_scale(30, buffer_cap))
     utility = np.log(player.bitrates / player.bitrates[..., :1])
     gamma_p = 1 + utility[..., -1:] / (target_buffer / min_buffer - 1)
     v = min_buffer / (gamma_p - 1)
@@ -67,7 +71,7 @@ def robust_mpc(video: Video, qoe: QoE, player: Player) -> np.ndarray:
     return (best >= best.max(axis=1, keepdims=True) - 1e-9).argmax(axis=1)
 
 
-def _fitting(threshold: float, buffer_cap: float) -> float:
+def _threshold_scale(threshold: float, buffer_cap: float) -> float:
     """The factor on a rule's thresholds that brings its highest within reach of a full buffer."""
     return min(0.9 * buffer_cap / threshold, 1)
 

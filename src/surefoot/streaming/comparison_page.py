@@ -84,7 +84,7 @@ def _add_networks(page: Page, result: "Comparison", subject: str, baseline: str)
     for name, own in networks[:MAX_NETWORKS_SHOWN]:
         part = result.subset(own)
         low, high = part.difference(subject, baseline)
-        pair = [part.scores[each] for each in (subject, baseline)]
+        pair = [part.chunks[each].scores() for each in (subject, baseline)]
         rows.append(
             [
                 name,

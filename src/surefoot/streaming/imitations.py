@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 
 from surefoot.core.arrays import Array
+from surefoot.streaming.baselines import highest_level_within
 from surefoot.streaming.config import PlayerConfig
 from surefoot.streaming.simulator import (
     BYTES_PER_MEGABIT,
@@ -91,13 +92,13 @@ class DashRule:
         # Some of the audio arrives between the video's requests.
         estimate = self._estimator.add_last(player, 0.6 * self._audio)
         buffer, last = player.buffer, player.last_level
-        by_throughput = _highest_within(player, 0.9 * estimate)
+        by_throughput = highest_level_within(player, 0.9 * estimate)
         lowest_buffer = buffer - player.chunk_seconds
         self._uses_bola = (buffer >= 12) | (self._uses_bola & (lowest_buffer >= 6))
         level = np.where(self._uses_bola, self._bola(player, by_throughput), by_throughput)
         if self._switches:  # The insufficient-buffer rule leaves the first chunks alone.
             affordable = 0.7 * estimate * buffer / player.chunk_seconds
-            level = np.minimum(level, _highest_within(player, affordable))
+            level = np.minimum(level, highest_level_within(player, affordable))
         level = np.minimum(level, self._switch_history_limit(player))
         self._switches = [*self._switches[-7:], (last, level < last)]
         self._chosen = level
@@ -131,10 +132,6 @@ class DashRule:
         highest = origins.max(axis=0)
         limit = highest - (drops * (origins == highest)).any(axis=0)
         return np.where(drops.any(axis=0), limit, top)
-
-
-def _highest_within(player: Player, mbps: np.ndarray) -> np.ndarray:
-    return np.maximum((player.bitrates <= mbps[:, None]).sum(axis=1) - 1, 0)
 
 
 def play_as(

@@ -86,6 +86,7 @@ def relative_features(
     weights = has_download * _LAST_FIVE
     reciprocals = total(weights / xp.maximum(throughputs, 1e-9))
     harmonic_mean = xp.maximum(total(weights), 1.0) / xp.maximum(reciprocals, 1e-9)
+    deviations = log(throughputs / harmonic_mean, 2.0) * has_download
     expected_delays = player.next_sizes * 8e-6 / harmonic_mean
 
     last_level = _one_hot_last_level(player, xp)
@@ -105,7 +106,7 @@ def relative_features(
         log(qoe.stall_weight / top_quality) / 2,
         2 * last_quality / top_quality - 1,
         log(harmonic_mean * 3 / top_bitrate),
-        (log(throughputs / harmonic_mean, 2.0) * has_download)[..., -RECENT:] * 1.5,
+        deviations[..., -RECENT:] * 1.5,
         (log(player.download_seconds / chunk_seconds, 2.0) * has_download)[..., -RECENT // 2 :],
         total(has_download) / HISTORY,
         log(expected_delays / chunk_seconds, 3.0) * has_level,
@@ -116,7 +117,6 @@ def relative_features(
     if buffer_cap is not None:
         cap = xp.minimum(0 * player.buffer + buffer_cap, MAX_CAP)[..., None]
         room = xp.maximum(cap - buffer, 0.0)
-        deviations = log(throughputs / harmonic_mean, 2.0) * has_download
         mean_deviation = total(xp.abs(deviations)) / xp.maximum(total(has_download), 1.0)
         features += [
             log(cap / 30),

@@ -51,6 +51,11 @@ class Layout(NamedTuple):
     def value_columns(self) -> list[int]:
         return [column for column, cell in enumerate(self.typical) if _is_value(cell)]
 
+    @property
+    def width(self) -> int:
+        """Between tabs, empty cells may only align the columns, and are not counted."""
+        return sum(map(bool, self.typical)) if self.separator == "\t" else len(self.typical)
+
     def split(self, line: str) -> list[str]:
         return _split_row(line, self.separator)
 
@@ -115,13 +120,11 @@ class _RowReader:
 
     def __init__(self, table: Table, layout: Layout, header_lines: set[str]) -> None:
         self._table, self._layout, self._header_lines = table, layout, header_lines
-        is_tabbed = layout.separator == "\t"
-        filled = sum(map(bool, layout.typical)) if is_tabbed else len(layout.typical)
-        self._tabs_only_align = is_tabbed and all(
-            len(row) > (len(table.header) or filled) for row in layout.sample
+        self._tabs_only_align = layout.separator == "\t" and all(
+            len(row) > (len(table.header) or layout.width) for row in layout.sample
         )
         self._width = len(table.header) or (
-            filled if self._tabs_only_align else len(layout.typical)
+            layout.width if self._tabs_only_align else len(layout.typical)
         )
 
     def add(self, text: str, first_number: int) -> None:
@@ -284,8 +287,7 @@ def _find_header(
     preamble: list[Line], layout: Layout, is_known_column: Callable[[str], bool]
 ) -> tuple[list[str], list[Line]]:
     """The names of the columns, and their line: it may be a comment, or have units below it."""
-    separator, typical = layout.separator, layout.typical
-    width = sum(map(bool, typical)) if separator == "\t" else len(typical)
+    separator, width = layout.separator, layout.width
     candidates = []
     for line in preamble:
         text = COMMENT.sub("", line.text, count=1) if COMMENT.match(line.text) else line.text
