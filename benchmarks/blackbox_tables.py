@@ -10,7 +10,7 @@ import constrained
 import expensive
 import mixed_integer
 import optuna_studies
-from harness import Bench, Row, seeds
+from harness import Bench, Row, require_data, seeds
 
 
 def results(bench: Bench, function: str, solver: str, jobs: list[dict]) -> list:
@@ -100,6 +100,7 @@ def integers(bench: Bench) -> Iterator[Row]:
 
 
 def regressions(bench: Bench) -> Iterator[Row]:
+    require_data("blackbox/nist")
     solvers = ["Surefoot", "trf", "lm"]
     yield "Median evaluations (runs solved)", *solvers
     for case, count in (("certified", 3), ("rounded", 2)):

@@ -15,7 +15,7 @@ from statistics import median
 from typing import Any
 
 HERE = Path(__file__).parent
-DATA = Path(os.environ.get("SUREFOOT_DATA", HERE.parents[1] / "shared" / "data"))
+DATA = Path(os.environ.get("SUREFOOT_DATA", HERE.parent / "data")).resolve()
 CORES = sorted(os.sched_getaffinity(0))[:2]
 SB3_SETTINGS = {
     "learning_rate": 3e-4,
@@ -32,6 +32,19 @@ SB3_SETTINGS = {
 """Where Stable-Baselines3's defaults differ from ours, if it is given `VecNormalize`."""
 
 Row = Sequence[object]
+
+
+class MissingDataError(Exception):
+    pass
+
+
+def require_data(*names: str) -> None:
+    """A case calls this first, with the files or folders under `DATA` that it reads."""
+    if missing := [name for name in names if not (DATA / name).exists()]:
+        raise MissingDataError(
+            f"It needs {', '.join(missing)} in {DATA}. docs/data.md says where the data comes "
+            "from, and SUREFOOT_DATA names another folder."
+        )
 
 
 def command(
@@ -151,10 +164,21 @@ def main(name: str, about: str, cases: dict[str, Callable[[Bench], Iterable[Row]
         parser.error(f"no case is called {', '.join(unknown)}")
     chosen = arguments.cases or list(cases)
     bench = Bench("-".join([name, *arguments.cases]), arguments.quick)
+    skipped = []
     for case in chosen:
         print(f"\n## {case}\n", flush=True)
-        for index, row in enumerate(cases[case](bench)):
-            print("| " + " | ".join(map(str, row)) + " |", flush=True)
-            if index == 0:
-                print("|" + "---|" * len(row))
+        try:
+            _print_table(cases[case](bench))
+        except MissingDataError as error:
+            print(f"Not run. {error}")
+            skipped.append(case)
     bench.finish()
+    if skipped:
+        sys.exit(f"Not run, for want of their data: {', '.join(skipped)}")
+
+
+def _print_table(rows: Iterable[Row]) -> None:
+    for index, row in enumerate(rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+        if index == 0:
+            print("|" + "---|" * len(row))

@@ -1,14 +1,11 @@
 """Meta-RL: the gain from adapting, its controls, and the speed of an iteration."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from statistics import median
 
 import numpy as np
 
 from harness import CORES, Bench, Row, compare, main, measure, race, seeds
-
-PEER = Path(__file__).parents[2] / "shared" / "tools" / "maml_peer.py"
 
 
 def returns(
@@ -56,7 +53,7 @@ def speed(bench: Bench) -> Iterator[Row]:
     yield ["Cores", "Peer s", "Surefoot s", "Ratio", "Compile s"]
     runners = {
         "ours": ("meta_runs.iteration", {}),
-        "peer": ("meta_runs.peer", {"script": str(PEER)}),
+        "peer": ("torch_maml.iteration", {}),
     }
     for cores in (CORES[:1], CORES):
         laps = race(bench, cores, runners)

@@ -85,15 +85,6 @@ def iteration(seed: int, tasks: int = 20, repeats: int = 8, device: str = "cpu")
     return {"seconds": median(times[1:]), "compile": total_compile_seconds(), "megabytes": peak}
 
 
-def peer(seed: int, script: str) -> Any:
-    import io
-    import runpy
-
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        runpy.run_path(script, run_name="__main__")
-    return {"seconds": float(printed.getvalue().split()[0])}
-
-
 def on_ray(seed: int, workers: int, repeats: int) -> Any:
     """Iterations on cheetah-direction, with each worker's node pinned to a core of its own."""
     import os

@@ -26,13 +26,6 @@ MUJOCO = ["HalfCheetah-v5", "Hopper-v5", "Walker2d-v5"]
 BOX2D = ["LunarLander-v3", "LunarLanderContinuous-v3", "BipedalWalker-v3"]
 CLASSIC = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
 
-# Stable-Baselines3 2.9.2 with its defaults, normalisation and 8 x 256 steps: seeds 0 to 2.
-SB3_RETURNS = {
-    "HalfCheetah-v5": [4462, 3177, 1268],
-    "Hopper-v5": [1494, 3394, 3585],
-    "Walker2d-v5": [4298, 3612, 4893],
-}
-
 
 def throughput(bench: Bench) -> Iterator[Row]:
     yield "Case", "Cores", "Peer", "Surefoot steps/s", "Peer steps/s", "Ratio"
@@ -162,9 +155,12 @@ def presets(bench: Bench, envs: list[str]) -> Iterator[Row]:
 def sb3_settings(bench: Bench) -> Iterator[Row]:
     yield "Task", "Returns by seed", "Mean", "SB3's by seed", "SB3's mean"
     settings = SB3_SETTINGS | {"eval_episodes": 0}
-    for env, theirs in list(SB3_RETURNS.items())[: 1 if bench.quick else None]:
+    steps = 20_000 if bench.quick else 1_000_000
+    for env in MUJOCO[: 1 if bench.quick else None]:
         ((_, *ours, _),) = scores(bench, [env], settings, 6 if env == "Walker2d-v5" else 3)
-        yield env, *ours, ", ".join(map(str, theirs)), f"{mean(theirs):.0f}"
+        jobs = [{"env": env, "seed": seed, "steps": steps} for seed in seeds(bench, 3)]
+        theirs = [run["return"] for run in bench.cached("peers.sb3_score", jobs)]
+        yield env, *ours, ", ".join(f"{x:.0f}" for x in theirs), f"{mean(theirs):.0f}"
 
 
 def memory(bench: Bench) -> Iterator[Row]:

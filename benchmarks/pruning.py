@@ -24,9 +24,22 @@ TRANSFORMERS = {
 }
 SEARCHES = ("uniform", "lamp", "sensitivity", "random", "minimize", "agent")
 TRANSFORMER_SEARCHES = {"DistilBERT": ({"macs": 0.25}, 100), "MiniLM": ({"macs": 0.6}, 45)}
+CIFAR = ["pruning/cifar10_train_10k.npz", "pruning/cifar10_test_5k.npz"]
+IMAGENET = ["pruning/imagenet_1k_samples.zip"]
+SST2 = ["text/sst2_train.tsv", "text/sst2_dev.tsv"]
+DATA = {
+    "resnet20": [*CIFAR, "pruning/resnet20_cifar10.safetensors"],
+    "resnet56": [*CIFAR, "pruning/resnet56_cifar10.safetensors"],
+    "microsoft/resnet-18": IMAGENET,
+    "DINOv2": IMAGENET,
+    "DistilBERT": SST2,
+    "MiniLM": SST2,
+    "SmolLM2": ["text/wikitext2_valid.txt", "text/wikitext2_test_first_half.txt"],
+}
 
 
 def measure(bench, function, **job):
+    harness.require_data(*DATA[job["name"]])
     job |= {"split": "tuning" if bench.quick else "test"}
     name = function if "." in function else f"pruning_runs.{function}"
     return bench.once([name, job], lambda: harness.measure(name, harness.CORES, **job))

@@ -16,10 +16,11 @@ from surefoot.streaming.simulator import EpisodeSpec, SimParams
 
 import real_players
 import streaming_runs
-from harness import CORES, HERE, command, launcher, main, measure, seeds
-from streaming_runs import CHANGES, DATA, ENVIVIO, EVERYTHING, LADDERS, STANDARD
+from harness import CORES, HERE, command, launcher, main, measure, require_data, seeds
+from streaming_runs import CHANGES, DATA, ENVIVIO, EVERYTHING, FAMILIES, LADDERS, STANDARD
 
 POLICIES = HERE / "results" / "streaming-policies"
+NEEDED = ["streaming/videos/envivio", *(f"streaming/traces/{x}.tar.gz" for x in FAMILIES)]
 PLAYBACKS_AT_ONCE = 32
 LEAST_MBPS = 0.55
 """The lowest level with its audio and round trips needs 0.47."""
@@ -31,6 +32,7 @@ def part(bench):
 
 def policies(bench, jobs):
     """The file of each named job, trained once for all the cases of a run."""
+    require_data(*NEEDED)
     POLICIES.mkdir(parents=True, exist_ok=True)
     shared = {"splits": STANDARD, "videos": 48, "steps": 3_000_000 if bench.quick else None}
     files = [str(POLICIES / f"{name}-{part(bench)}.safetensors") for name in jobs]
@@ -69,6 +71,7 @@ def everything(bench):
 
 
 def ladders(bench):
+    require_data("streaming/videos/sita", "streaming/formats/sabre")
     files = by_seed(bench, "ladders", splits=EVERYTHING, videos=list(map(str, LADDERS)))
     video = str(DATA / "formats" / "sabre" / "bbb4k.json")
     yield from against_mpc(bench, files, ["belgium_4g"], rescaled=False, video=video)
@@ -164,6 +167,7 @@ def in_simulator(bench, client, cap, policy):
 
 def players(bench):
     """One controller for each buffer, trained on the DASH manifest, plays in both players."""
+    require_data(*NEEDED)
     caps, manifest = (30, 6), str(real_players.set_up())
     job = {"videos": manifest, "seed": seeds(bench, 1)[0]}
     files = policies(bench, {f"player-{x}": job | {"player": {"buffer_cap": x}} for x in caps})
@@ -208,6 +212,7 @@ def reading(bench):
 
 
 def speed(bench):
+    require_data(*NEEDED)
     yield ["Case", "Measured"]
     rates = [measure("streaming_runs.rate", CORES[:1], seed=seed) for seed in seeds(bench, 3)]
     yield ["Training on one core, steps a second", f"{median(rates):,.0f}"]

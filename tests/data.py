@@ -1,16 +1,16 @@
-"""The shared data, which lies beside the project and is never committed."""
+"""The public data that docs/data.md lists. None of it is committed."""
 
 import os
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(os.environ.get("SUREFOOT_DATA", Path(__file__).parents[2] / "shared" / "data"))
+ROOT = Path(os.environ.get("SUREFOOT_DATA", Path(__file__).parents[1] / "data")).resolve()
 
 
-def shared(*parts):
+def public_data(*parts):
     path = ROOT.joinpath(*parts)
-    if not ROOT.is_dir():
-        assert not os.environ.get("SUREFOOT_REQUIRE_DATA"), f"{ROOT} is required, and is absent."
-        pytest.skip(f"{ROOT} is absent")
+    if not path.exists() and not any(each.is_file() for each in path.parents):  # In an archive.
+        assert not os.environ.get("SUREFOOT_REQUIRE_DATA"), f"{path} is required, and is absent."
+        pytest.skip(f"{path} is absent; see docs/data.md")
     return path

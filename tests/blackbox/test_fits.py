@@ -6,7 +6,7 @@ from scipy import optimize
 
 import surefoot
 
-from data import shared
+from data import public_data
 
 pytestmark = pytest.mark.filterwarnings("error")
 TIME = np.linspace(0, 4, 40)
@@ -38,7 +38,7 @@ def test_tol_stops_a_fit_with_curve_fits_errors(options):
 
 
 def test_standard_errors_are_nists_certified_ones():
-    y, x = np.loadtxt(shared("blackbox", "nist", "Misra1a.dat"), skiprows=60, unpack=True)
+    y, x = np.loadtxt(public_data("blackbox", "nist", "Misra1a.dat"), skiprows=60, unpack=True)
     result = surefoot.minimize(lambda b: b[0] * -np.expm1(-b[1] * x) - y, [500, 1e-4], tol=1e-12)
     np.testing.assert_allclose(result.x, [2.3894212918e2, 5.5015643181e-4], rtol=1e-6)
     np.testing.assert_allclose(result.stderr, [2.7070075241, 7.2668688436e-6], rtol=1e-3)

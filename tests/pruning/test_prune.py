@@ -20,7 +20,7 @@ from surefoot.pruning.context import PruningContext
 from surefoot.pruning.search import WidthSearch
 
 import networks
-from data import shared
+from data import public_data
 from helpers import rows
 from networks import batches, images, made, prune, same_weights, trained
 
@@ -277,7 +277,7 @@ def test_an_endless_loader_is_read_up_to_the_limit(monkeypatch):
 
 @pytest.mark.slow
 def test_a_real_resnet_keeps_most_of_its_accuracy_at_half_its_size(monkeypatch):
-    shared("pruning")
+    public_data("pruning")
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
     import cifar
 

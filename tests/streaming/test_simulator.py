@@ -22,14 +22,14 @@ from surefoot.streaming.packed_traces import PackedTraces
 from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
 from surefoot.streaming.traces import generate
 
-from data import shared
+from data import public_data
 
 pytestmark = pytest.mark.filterwarnings("ignore:The traces average")
 
 
 def reference(name, *keys):
     groups = defaultdict(list)
-    for row in csv.DictReader(shared("streaming", "reference", name).read_text().splitlines()):
+    for row in csv.DictReader(public_data("streaming", "reference", name).read_text().splitlines()):
         groups[tuple(row[key] for key in keys)].append(row)
     return groups
 
@@ -39,7 +39,7 @@ def column(rows, name):
 
 
 def envivio():
-    return streaming.read_video(shared("streaming", "videos", "envivio"))
+    return streaming.read_video(public_data("streaming", "videos", "envivio"))
 
 
 def follow(plan, trace, video, **player):
@@ -56,7 +56,7 @@ def test_every_chunk_matches_the_reference(qoe):
     cases, video = reference("chunks.csv", "trace", "plan"), envivio()
     assert len(cases) == 14
     for (name, _), rows in cases.items():
-        (trace,) = streaming.read_traces(shared("streaming", "reference", "traces", name))
+        (trace,) = streaming.read_traces(public_data("streaming", "reference", "traces", name))
         chunks = follow(column(rows, "level"), trace, video, qoe=qoe)
         found = (
             chunks.size,
@@ -71,7 +71,7 @@ def test_every_chunk_matches_the_reference(qoe):
 
 
 def test_the_float32_environment_matches_the_reference_observations_and_rewards():
-    path = shared("streaming", "reference", "traces", "norway_plain.txt")
+    path = public_data("streaming", "reference", "traces", "norway_plain.txt")
     options = {"observation": "classic", "random_start": False, "noise": 0}
     env = gymnasium.make("surefoot/Streaming-v0", traces=path, video=envivio(), **options)
     (tables,) = reference("observations.csv", "plan").values()
@@ -130,7 +130,7 @@ def test_the_float32_path_follows_the_float64_one_under_any_conditions(client):
 def test_the_baselines_match_the_reference(family, scale):
     rows = reference("qoe.csv", "family", "bandwidth_scale")[family, scale]
     traces = streaming.read_traces(
-        shared("streaming", "traces", f"{family}.tar.gz", "test"), scale=float(scale)
+        public_data("streaming", "traces", f"{family}.tar.gz", "test"), scale=float(scale)
     )
     by_name = {trace.name.rpartition("/")[2]: trace for trace in traces}
     scores = streaming.evaluate(None, [by_name[row["trace"]] for row in rows], envivio()).scores
@@ -146,7 +146,9 @@ def test_the_baselines_match_the_reference(family, scale):
 
 def test_the_optimum_matches_the_reference():
     rows = reference("qoe.csv", "family")["norway",][:60:20]
-    traces = [shared("streaming", "traces", "norway.tar.gz", "test", row["trace"]) for row in rows]
+    traces = [
+        public_data("streaming", "traces", "norway.tar.gz", "test", row["trace"]) for row in rows
+    ]
     found = streaming.evaluate(None, traces, envivio(), optimum=True).scores["optimum"]["qoe"]
     np.testing.assert_allclose(found, column(rows, "offline_optimum"), atol=0.012)
 

@@ -18,7 +18,7 @@ from surefoot.streaming import read_traces
 from surefoot.streaming.readers import files, json_tables, tables
 from surefoot.streaming.traces import Trace, hold_out
 
-from data import shared
+from data import public_data
 from permissions import restricted
 
 TIMES, RATES = [0, 1.5, 2, 4.25], [1.5, 0.75, 0, 3.125]
@@ -119,7 +119,7 @@ def test_mahimahi():
 
 
 def test_the_real_mahimahi_files_have_their_known_means():
-    traces = read_traces(shared("streaming", "formats", "mahimahi"))
+    traces = read_traces(public_data("streaming", "formats", "mahimahi"))
     assert [trace.mean for trace in traces] == pytest.approx([4.56032, 0.520501], rel=1e-5)
 
 

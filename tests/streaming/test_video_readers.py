@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from surefoot.base.errors import InputError
 from surefoot.streaming import evaluate, read_video
 
-from data import shared
+from data import public_data
 from permissions import restricted
 
 SIZES = [[100, 400], [120, 380], [90, 410]]
@@ -173,11 +173,14 @@ def test_pensieve_and_sabre():
 
 
 def test_the_real_manifest_gives_the_sizes_of_the_real_folder():
-    dash = shared("streaming", "formats", "dash")
+    dash = public_data("streaming", "formats", "dash")
     for row in csv.DictReader((dash / "segment_sizes.csv").read_text().splitlines()):
         write(f"v/{row['path']}", int(row["bytes"]))
     shutil.copy(dash / "Manifest.mpd", "v")
-    ours, theirs = read_video("v"), read_video(shared("streaming", "videos", "envivio"), chunks=49)
+    ours, theirs = (
+        read_video("v"),
+        read_video(public_data("streaming", "videos", "envivio"), chunks=49),
+    )
     np.testing.assert_array_equal(ours.sizes, theirs.sizes)
     np.testing.assert_array_equal(ours.bitrates, theirs.bitrates)
     assert ours.chunk_seconds == pytest.approx(3.993, abs=1e-3)

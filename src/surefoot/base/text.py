@@ -1,10 +1,12 @@
 """Text from users' files, and numbers and tables for them to read."""
 
+import math
 from collections.abc import Sequence
 
 from charset_normalizer import from_bytes
 
 ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+MAX_DECIMALS = 12
 
 
 def decode(data: bytes) -> str | None:
@@ -16,6 +18,26 @@ def decode(data: bytes) -> str | None:
 def format_number(value: float) -> str:
     """Four significant digits, or every digit before the point."""
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def format_with_margin(value: float, margin: float) -> str:
+    """Such as "11.8 ± 4.8": two digits of the margin, and the value to the same place."""
+    if not 0 < margin < math.inf:
+        return format_number(value)
+    decimals = _decimals(margin)
+    return f"{value:z,.{decimals}f} ± {margin:,.{decimals}f}"
+
+
+def format_interval(low: float, high: float) -> str:
+    """Such as "7.0 to 16.6", to the place that `format_with_margin` would give."""
+    if not 0 < high - low < math.inf:
+        return f"{format_number(low)} to {format_number(high)}"
+    decimals = _decimals((high - low) / 2)
+    return f"{low:z,.{decimals}f} to {high:z,.{decimals}f}"
+
+
+def _decimals(margin: float) -> int:
+    return min(max(1 - math.floor(math.log10(margin)), 0), MAX_DECIMALS)
 
 
 def format_count(count: int, noun: str) -> str:

@@ -81,6 +81,8 @@ class Minimization(Driver):
         self.spec = spec = spec.replace(
             **options._asdict(), workers=self._workers if self._executor is None else 1
         )
+        if options.feasibility_tol is None:
+            self.spec = spec = spec.resolving(feasibility_tol="0, or for an equality by its scale")
         self._ray = ray
         self._check_settings()
         if path is not None and context.resumed:

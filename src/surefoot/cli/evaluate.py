@@ -13,13 +13,14 @@ from surefoot.base.checks import whole_number
 from surefoot.base.config_file import parse_pairs
 from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
-from surefoot.base.text import format_number, format_table
+from surefoot.base.text import format_interval, format_number, format_table
 from surefoot.cli.common import Command, Output, Pairs, WrapperFlag, chosen_wrappers, parse_as
 from surefoot.cli.origin import Origin
 from surefoot.envs.factory import EnvFactory
 from surefoot.meta.spec import MetaSpec
 from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.spec import PPOSpec
+from surefoot.runs.folder import RECORD
 
 if TYPE_CHECKING:
     from surefoot.ppo.evaluation import Evaluation
@@ -52,7 +53,8 @@ class Evaluate(Command):
     max_steps: int | None = None
     """Cut episodes after this many steps. The default is the run's eval_max_steps or horizon."""
     video: Annotated[tuple[Path, ...] | None, tyro.conf.arg(metavar="[FILE.gif]")] = None
-    """Save the first episode as a GIF; with no name, as video.gif beside the policy."""
+    """Save the first episode as a GIF; with no name, as video.gif beside the policy.
+    A run's report shows the GIFs in its folder."""
     network: str | None = None
     """Your own network, if the run could not name it."""
 
@@ -69,6 +71,8 @@ class Evaluate(Command):
 
         if video:
             save_video(policy, env_factory, video, seed=whole_number("seed", self.seed, least=0))
+            if (video.parent / RECORD).exists():
+                api.kind_of(video.parent).method.write_report(video.parent)
         result = evaluate(
             policy,
             env_factory,
@@ -130,7 +134,7 @@ def _table(data: dict[str, Any], keys: Sequence[str]) -> str:
         }
         return {
             "return": format_number(scores["mean_return"]),
-            "95% interval": " to ".join(map(format_number, scores["interval"])),
+            "95% interval": format_interval(*scores["interval"]),
             "length": format_number(scores["mean_length"]),
         } | {name: format_number(value) for name, value in extras.items() if value is not None}
 

@@ -8,7 +8,14 @@ from typing import Any
 
 from surefoot import api
 from surefoot.base.console import log_message
-from surefoot.base.text import format_count, format_number, format_table, format_value
+from surefoot.base.text import (
+    format_count,
+    format_interval,
+    format_number,
+    format_table,
+    format_value,
+    format_with_margin,
+)
 from surefoot.cli.common import Output
 from surefoot.pruning.summary import Report
 from surefoot.runs.algorithm import RunResult
@@ -67,12 +74,11 @@ def describe_sweep(sweep: RunResult[SweepResult]) -> Output:
 
 def _over_seeds(runs: list[Summary]) -> Iterator[str]:
     if scores := [run["eval_return"] for run in runs if run["eval_return"] is not None]:
-        mean, margin = map(format_number, mean_and_margin(scores))
         each = ", ".join(map(format_number, scores))
         if len(scores) > MAX_VALUES_SHOWN:
             each = f"from {format_number(min(scores))} to {format_number(max(scores))}"
-        interval = f" ± {margin} (95% interval; {each})" if len(scores) > 1 else ""
-        yield f"Evaluation return: {mean}{interval}"
+        seeds = f" (95% interval; {each})" if len(set(scores)) > 1 else ""
+        yield f"Evaluation return: {format_with_margin(*mean_and_margin(scores))}{seeds}"
     yield from _success(runs)
 
 
@@ -124,7 +130,7 @@ def _adaptation(run: Summary) -> Iterator[str]:
         [
             str(update),
             format_number(mean),
-            " to ".join(map(format_number, run["intervals"][update])),
+            format_interval(*run["intervals"][update]),
             *(
                 format_number(x) if (x := run["infos"][update].get(n)) is not None else ""
                 for n in names

@@ -50,6 +50,10 @@ class Devices:
         return cls.find("auto", prefer_cpu=True)
 
     @property
+    def platform(self) -> str:
+        return self.devices[0].platform
+
+    @property
     def is_accelerator(self) -> bool:
         return _is_accelerator(self.devices[0])
 

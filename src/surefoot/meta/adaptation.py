@@ -274,6 +274,10 @@ class Adapting(Algorithm[State]):
             horizon=config.horizon,
             learning_rate=None if spec.learning_rate is None else float(spec.learning_rate),
             max_kl=None if spec.max_kl is None else float(spec.max_kl),
+        ).resolving(
+            horizon=config.horizon or self._sampler.tasks.limit,
+            learning_rate=spec.learning_rate or "the policy's own",
+            max_kl=spec.max_kl or "the policy's own",
         )
         self.plan = Plan(
             config=spec.config,

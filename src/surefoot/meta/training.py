@@ -9,6 +9,7 @@ from typing import Any
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
+from surefoot.base.text import format_number
 from surefoot.base.user_code import UNNAMED, importable_name, resolve, resolve_override
 from surefoot.core.devices import Devices
 from surefoot.core.optimizers import UserOptimizer
@@ -142,12 +143,17 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
 
         if self._initial.agent.spec.custom_network and network is None:
             spec = spec.replace(network=UNNAMED)
-        self.spec = spec.replace(backend=sampler.backend)
         unit = "iterations" if spec.iterations else "steps"
         total = spec.iterations or spec.steps or 1
         interval = Interval(Fraction(total, 10), unit)
         if config.eval_every:
             interval = Interval(config.eval_every, "iterations")
+        self.spec = spec.replace(backend=sampler.backend).resolving(
+            device="gpu" if self._wants_gpus else self.devices.platform,
+            horizon=config.horizon or sampler.tasks.limit,
+            workers=config.workers or "as many as make it faster",
+            eval_every=config.eval_every or f"{format_number(total / 10)} {unit}",
+        )
         self.plan = Plan(
             config=config,
             total=total,

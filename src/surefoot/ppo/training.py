@@ -21,7 +21,7 @@ from surefoot.envs.episodes import success_rate, warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
 from surefoot.envs.make import make_env, make_vec_env
 from surefoot.envs.packed import pack_env
-from surefoot.envs.subproc_vec_env import WorkerConfig
+from surefoot.envs.subproc_vec_env import DEFAULT_TIMEOUT, WorkerConfig
 from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.agent_spec import AgentSpec
@@ -111,7 +111,14 @@ class PPOTraining(Algorithm[AnyState]):
             **settings if default_rollout else {},
         )
         self._ppo = context.resources.enter_context(ppo)
-        self.spec = spec.replace(config=ppo.config, backend=ppo.backend)
+        self.spec = spec.replace(config=ppo.config, backend=ppo.backend).resolving(
+            device=ppo.devices.platform,
+            critic_learning_rate=config.critic_learning_rate or "the policy's optimiser",
+            critic_sizes=ppo.config.critic_sizes or ppo.config.hidden_sizes,
+            workers=_describe_workers(ppo),
+            step_timeout=config.step_timeout or DEFAULT_TIMEOUT,
+            eval_every=_eval_interval(spec),
+        )
         if isinstance(init, Policy) and init.agent.spec.custom_network and network is None:
             self.spec = self.spec.replace(network=UNNAMED)
         self._warned: set[str] = set()
@@ -254,9 +261,7 @@ class PPOTraining(Algorithm[AnyState]):
             return None
         rounds = math.ceil(config.eval_episodes / config.num_envs)
         indices = range(config.num_envs, config.num_envs + math.ceil(config.eval_episodes / rounds))
-        every = Interval(
-            config.eval_every or max(self.spec.steps // 10, MIN_EVAL_INTERVAL), "steps"
-        )
+        every = Interval(_eval_interval(self.spec), "steps")
         factory, options = factory_for(agent, self._eval_factory), agent.vec_env_options
         workers = self._ppo.workers._replace(expected_steps=self.spec.steps * EVAL_FRACTION)
         if not (training and factory.makes_copies):
@@ -308,6 +313,16 @@ def _saved_trees(state: AnyState) -> dict[str, PyTree]:
     if state.runner.done is not None:
         trees |= {"episodes": state.learner.episodes, "runner": state.runner}
     return trees
+
+
+def _eval_interval(spec: PPOSpec) -> int:
+    return spec.config.eval_every or max(spec.steps // 10, MIN_EVAL_INTERVAL)
+
+
+def _describe_workers(ppo: PPO) -> int | str:
+    if ppo.backend == "compiled":
+        return 0
+    return "as many as make it faster" if ppo.workers.workers is None else ppo.workers.workers
 
 
 METHOD = Method(PPOTraining, REPORT, vectorize=vectorize)

@@ -23,6 +23,11 @@ MUON_MOMENTUM = 0.8
 LEARNING_RATE, TRANSFORMER_LEARNING_RATE = 5e-3, 1e-3
 
 
+def learning_rate_for(model: nn.Module, config: PruneConfig) -> float:
+    has_attention = any(map(find_heads, model.modules()))
+    return config.learning_rate or (TRANSFORMER_LEARNING_RATE if has_attention else LEARNING_RATE)
+
+
 class Distiller:
     """The student stays in evaluation mode, as its teacher is: batch statistics only add noise."""
 
@@ -33,9 +38,7 @@ class Distiller:
         self._teacher = teacher
         self._task = task
         self._config = config
-        has_attention = any(map(find_heads, student.modules()))
-        default_rate = TRANSFORMER_LEARNING_RATE if has_attention else LEARNING_RATE
-        self._learning_rate = config.learning_rate or default_rate
+        self._learning_rate = learning_rate_for(student, config)
         # Few of an embedding's rows are ever seen, so it is left as it is.
         self._trained = set(student.parameters()).difference(embedding_weights(student))
         matrices = self._trained.intersection(

@@ -13,7 +13,7 @@ from surefoot.base.errors import InputError, RunError
 from surefoot.pruning import pretrained, targets
 from surefoot.pruning.assessment import assess, metrics_of
 from surefoot.pruning.context import PruningContext
-from surefoot.pruning.distillation import Distiller
+from surefoot.pruning.distillation import Distiller, learning_rate_for
 from surefoot.pruning.layers import copy_model, embedding_weights
 from surefoot.pruning.result import Pruned, check_outputs, rebuild, saved_weights, weight_arrays
 from surefoot.pruning.search import Allocator, WidthSearch
@@ -47,9 +47,18 @@ class Pipeline(Algorithm[State]):
     """A step is one of the search until its time is up, and then one of fine-tuning."""
 
     def __init__(self, spec: PruneSpec, run: RunContext, context: PruningContext) -> None:
-        self.spec = spec.replace(schedule=context.schedule)
+        config = spec.config
+        self.spec = spec.replace(schedule=context.schedule).resolving(
+            metric=context.task.metric,
+            search=context.schedule.method,
+            round_to=config.round_to or "chosen for each group",
+            min_ratio="0.1, or 0.01 for heads and MLP units"
+            if config.min_ratio is None
+            else config.min_ratio,
+            learning_rate=learning_rate_for(context.dense, config),
+        )
         self._run, self._context, self._clock = run, context, context.clock
-        self._config, self._notes = spec.config, context.notes
+        self._config, self._notes = config, context.notes
         self._held_out_digest = hashlib.sha1(b"".join(context.held_out.digests())).hexdigest()
         self._distiller: Distiller | None = None
         budget, earlier = context.budget, run.saved.metadata if run.saved else {}

@@ -6,7 +6,7 @@ from typing import Self
 
 import msgspec
 
-from surefoot.base.text import format_count, format_number, format_table
+from surefoot.base.text import format_count, format_interval, format_number, format_table
 from surefoot.runs.metrics import Metrics
 
 
@@ -100,7 +100,7 @@ class Report:
             cost = [] if model.cost is None else [format_number(model.cost)]
             rows.append([name, params, macs, latency, *cost, f"{model.accuracy:.4f}"])
             if has_intervals and model.interval:
-                rows[-1].append("{:.4g} to {:.4g}".format(*model.interval))
+                rows[-1].append(format_interval(*model.interval))
         return rows
 
     def findings(self) -> list[str]:

@@ -8,8 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from surefoot.runs.curves import Curve
 
 if TYPE_CHECKING:
@@ -91,11 +89,14 @@ def paint_lines(curves: Mapping[int, Curve], x: str, axes: "Axes") -> None:
         color, dash = line_style(index)
         marker = "o" if len(steps) <= 20 else ""
         axes.plot(steps, values, color=color, linestyle=dash, marker=marker, markersize=3.5)
-        if margins is not None:
+        if margins is None:
+            continue
+        if len(steps) == 1:
+            axes.errorbar(steps, values, margins, color=color, capsize=4, linewidth=1)
+        else:
             axes.fill_between(
                 steps, values - margins, values + margins, color=color, alpha=0.15, lw=0
             )
-    _keep_lines_readable(axes, curves)
     count_along(axes, x)
 
 
@@ -103,17 +104,8 @@ def count_along(axes: "Axes", name: str) -> None:
     """Make the horizontal axis a count from 0."""
     from matplotlib.ticker import EngFormatter
 
-    axes.set_xlim(left=0)
+    axes.set_xlim(0, max(axes.get_xlim()[1], 1.04 * axes.dataLim.x1))
     axes.set_xlabel(name)
     axes.locator_params("x", integer=True)
     prefixed = EngFormatter(sep="")  # Not below 1, where 20m seconds would read as minutes.
     axes.xaxis.set_major_formatter(lambda x, _: prefixed(x) if x >= 1 else f"{x:g}")
-
-
-def _keep_lines_readable(axes: "Axes", curves: Mapping[int, Curve]) -> None:
-    """Let intervals run off the chart: that of two or three seeds would flatten every line."""
-    values = np.concatenate([curve.values for curve in curves.values()])
-    room = 0.3 * np.ptp(values)
-    if room > 0:
-        low, high = axes.get_ylim()
-        axes.set_ylim(max(low, values.min() - room), min(high, values.max() + room))

@@ -41,10 +41,16 @@ def thin(curve: Curve) -> Curve:
 
 
 def average(curves: Sequence[Curve]) -> Curve:
-    """The mean and its interval, at each step over the curves that reach it."""
+    """The mean and its 95% interval, at each step over the curves that reach it.
+
+    Where there are two, the margin only spans them: their interval is 13 times as wide.
+    """
     thinned = [thin(curve) for curve in curves]
     if len(thinned) == 1:
         return thinned[0]
     steps = max(thinned, key=lambda curve: curve.steps[-1]).steps
     aligned = [np.interp(steps, curve.steps, curve.values, right=np.nan) for curve in thinned]
-    return Curve(steps, *mean_and_margin(aligned))
+    mean, margin = mean_and_margin(aligned)
+    values = np.ma.masked_invalid(aligned)
+    half_range = values.ptp(axis=0).filled(np.nan) / 2
+    return Curve(steps, mean, np.where(values.count(axis=0) == 2, half_range, margin))

@@ -1,5 +1,6 @@
 """The HTML builder: one self-contained HTML page. All text that goes in is escaped."""
 
+import base64
 from collections.abc import Callable, Container, Iterable, Sequence
 from html import escape
 from pathlib import Path
@@ -22,7 +23,8 @@ th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
 .large { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0; overflow-wrap: anywhere } figure svg { width: 100%; height: auto }
-small { display: block }
+small { display: block } .video { display: inline-block; margin: 0 1em 1em 0 }
+.video img { max-width: 100%; border: 1px solid #e4e4e4 }
 .legend span { margin-right: 1.5em; display: inline-block }
 .legend i { display: inline-block; width: 1.6em; margin-right: .4em; vertical-align: middle }
 """
@@ -72,6 +74,13 @@ class Page:
         )
         classes = "charts large" if large else "charts"
         self._parts.append(f'<div class="{classes}">{"".join(figures)}</div>')
+
+    def animation(self, title: str, gif: bytes) -> None:
+        source = f"data:image/gif;base64,{base64.b64encode(gif).decode()}"
+        self._parts.append(
+            f'<figure class="video"><figcaption><b>{escape(title)}</b></figcaption>'
+            f'<img alt="A recorded episode" src="{source}"></figure>'
+        )
 
     def extend(self, other: "Page") -> None:
         self._parts += other._parts

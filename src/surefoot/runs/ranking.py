@@ -7,9 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
-from surefoot.base.text import format_count, format_number, format_table
+from surefoot.base.text import format_count, format_interval, format_number, format_table
 from surefoot.runs.charts import COLORS
 from surefoot.runs.curves import read_curves
 from surefoot.runs.folder import RECORD, REPORT
@@ -73,7 +71,7 @@ class SweepResult:
         rows = [["Setting", "Rank", self.metric, "95% interval", "Seeds", "Failed"]]
         for place, setting in enumerate(self.ranking, 1):
             mean = "none" if setting.mean is None else format_number(setting.mean)
-            interval = " to ".join(map(format_number, setting.interval or ())) or "none"
+            interval = format_interval(*setting.interval) if setting.interval else "none"
             scored = sum(member.score is not None for member in setting.members)
             name = describe(setting.settings) or "as given"
             rows.append([name, str(place), mean, interval, str(scored), str(setting.failures)])
@@ -178,7 +176,7 @@ def _order(setting: Setting) -> tuple[bool, float, float]:
 
 
 def _paint(result: SweepResult, axes: "Axes") -> None:
-    shown, scores = result.ranking[:MAX_PLOTTED], []
+    shown = result.ranking[:MAX_PLOTTED]
     for place, setting in enumerate(shown, 1):
         if setting.mean is None:
             continue
@@ -188,10 +186,6 @@ def _paint(result: SweepResult, axes: "Axes") -> None:
         axes.plot(setting.mean, place, "D", color=color)
         if setting.interval is not None:
             axes.plot(setting.interval, [place, place], color=color)
-        scores += own
-    if room := 0.5 * np.ptp(scores):  # The interval of two seeds would squeeze everything else.
-        low, high = axes.get_xlim()
-        axes.set_xlim(max(low, min(scores) - room), min(high, max(scores) + room))
     axes.set_yticks(range(1, len(shown) + 1))
     axes.set_ylim(len(shown) + 0.5, 0.5)
     axes.set_ylabel("rank")

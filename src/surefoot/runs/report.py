@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple
 import msgspec
 import numpy as np
 
-from surefoot.base.text import format_number
+from surefoot.base.text import format_value, format_with_margin
 from surefoot.runs.charts import paint_lines
 from surefoot.runs.curves import Curve, average, read_curves
 from surefoot.runs.intervals import mean_and_margin
@@ -20,6 +20,8 @@ from surefoot.runs.spec import Spec, read_spec
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+VIDEO_BYTES = 30 << 20
 
 
 def first(values: np.ndarray) -> float:
@@ -112,13 +114,14 @@ class Report(Generic[Spec]):
         if len(runs) > len(groups):
             page.paragraph(
                 "Runs that differ only in their seed are averaged; ± and shading give the 95% "
-                "interval of that mean."
+                "interval of that mean. With only two seeds, the shading spans the two."
             )
         if self.note:
             page.paragraph(self.note)
         if self.columns and not any(run.curves for run in runs):
             page.paragraph("Nothing has been logged yet.")
         self._add_charts(page, "Results", self.results, groups, large=True)
+        _add_videos(page, runs)
         if self.add_details is not None:
             self.add_details(page, groups)
         self._add_charts(page, "Diagnostics", self.diagnostics, groups, large=False)
@@ -170,19 +173,45 @@ def _summary(runs: Sequence[Run[Spec]], columns: Iterable[Column]) -> Iterator[s
         if not values:
             yield "none"
             continue
-        mean, margin = mean_and_margin(values)
-        yield f"{format_number(mean)} ± {format_number(margin)}" if margin else format_number(mean)
+        yield format_with_margin(*mean_and_margin(values))
+
+
+def _add_videos(page: Page, runs: Sequence[Run[Spec]]) -> None:
+    """The GIFs in the runs' folders, for as long as the page stays small enough to open."""
+    videos, room = [path for run in runs for path in sorted(run.path.glob("*.gif"))], VIDEO_BYTES
+    if videos:
+        page.heading("Recorded episodes")
+    for path in filter(Path.is_file, videos):
+        name = path.name if len(runs) == 1 else str(path)
+        if (size := path.stat().st_size) <= room:
+            page.animation(name, path.read_bytes())
+            room -= size
+        else:
+            page.paragraph(
+                f"{name} is left out, as a report holds {VIDEO_BYTES >> 20} MiB of video."
+            )
 
 
 def _add_settings(page: Page, groups: Groups[Spec]) -> None:
     """A row for each setting; those on which the runs differ come first."""
-    columns = [runs[0].spec.settings() | runs[0].spec.versions for runs in groups.values()]
-    names = dict.fromkeys(name for column in columns for name in column)
-    rows = [[name, *(_shortened(column.get(name)) for column in columns)] for name in names]
+    specs = [runs[0].spec for runs in groups.values()]
+    columns = [spec.settings() | spec.resolved | spec.versions for spec in specs]
+    names = dict.fromkeys(name for column in columns for name in column if name != "fingerprint")
+    if len({spec.fingerprint for spec in specs}) > 1:
+        names["fingerprint"] = None
+    rows = [[name, *(_describe(column.get(name)) for column in columns)] for name in names]
     page.heading("Settings")
     page.table(["", *groups], sorted(rows, key=lambda row: len(set(row[1:])) == 1))
 
 
-def _shortened(setting: object, limit: int = 200) -> str:
-    text = str(setting)
+def _describe(setting: object, limit: int = 200) -> str:
+    if isinstance(setting, list | tuple) and not any(isinstance(x, list | tuple) for x in setting):
+        setting = ", ".join(map(format_value, setting)) or None
+    text = (
+        "none"
+        if setting is None
+        else format_value(setting)
+        if isinstance(setting, float)
+        else str(setting)
+    )
     return text if len(text) <= limit else f"{text[:limit]}…"

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import msgspec
 
@@ -45,6 +45,8 @@ class RunSpec(msgspec.Struct, kw_only=True, frozen=True):
     fingerprint: str | None = None
     """Of the inputs that the other fields cannot spell out, such as a lambda or a data set."""
     versions: dict[str, str] = msgspec.field(default_factory=dict)
+    resolved: dict[str, Any] = msgspec.field(default_factory=dict)
+    """What the settings that were left open came to when the run began. Only reports read it."""
 
     @property
     def label(self) -> str:
@@ -53,6 +55,10 @@ class RunSpec(msgspec.Struct, kw_only=True, frozen=True):
 
     def replace(self, **changes: object) -> Self:
         return msgspec.structs.replace(self, **changes)
+
+    def resolving(self, **values: object) -> Self:
+        """With these as `resolved`. A setting that has no one value is given a few words."""
+        return self.replace(resolved=values)
 
     def with_overrides(self, overrides: Mapping[str, object]) -> Self:
         """With what a resumed run remembers: a new length, and the names of code that moved."""
@@ -76,7 +82,7 @@ class RunSpec(msgspec.Struct, kw_only=True, frozen=True):
         for name, value in msgspec.structs.asdict(self).items():
             if isinstance(value, Config):
                 found = dataclasses.asdict(value) | found
-            elif name not in ("seed", "versions"):
+            elif name not in ("seed", "versions", "resolved"):
                 found[name] = value
         return found
 

@@ -166,10 +166,9 @@ class StreamAdapting(Algorithm[State]):
         policy = require_policy(policy)
         for video in videos:
             policy.check(video)
-        self.spec, self._traces = spec, traces
-        self._first = first = _for_player(
-            policy, spec.player or policy.outlook.player, list(videos)
-        )
+        player = spec.player or policy.outlook.player
+        self.spec, self._traces = spec.resolving(**player.in_effect(videos)), traces
+        self._first = first = _for_player(policy, player, list(videos))
         self._trained_on = sorted({*policy.trained_on, *(trace.fingerprint for trace in traces)})
 
         fold = shuffled_groups(traces, spec.seed) % FOLDS

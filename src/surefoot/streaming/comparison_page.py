@@ -1,6 +1,5 @@
 """The report of `evaluate`: scores by network, their tails, and the playbacks that went worst."""
 
-from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -9,7 +8,6 @@ import numpy as np
 from surefoot.base.text import format_count, format_number
 from surefoot.runs.charts import line_style
 from surefoot.runs.page import Drawing, Page
-from surefoot.streaming.qoe import QoE
 from surefoot.streaming.simulator import ChunkInfo
 
 if TYPE_CHECKING:
@@ -65,9 +63,7 @@ def comparison_page(result: "Comparison") -> Page:
         _add_playbacks(page, result, unseen, [subject, baseline])
 
     page.heading("Settings")
-    settings = asdict(player) | {"stall_weight": QoE(player).stall_weight}
-    settings["audio"] = video.audio if player.audio is None else player.audio
-    settings["abandonment"] = player.abandonment and player.client != "pensieve"
+    settings = player.in_effect([video])
     settings |= {"bitrates": ", ".join(map(format_number, video.bitrates)), "chunks": video.chunks}
     page.table(["Setting", "Value"], [[name, str(value)] for name, value in settings.items()])
     return page

@@ -10,6 +10,8 @@ from surefoot.runs.config import RunConfig
 if TYPE_CHECKING:
     from surefoot.streaming.video import Video
 
+STALL_WEIGHTS = {"linear": 4.3, "log": 2.66, "vmaf": 28.79591348}
+
 
 @dataclass(frozen=True, kw_only=True)
 class PlayerConfig(Config):
@@ -66,6 +68,17 @@ class PlayerConfig(Config):
         client = self.client or ("dash.js" if for_manifests else "pensieve")
         known_sizes = client == "pensieve" if self.known_sizes is None else self.known_sizes
         return replace(self, client=client, known_sizes=known_sizes)
+
+    def in_effect(self, videos: Sequence["Video"]) -> dict[str, object]:
+        """Every setting as the simulator applies it, for reports."""
+        player = self.resolved(videos)
+        return asdict(player) | {
+            "stall_weight": self.stall_weight or STALL_WEIGHTS[self.qoe],
+            "abandonment": self.abandonment and player.client != "pensieve",
+            "audio": ", ".join(
+                f"{v.audio if self.audio is None else self.audio:g}" for v in videos
+            ),
+        }
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -18,6 +18,12 @@ def optimizer_for(config: StreamConfig) -> OptimizerSpec:
     return OptimizerSpec(config.learning_rate, max_gradient_norm=1.0)
 
 
+def gae_lambda_for(config: StreamConfig, collector: RolloutCollector) -> float:
+    """Plain returns teach rare outages best; a critic carries over better to unseen ladders."""
+    default = 0.9 if collector.has_many_ladders else 1.0
+    return default if config.gae_lambda is None else config.gae_lambda
+
+
 def ppo_step(
     collector: RolloutCollector,
     learner: TrainState,
@@ -31,13 +37,11 @@ def ppo_step(
 ) -> tuple[TrainState, Batch, dict[str, float]]:
     """Play each episode `config.group` times, and learn from them. Also returns the losses."""
     batch, behavior = collector.collect(learner.agent, episodes, config.group, rng)
-    # Plain returns teach rare outages best; a critic carries over better to unseen ladders.
-    default_lambda = 0.9 if collector.has_many_ladders else 1.0
     hyperparameters = Hyperparameters(
         optimizer=optimizer_for(config),
         lr_scale=lr_scale,
         gamma=config.gamma,
-        gae_lambda=default_lambda if config.gae_lambda is None else config.gae_lambda,
+        gae_lambda=gae_lambda_for(config, collector),
         clip=config.clip,
         dual_clip=config.dual_clip,
         entropy_weight=entropy_weight,

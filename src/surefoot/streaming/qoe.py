@@ -3,9 +3,7 @@
 from types import ModuleType
 
 from surefoot.core.arrays import Array, namespace
-from surefoot.streaming.config import PlayerConfig
-
-_STALL_WEIGHTS = {"linear": 4.3, "log": 2.66, "vmaf": 28.79591348}
+from surefoot.streaming.config import STALL_WEIGHTS, PlayerConfig
 
 
 class QoE:
@@ -17,7 +15,7 @@ class QoE:
         self.quality_weight = 0.8469011 if is_vmaf else 1.0
         self._offset = -2.661618558192494 if is_vmaf else 0.0
         # The penalties for a second of rebuffering, and for a unit of quality gained or lost.
-        self.stall_weight = config.stall_weight or _STALL_WEIGHTS[config.qoe]
+        self.stall_weight = config.stall_weight or STALL_WEIGHTS[config.qoe]
         self._up_weight = config.switch_weight * (-0.29797156 if is_vmaf else 1.0)
         self._down_weight = config.switch_weight * (1.06099887 if is_vmaf else 1.0)
 

@@ -38,7 +38,7 @@ from surefoot.streaming.meta_tasks import META_CONFIG, TraceTasks, split_tasks
 from surefoot.streaming.networks import new_agent, to_policy, to_stream_policy
 from surefoot.streaming.observation import ObservationSpec
 from surefoot.streaming.policy import StreamPolicy
-from surefoot.streaming.ppo_step import optimizer_for, ppo_step
+from surefoot.streaming.ppo_step import gae_lambda_for, optimizer_for, ppo_step
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
 from surefoot.streaming.report import REPORT
@@ -138,7 +138,7 @@ class StreamTraining(Algorithm[State]):
         if context.path is not None and context.saved is not None:
             saved = StreamPolicy.from_checkpoint(context.saved)
             traces, videos, observations = load_traces(context.path), saved.videos, saved.outlook
-        self.spec, self._traces, self._videos = spec, traces, list(videos)
+        self._traces, self._videos = traces, list(videos)
         config = spec.config
         levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
         if config.network == "classic" and levels < 4:
@@ -160,6 +160,11 @@ class StreamTraining(Algorithm[State]):
         ladder_rng = rng_for(spec.seed, "ladders") if len(videos) > 1 else None
         self._collector = RolloutCollector(
             training, videos, self._observations, config.longest_stall, ladder_rng
+        )
+        self.spec = spec.resolving(
+            **spec.player.in_effect(videos),
+            gae_lambda=gae_lambda_for(config, self._collector),
+            tasks=list(self._tasks),
         )
         self._optimizer = optimizer_for(config)
         self._first_agent = new_agent(

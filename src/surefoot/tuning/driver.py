@@ -152,7 +152,10 @@ class Tuning(Driver):
         config = made.with_settings(placement).config
         learns_std = agent.actions.continuous > 0 and spec.init is None
         space = spec.space or default_variables(config, learns_std=learns_std, fixed=fixed)
-        return spec.replace(config=config, backend=made.backend, space=space)
+        searched = dict.fromkeys(space, "searched")
+        spec = spec.replace(config=config, backend=made.backend, space=space)
+        eval_every = Strategy(spec).eval_every
+        return spec.resolving(**made.resolved | searched | {"eval_every": eval_every})
 
     def _fill(self) -> None:
         """Start trials while there are idle workers; after the last has ended, the confirmation."""

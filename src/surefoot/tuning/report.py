@@ -53,7 +53,7 @@ def _add_result(
             lines[index] = average(curves)
     if lines:
         page.legend(["tuned", "baseline"])
-        note = "The mean and its 95% interval, with sampled actions."
+        note = "Sampled actions. Shading is the 95% interval, or spans two seeds."
         paint = partial(paint_lines, lines, "steps")
         page.drawings([Drawing("Training return on fresh seeds", note, paint)], large=True)
 

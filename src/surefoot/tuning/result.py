@@ -8,7 +8,7 @@ import tomli_w
 
 from surefoot.base.arguments import arguments_from_json
 from surefoot.base.console import warn
-from surefoot.base.text import format_number, format_table
+from surefoot.base.text import format_table, format_with_margin
 from surefoot.base.user_code import UNNAMED
 from surefoot.ppo.config import PPOConfig
 from surefoot.runs.files import replace_file
@@ -96,11 +96,11 @@ class TuneResult:
         gain, margin = mean_and_margin(gains)
         if gain <= 0:
             return "On fresh seeds the tuned settings did not beat the baseline, so keep that."
-        text = f"On fresh seeds the tuned settings gain {format_number(gain)}"
+        text = f"On fresh seeds the tuned settings gain {format_with_margin(gain, margin)}"
         if len(gains) == 1:
             return f"{text}. One seed cannot tell that from luck."
         doubt = "" if gain > margin else ", which may be luck"
-        return f"{text} ± {format_number(margin)} (95% interval){doubt}."
+        return f"{text} (95% interval){doubt}."
 
     def write_config_file(self) -> None:
         """It holds every setting, so that it does not depend on the preset or the release."""
@@ -132,5 +132,5 @@ class TuneResult:
 def _score(setting: Setting) -> str:
     if setting.mean is None:
         return "none"
-    margin = f" ± {format_number(setting.interval[1] - setting.mean)}" if setting.interval else ""
-    return format_number(setting.mean) + margin
+    margin = setting.interval[1] - setting.mean if setting.interval else 0.0
+    return format_with_margin(setting.mean, margin)
