@@ -11,7 +11,7 @@ import numpy as np
 import surefoot
 from surefoot.runs.intervals import mean_and_margin
 from surefoot.streaming import PlayerConfig
-from surefoot.streaming.imitations import play_as
+from surefoot.streaming.player_rules import play_as
 from surefoot.streaming.simulator import EpisodeSpec, SimParams
 
 import real_players

@@ -10,6 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import surefoot
 from surefoot.pruning.api import new_spec
+from surefoot.pruning.clock import Clock
 from surefoot.pruning.context import PruningContext
 from surefoot.pruning.spec import PruneSpec
 from surefoot.pruning.task import Task
@@ -181,7 +182,7 @@ def make_context(model, data=None, **settings):
     spec = new_spec(config, 0, [], None, dict.fromkeys(PruneSpec.code))
     with torch.no_grad(), torch.random.fork_rng():
         torch.manual_seed(0)
-        context = PruningContext(spec, model, Task(), data or batches(), None)
+        context = PruningContext(spec, model, Task(), data or batches(), None, Clock())
         assert context.rankings  # They are lazy, and draw from the seeded generator.
     return context
 

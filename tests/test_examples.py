@@ -1,6 +1,8 @@
+import json
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 LEARNERS = sorted(
     path
     for path in (ROOT / "examples").glob("*.py")
-    if path.stem not in ("ray_executor", "prune_digits")
+    if path.stem not in ("ray_executor", "prune_digits", "tank")
 )
 
 
@@ -33,6 +35,15 @@ def test_the_pruning_example_keeps_its_accuracy():
     ].report
     assert report.params <= 0.2
     assert report.accuracy_after > 0.95
+
+
+@pytest.mark.slow
+def test_the_manuals_tank_is_as_light_as_it_says(capfd):
+    Path("examples").symlink_to(ROOT / "examples")
+    page = (ROOT / "docs/minimize.md").read_text().replace("\\\n", "")
+    command, value = re.search(r"\$ surefoot (minimize .*)\nValue: (.*)", page).groups()
+    assert run([*shlex.split(command.replace("-- python", f"--json -- {sys.executable}"))]) == 0
+    assert json.loads(capfd.readouterr().out)["fun"] == pytest.approx(float(value), rel=1e-3)
 
 
 @pytest.mark.slow

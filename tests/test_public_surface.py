@@ -183,3 +183,41 @@ def test_a_saved_adaptation_to_another_player_resumes_with_its_folds():
     assert (policy.videos[0].audio, policy.videos[0].durations[0]) == (0.1, 3)
     assert (policy.outlook.first_player.buffer_cap, len(policy.replay)) == (60, 1)
     assert len(surefoot.resume("run", progress=False).qoe) == 3
+
+
+def test_a_saved_tuning_run_still_gives_its_trials_and_takes_more():
+    shutil.copytree(FIXTURES / "format-2" / "tune", "run")
+    first, second = surefoot.resume("run", progress=False).trials
+    assert (first.settings, first.score) == ({"clip": 0.2, "activation": "tanh"}, 12)
+    assert (second.settings, second.score) == ({"clip": 0.3, "activation": "relu"}, 9)
+    assert len(surefoot.resume("run", trials=3, parallel=1, progress=False).trials) == 3
+
+
+def test_saved_searches_with_choices_and_constraints_still_resume():
+    def beam(x):
+        weight, strength = {"steel": (2, 4), "wood": (1, 1)}[x[1]]
+        return {"mass": x[0] + weight, "strength": x[0] * strength}
+
+    shutil.copytree(FIXTURES / "format-2" / "minimize-outputs", "run")
+    result = surefoot.resume("run", fun=beam)
+    assert (result.x.tolist(), result.method) == ([0.5347028192163268, "steel"], "bayes")
+    assert result.outputs == beam(result.x)
+    assert surefoot.resume("run", fun=beam, budget=16).fun == pytest.approx(2.5, abs=0.02)
+
+    optimizer = surefoot.Optimizer.load(FIXTURES / "format-2" / "optimizer-bayes.safetensors")
+    assert optimizer.result().x.tolist() == [0.9802986066860147, "steel"]
+    assert optimizer.pending.tolist() == [[0.9808282474638328, "wood"]]
+
+
+def test_a_saved_pruned_transformer_still_loads_from_its_folder_and_its_file():
+    import torch
+    import transformers
+
+    from_folder = surefoot.pruning.from_pretrained(FIXTURES / "format-2" / "bert")
+    sizes = {"hidden_size": 8, "num_hidden_layers": 3, "num_attention_heads": 4, "vocab_size": 12}
+    config = transformers.BertConfig(**sizes, intermediate_size=16, max_position_embeddings=8)
+    dense = transformers.BertForSequenceClassification(config).eval()
+    from_file = surefoot.pruning.load(FIXTURES / "format-2" / "bert.safetensors", dense)
+    for model in (from_folder, from_file):
+        logits = model(torch.arange(1, 7)[None]).logits
+        assert logits[0].tolist() == pytest.approx([-0.4340, 0.2737], abs=1e-4)

@@ -8,7 +8,7 @@ import lazy_loader as _lazy_loader
 
 from surefoot.envs import registry as _registry
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __getattr__, __dir__, _names = _lazy_loader.attach_stub(__name__, __file__)
 # These need extras or are packages, so `from surefoot import *` leaves them out.

@@ -66,7 +66,7 @@ def test_a_small_budget_finds_the_global_minimum_to_several_digits(size, gain):
 
 def test_the_choice_is_recorded_and_a_larger_budget_goes_on_from_it():
     first = surefoot.minimize(camel, bounds=BOX, budget=12, out="run")
-    assert json.loads(Path("run/run.json").read_text())["opening"] == "bayes"
+    assert json.loads(Path("run/run.json").read_text())["initial_method"] == "bayes"
     assert surefoot.minimize(camel, bounds=BOX, budget=300).method == "auto"
     longer = surefoot.resume("run", fun=camel, budget=300, progress=False)
     np.testing.assert_array_equal(longer.x_iters[:12], first.x_iters)

@@ -175,3 +175,42 @@ def test_a_dict_without_the_objective_may_be_a_failure_also_in_a_warm_start():
         surefoot.minimize(meshed, budget=1, warm_start="run", on_error="fail", **arguments).fun
         <= first.fun
     )
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_noisy_result_meets_a_constraint_on_its_outputs(seed):
+    rng = np.random.default_rng(seed)
+    result = surefoot.minimize(
+        lambda x: {"cost": x @ x + 0.05 * rng.normal(), "a": x[0]},
+        [2, 2],
+        [(-3, 3)] * 2,
+        400,
+        seed=seed,
+        objective="cost",
+        constraints="a >= 1",
+        noisy=True,
+    )
+    assert (result.success, result.nfev) == (True, 400)
+    assert 1 <= result.x[0] < 1.2
+
+
+def test_a_noisy_result_whose_constraints_were_not_evaluated_claims_no_success():
+    optimizer = surefoot.Optimizer([2, 2], bounds=[(-3, 3)] * 2, noisy=True)
+    for _ in range(30):
+        points = optimizer.ask(8)
+        optimizer.tell(points, (points**2).sum(1), constraints=points[:, :1] - 1)
+    assert not optimizer.result().success
+    assert "constraints were not evaluated" in optimizer.result().message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ({"maxfev": 3}, "the first applies: 7"),
+        ({"jac": np.ones_like}, "jac is not used"),
+        ({"warm_start": ([[0.5], [4]], [1, 2])}, "1 point out of bounds"),
+    ],
+)
+def test_what_is_left_unused_gets_a_warning(arguments, warning):
+    with pytest.warns(UserWarning, match=warning):
+        surefoot.minimize(sum, bounds=[(0, 1)], budget=7, **arguments)

@@ -40,6 +40,7 @@ def test_train_resume_evaluate_and_report(ask, capfd):
     assert played["interval"][0] <= played["mean_return"] <= played["interval"][1]
     assert len(played["returns"]) == len(played["random"]["returns"]) == 3
     assert Path(played["video"]).read_bytes().startswith(b"GIF")
+    assert "data:image/gif" in Path(trained["path"], "report.html").read_text()
     assert Path(ask("report", trained["path"])["path"]).is_file()
     assert run(["evaluate", trained["path"], "--episodes", "2"]) == 0
     assert [line.split()[0] for line in capfd.readouterr().out.splitlines()[2:]] == [

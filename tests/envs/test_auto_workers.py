@@ -81,12 +81,12 @@ def test_users_code_stays_where_a_callback_could_reach_into_it(capsys):
     assert "To use them anyway, set workers" in capsys.readouterr().err
     for env in (Counter, f"{TASKS}:Reporter", lambda: gymnasium.make("CartPole-v1")):
         factory = EnvFactory.of(env)
-        assert not EnvFactory(**vars(factory) | {"is_undisturbed": True}).is_movable
+        assert not EnvFactory(**vars(factory) | {"runs_without_callbacks": True}).is_movable
 
 
 def test_code_that_the_program_imported_or_changed_stays_here(monkeypatch):
     assert not EnvFactory(
-        **vars(EnvFactory.of("tasks:Counter")) | {"is_undisturbed": True}
+        **vars(EnvFactory.of("tasks:Counter")) | {"runs_without_callbacks": True}
     ).is_movable
     factory = EnvFactory.of("Pendulum-v1")
     assert factory.is_movable

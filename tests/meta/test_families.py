@@ -23,7 +23,7 @@ def rollout(agent, env, task, episodes=4, vary=None, **settings):
     sampler = EnvSampler.for_policy(
         TaskDistribution.of(env, vary=vary), small(**settings), agent.spec, ExitStack()
     )
-    return sampler.rollout(agent, task, episodes, np.random.default_rng(0))
+    return sampler.rollout_each([(agent, task, np.random.default_rng(0))], episodes)[0][0]
 
 
 def total(env, policy):

@@ -8,6 +8,7 @@ import pytest
 
 import surefoot
 from surefoot.envs.task_distribution import TaskDistribution
+from surefoot.meta.inner_loop import InnerLoop
 from surefoot.meta.maml import LossWeights
 
 from families import HERE, Bandit, Headed, Line, flat, meta_train, open_training, small
@@ -172,3 +173,11 @@ def test_an_update_is_kept_if_its_validation_raises(monkeypatch):
         meta_train(Line, 1, eval_tasks=2, out="run")
     assert same(surefoot.load("run"), expected)
     assert [row["iteration"] for row in rows("run")] == [1]
+
+
+def test_a_start_keeps_its_shape_and_its_learned_rates():
+    start = meta_train(Line, 1, meta_sgd=True, hidden_sizes=(5,), inner_learning_rate=0.3)
+    still = {"meta_sgd": True, "learning_rate": 1e-9, "inner_learning_rate": 0.01}
+    later = meta_train(Line, 1, init=start, out="run", hidden_sizes=(7,), **still)
+    assert json.loads(Path("run/run.json").read_text())["config"]["hidden_sizes"] == [5]
+    np.testing.assert_allclose(InnerLoop.of(later).rates, InnerLoop.of(start).rates, atol=1e-6)

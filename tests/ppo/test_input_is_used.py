@@ -194,3 +194,40 @@ def test_settings_are_keywords_on_top_of_the_preset_or_the_config():
         surefoot.minimize(sum, [0.0], learning_rate=0.1)
     with pytest.raises(InputError, match="both in the grid"):
         surefoot.sweep(Counter, grid={"clip": [0.1]}, clip=0.2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ({"curiosity_weight": 2}, "curiosity_weight has no effect without curiosity"),
+        ({"lstm_size": 8}, "lstm_size has no effect without recurrent"),
+        ({"tensorboard": True}, "no effect without out"),
+        ({"callback": lambda *_: 12}, "returned 12, which is true, so the run stops"),
+    ],
+)
+def test_what_has_no_effect_or_an_unexpected_one_gets_a_warning(arguments, warning):
+    with pytest.warns(UserWarning, match=warning):
+        train(Aim, 64, **arguments)
+
+
+def test_a_loop_past_the_end_of_its_schedule_is_told_that_it_learns_nothing():
+    with surefoot.PPO(Aim, small(learning_rate_schedule="linear"), steps=64) as ppo:
+        state, _ = ppo.update(*ppo.collect(ppo.init()))
+        with pytest.warns(UserWarning, match="decayed to 0 at steps=64"):
+            ppo.update(*ppo.collect(state))
+        ppo.policy(state).save("policy.safetensors")
+    with pytest.warns(UserWarning, match="no effect on the file"):
+        surefoot.load("policy.safetensors", best=True)
+
+
+def test_minutes_are_not_read_as_millions_of_seconds():
+    with pytest.raises(InputError, match="max_seconds='5m' must be a plain number of seconds"):
+        surefoot.PPOConfig(max_seconds="5m")
+
+
+def test_an_id_that_resembles_a_family_is_not_taken_for_a_misspelling():
+    with pytest.raises(InputError, match="absent_package"):
+        surefoot.meta_train("absent_package:Navigation-v0")
+    with pytest.raises(InputError) as error:
+        surefoot.meta_train("navigation-v7")
+    assert "no family" not in str(error.value)

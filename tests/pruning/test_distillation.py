@@ -1,6 +1,7 @@
 import torch
 
 from surefoot.pruning.distillation import Distiller, orthogonalize, shuffled_batches
+from surefoot.pruning.preparation import _cycle
 
 import networks
 from networks import images, make_context, prune, trained
@@ -30,3 +31,8 @@ def test_fine_tuning_that_harms_is_undone():
     report = prune(trained(), params=0.5, finetune_seconds=0.3, learning_rate=100).report
     assert report.accuracy_after == report.uniform.accuracy
     assert "was undone" in report.notes[0]
+
+
+def test_a_loader_of_single_samples_does_not_hang_fine_tuning():
+    singles = [x[None] for x in networks.images(3)]
+    assert next(_cycle(singles, None, iter(["those that were read"]))) == "those that were read"

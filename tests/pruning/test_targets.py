@@ -13,7 +13,7 @@ from torch import nn
 import surefoot
 from surefoot.pruning import devices, schedule, sensitivity, tree
 from surefoot.pruning.scores import Score
-from surefoot.pruning.sublayers import WeightedMoments, cross_validated_fit
+from surefoot.pruning.sublayers import WeightedMoments, validated_ridge_fit
 
 import networks
 from networks import Net, batches, made, make_context, prune, trained
@@ -137,7 +137,7 @@ def test_the_weighted_fit_is_numpys_and_cross_validation_shrinks_a_fit_to_noise(
         noise = zip(
             *(each.split(50) for each in (x[:400], weights[:400], torch.randn(400, 2))), strict=True
         )
-        assert cross_validated_fit(layer, 2, noise)[0].abs().max() < 0.03
+        assert validated_ridge_fit(layer, 2, noise)[0].abs().max() < 0.03
     np.testing.assert_allclose(torch.vstack(fit), expected, atol=5e-3)
     squares = ((x @ fit[0] + fit[1] - y).square() - y.square()).sum(1)
     assert moments.error(fit) == pytest.approx((weights @ squares / weights.sum()).item(), rel=1e-4)

@@ -196,6 +196,9 @@ def test_the_command_keeps_compiled_code_for_its_next_run(tmp_path):
         assert not cli("train", "CartPole-v1", "--steps", 128, *flags, env=own).returncode
         return {path.name for path in tmp_path.glob("surefoot/jax/*-cache")}
 
+    (tmp_path / "surefoot/jax").mkdir(parents=True)
+    (tmp_path / "surefoot/jax/killed-cache").write_bytes(b"half of an entry")
     first = cached_after(*SMALL_FLAGS)
     assert first
+    assert "killed-cache" not in first
     assert cached_after(*SMALL_FLAGS, "--seed", 1, "--learning-rate", 0.01) == first

@@ -1,4 +1,4 @@
-"""The simulator as hls.js and dash.js, their imitations, and what is reported for a release."""
+"""The simulator as hls.js and dash.js, their own rules, and what is reported for a release."""
 
 import re
 from dataclasses import replace
@@ -9,6 +9,8 @@ import pytest
 
 from surefoot import streaming
 from surefoot.streaming import PlayerConfig, Trace, Video
+from surefoot.streaming.episodes import RolloutCollector
+from surefoot.streaming.observation import ObservationSpec
 from surefoot.streaming.simulator import EpisodeSpec, SimParams, Simulator
 from surefoot.streaming.traces import generate
 
@@ -111,3 +113,11 @@ def test_the_measures_for_a_release_by_network():
     headings = re.findall("<h2>(.*?)</h2>", Path("out/report.html").read_text())
     assert headings[:2] == ["By network", "Tails"]
     assert any("loses most" in heading for heading in headings)
+
+
+@pytest.mark.parametrize(("client", "factor"), [("pensieve", 1), ("hls.js", 2), (None, 2)])
+def test_training_for_a_real_player_has_a_margin_on_rebuffering(client, factor):
+    spec = ObservationSpec("dense", 4, 40, PlayerConfig(client=client))
+    collector = RolloutCollector([link(1)], [VIDEO], spec, 12)
+    episodes = collector.sample(np.random.default_rng(0), 3, streaming.StreamConfig(stall_margin=2))
+    assert episodes.stall_scale.tolist() == [factor] * 3

@@ -66,7 +66,8 @@ def test_errors_in_a_process_keep_their_kind_and_the_worker():
 
 def test_a_lost_worker_is_restarted_afresh_until_the_restarts_are_used_up():
     notices = []
-    with WorkerPool([worker := process()], max_restarts=1, notify=notices.append) as pool:
+    with WorkerPool([worker := process()], notify=notices.append) as pool:
+        pool.max_restarts = 1
         call(worker, "add", 5)
         with pytest.raises(WorkerLostError, match=r"died \(exit code 7\)") as lost:
             call(worker, "call", lambda: os._exit(7))

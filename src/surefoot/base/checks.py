@@ -89,6 +89,9 @@ class _Field(NamedTuple):
     allowed: Range | None
 
     def convert(self, value: object) -> Any:
+        if self.name.endswith(("seconds", "timeout")) and str(value).lower().endswith("m"):
+            # As a count, "5m" would be five million.
+            require(False, self.name, value, "be a plain number of seconds", 300)
         if (converted := _convert(value, self.hint)) is _INVALID:
             require(False, self.name, value, f"be {_describe(self.hint)}", self.default)
         return converted

@@ -23,7 +23,7 @@ class NothingToResumeError(InputError):
 
     def __init__(self, path: object) -> None:
         super().__init__(
-            f"{path} is an adapted policy, not a training run. For more updates, adapt it."
+            f"{path} is an adapted policy, not a training run. For more updates, pass it to adapt."
         )
 
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy.typing import ArrayLike
 
 from surefoot.base.checks import apply_settings, check_names, require
+from surefoot.base.console import warn
 from surefoot.base.paths import StrPath
 from surefoot.blackbox.choices import ChoicesLike
 from surefoot.blackbox.config import EGLConfig
@@ -110,6 +111,8 @@ def minimize(
         x0, callback = adapt_scipy_call(x0, bounds, callback, scipy.keys() - known)
     else:
         check_names(scipy.keys() - SCIPY_OPTIONS, known, where="minimize")
+        for name in sorted({"jac", "hess", "hessp"} & {k for k, x in scipy.items() if x}):
+            warn(f"{name} is not used, as minimize takes no derivatives.")
     if settings := {name: scipy[name] for name in EGLConfig.names() if name in scipy}:
         is_neural = str(method).lower() in NEURAL_METHODS
         require(is_neural, "method", method, f"be egl or igl for {min(settings)}", "egl")
@@ -118,7 +121,9 @@ def minimize(
     limits = (
         scipy[name] for name in ("maxfev", "maxiter") if scipy.get(name, math.inf) != math.inf
     )
-    budgets = (budget, *limits, default_budget(space))
+    budgets = [each for each in (budget, *limits) if each is not None] or [default_budget(space)]
+    if len(set(budgets)) > 1:
+        warn(f"budget, maxfev and maxiter are one limit, and the first applies: {budgets[0]}.")
     args = tuple(args) if isinstance(args, tuple | list) else (args,)
     constraints = as_constraint_list(constraints)
     spec = MinimizeSpec(
@@ -129,7 +134,7 @@ def minimize(
         seed=seed,
         noisy=noisy,
         config=config,
-        budget=next(each for each in budgets if each is not None),
+        budget=budgets[0],
         workers=1,  # The input of that name, which may be an executor, replaces this.
         vectorized=vectorized,
         tol=tol,

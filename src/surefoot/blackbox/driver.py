@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from surefoot.base.checks import check_total
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError, RunError
 from surefoot.base.fingerprint import fingerprint
-from surefoot.base.text import format_number
+from surefoot.base.text import format_count, format_number
 from surefoot.blackbox import evaluators
 from surefoot.blackbox.command import Command, CommandObjective
 from surefoot.blackbox.evaluation import Evaluation
@@ -74,15 +75,18 @@ class Minimization(Driver):
         options = spec.options.checked(space)
         if not context.resumed and options.method == "auto":
             is_small = is_small_budget(space, spec.budget, noisy=options.noisy)
-            options = options._replace(opening="bayes" if is_small else None)
+            options = options._replace(initial_method="bayes" if is_small else None)
         self._state = state = OptimizerState(space, options, replayable=False)
         workers = spec.workers if workers is None else workers
         self._executor, self._workers = evaluators.read_workers(workers)
         self.spec = spec = spec.replace(
             **options._asdict(), workers=self._workers if self._executor is None else 1
         )
-        if options.feasibility_tol is None:
-            self.spec = spec = spec.resolving(feasibility_tol="0, or for an equality by its scale")
+        tolerance = options.feasibility_tol
+        self.spec = spec = spec.resolving(
+            feasibility_tol="0, and up to 1e-06 for equalities" if tolerance is None else tolerance,
+            on_error="fail" if spec.objective.command else spec.on_error,
+        )
         self._ray = ray
         self._check_settings()
         if path is not None and context.resumed:
@@ -96,6 +100,7 @@ class Minimization(Driver):
         if ray is not None:
             cpus = context.resources.enter_context(connect_to_ray(ray))
             self._workers = self._workers if self._workers > 1 else max(cpus, 1)
+            context.notify(f"Evaluating on {format_count(self._workers, 'Ray actor')}.")
         self._warm_start = [] if warm_start is None else self._load_warm_start(warm_start)
         if path is not None and not context.resumed:
             self.spec = self._with_file_contents(spec)
@@ -177,18 +182,32 @@ class Minimization(Driver):
     def _reevaluate(self, evaluator: evaluators.Evaluator) -> None:
         """Estimate a noisy result's value from new evaluations, which had no part in its choice."""
         state, shared, point = self._state, self._state.shared, self._state.shared.recommendation
+        count, self._reserve, self._stopped_by = self._reserve, 0, None
         if point is not None and self._objective.constraints and shared.has_equalities:
             shared.recommendation = point._replace(z=self._objective.nearest_feasible(point.z))
-        elif point is not None and self._objective.constraints and state.is_feasible:
+        elif point is not None and shared.constrained and state.is_feasible:
             # An average of samples may be just infeasible, so move it towards the best point.
-            for fraction in (0, *np.logspace(-4, 0, 13)):
-                z = point.z + fraction * (shared.best.z - point.z)
-                shared.recommendation = point._replace(z=z)
-                g, h = self._objective.constraint_values(state.recommendation)
-                if np.all(np.append(g, np.abs(h)) <= (self.spec.feasibility_tol or 0)):
+            on_outputs, best = bool(self.spec.objective.comparisons), shared.best
+            fractions = (
+                np.logspace(0, -2, min(count // 2, 5)) if on_outputs else np.logspace(0, -4, 13)
+            )
+            for fraction in (0, *fractions[::-1]):
+                shared.recommendation = point._replace(z=point.z + fraction * (best.z - point.z))
+                if on_outputs:
+                    self._evaluate_recommendation(evaluator, 1)
+                    count -= 1
+                    is_feasible = not state.feasibility.violation(state.estimate())
+                else:
+                    g, h = self._objective.constraint_values(state.recommendation)
+                    is_feasible = bool(
+                        np.all(np.append(g, np.abs(h)) <= (self.spec.feasibility_tol or 0))
+                    )
+                if is_feasible:
                     break
-        x, count = state.recommendation, self._reserve
-        self._reserve, self._stopped_by = 0, None
+        self._evaluate_recommendation(evaluator, count)
+
+    def _evaluate_recommendation(self, evaluator: evaluators.Evaluator, count: int) -> None:
+        x = self._state.recommendation
         trials = (Trial(x) for _ in range(count) if self._spend_evaluation())
         evaluator(lambda _: next(trials, None), self._tell)
 
@@ -326,6 +345,8 @@ class Minimization(Driver):
                 kept.append((Trial(x, WARM_START), evaluation))
         if len(points) and not kept:
             raise InputError(f"None of the warm start's {len(points):,} points is within bounds.")
+        if outside := len(points) - len(kept):
+            warn(f"The warm start has {format_count(outside, 'point')} out of bounds, left out.")
         return kept
 
 

@@ -9,6 +9,17 @@ Curve = Mapping[int, float]
 """A trial's loss at each step that it reported."""
 
 
+def final_losses(
+    curves: Sequence[Curve], finals: Sequence[float], was_stopped: Sequence[bool]
+) -> list[float]:
+    """`finals`, infinite where a trial did not complete, with estimates for those stopped early."""
+    trials = list(zip(curves, finals, strict=True))
+    return [
+        estimate_final_loss(curve, trials) if stopped else final
+        for (curve, final), stopped in zip(trials, was_stopped, strict=True)
+    ]
+
+
 def estimate_final_loss(curve: Curve, completed: Sequence[tuple[Curve, float]]) -> float:
     """Its last loss, plus what completed trials typically gained from that step on.
 

@@ -58,6 +58,8 @@ def final_result(state: OptimizerState, stopped_by: str) -> "OptimizeResult":
         message += f" The point violates a constraint by {best.maxcv:.3g}."
         if best.h is not None:
             message += " If that is near enough, raise feasibility_tol."
+    elif state.shared.constrained and best.inequalities is None:
+        message += " The constraints were not evaluated at this point."
     else:
         success = True
     if not state.space.dim:
@@ -74,7 +76,7 @@ def final_result(state: OptimizerState, stopped_by: str) -> "OptimizeResult":
         success=success,
         status=0 if success else 1,
         message=message,
-        method=state.shared.opened_with or state.options.method,
+        method=state.shared.method_used or state.options.method,
         restarts=state.shared.restarts,
         x_iters=state.space.choices.decode(points),
         func_vals=values,

@@ -14,7 +14,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.extras import import_extra
 from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.blackbox.choices import MAX_CHOICES, are_ordered
-from surefoot.blackbox.learning_curves import estimate_final_loss
+from surefoot.blackbox.learning_curves import final_losses
 from surefoot.blackbox.optimizer import Optimizer
 from surefoot.blackbox.solvers import bayes
 from surefoot.blackbox.space import Space
@@ -120,8 +120,8 @@ class OptunaSampler(optuna.samplers.BaseSampler):
 class _StudySearch:
     """The search of one study over one set of parameters.
 
-    Bayesian optimisation needs nothing but the stored trials. A process that lasts through its
-    opening hands over to an `Optimizer`, which is far quicker per trial, if the values are exact.
+    Bayesian optimisation needs nothing but the stored trials. A process that outlasts that phase
+    hands over to an `Optimizer`, which is far quicker per trial, if the values are exact.
     """
 
     def __init__(
@@ -162,7 +162,7 @@ class _StudySearch:
         method, dim = self._options.method, self._space.dim
         if method in NEURAL_METHODS or dim > bayes.MAX_DIM:
             return True
-        is_due = method == "auto" and len(self.proposed) >= bayes.opening_length(dim)
+        is_due = method == "auto" and len(self.proposed) >= bayes.max_bayes_evaluations(dim)
         is_exact = not any(each.state == _STATE.PRUNED for each in trials)
         return is_due and is_exact and not self._has_other_parameters(trials)
 
@@ -271,8 +271,4 @@ def _losses(trials: list[FrozenTrial], sign: int) -> list[float]:
     """A failed trial's is infinite, and a pruned one's is estimated from its last report."""
     curves = [{k: sign * v for k, v in trial.intermediate_values.items()} for trial in trials]
     finals = [sign * (t.value or 0) if t.state == _STATE.COMPLETE else math.inf for t in trials]
-    completed = [pair for pair in zip(curves, finals, strict=True) if pair[1] < math.inf]
-    return [
-        estimate_final_loss(curve, completed) if trial.state == _STATE.PRUNED else final
-        for trial, curve, final in zip(trials, curves, finals, strict=True)
-    ]
+    return final_losses(curves, finals, [trial.state == _STATE.PRUNED for trial in trials])

@@ -20,7 +20,7 @@ MAX_DISTANCE = 1e30
 """How far an unbounded variable may go, in units of its scale."""
 HUGE_RANGE = 1e8
 """A range this many times wider than both 1 and |x0| says nothing about the variable's scale."""
-HUGE_BESIDE_A_GUESS, WIDE_BESIDE_A_GUESS = 1e4, 20
+HUGE_RANGE_WITH_X0, WIDE_RANGE_WITH_X0 = 1e4, 20
 """The same where x0 is neither zero nor the middle; and a range that is mostly far from that x0."""
 
 
@@ -102,8 +102,8 @@ class Space:
             is_middle = np.isclose(origin, low / 2 + high / 2, rtol=1e-12, atol=0)
         is_guess = np.any((origin != 0) & ~is_middle & ~self.integer)
         width = half_range / np.maximum(guess, 1)
-        is_huge = width > np.where(is_guess & ~self.integer, HUGE_BESIDE_A_GUESS, HUGE_RANGE)
-        self.is_wide = bool(is_guess and np.all(width[free[~self.discrete]] > WIDE_BESIDE_A_GUESS))
+        is_huge = width > np.where(is_guess & ~self.integer, HUGE_RANGE_WITH_X0, HUGE_RANGE)
+        self.is_wide = bool(is_guess and np.all(width[free[~self.discrete]] > WIDE_RANGE_WITH_X0))
         self.huge = np.flatnonzero(is_huge & np.isfinite(half_range))
         """The variables whose bounds are kept, but which are scaled as if they had none."""
         unit = np.where(is_huge, guess, half_range)

@@ -92,7 +92,7 @@ class MinimizeSpec(RunSpec, kw_only=True, frozen=True):
     tensorboard: bool = False
     tol: float | None = None
     feasibility_tol: float | None = None
-    opening: str | None = None
+    initial_method: str | None = None
     """"bayes" if "auto" chose that for the first budget. A larger one later does not change it."""
 
     @property

@@ -45,7 +45,7 @@ class SearchOptions(NamedTuple):
     config: EGLConfig | None = None
     feasibility_tol: float | None = None
     tol: float | None = None
-    opening: str | None = None
+    initial_method: str | None = None
     """"bayes" if the method is "auto", and was given a small budget."""
 
     def checked(self, space: Space) -> "SearchOptions":
@@ -85,7 +85,7 @@ class OptimizerState:
             best=Point(origin, math.inf),
             start=origin,
             tol=options.tol,
-            observations=[] if "bayes" in (options.method, options.opening) else None,
+            observations=[] if "bayes" in (options.method, options.initial_method) else None,
             pending=lambda: [trial.z for trial in self.pending.values()],
         )
         rngs = partial(rng_for, options.seed, "search", epoch)
@@ -117,9 +117,9 @@ class OptimizerState:
             explicit = options.method == "egl"
             return [partial(gradient_learning, config=options.config, explicit=explicit)]
         solvers: list[Solver] = [noisy_cmaes] if self.noisy else [local_solvers, ipop_cmaes]
-        if "bayes" in (options.method, options.opening):
+        if "bayes" in (options.method, options.initial_method):
             solvers.insert(0, bayes.bayesian_optimization)
-        if options.opening and not self.noisy:
+        if options.initial_method and not self.noisy:
             solvers.insert(0, first_descent)
         return solvers
 

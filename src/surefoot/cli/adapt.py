@@ -84,7 +84,7 @@ class Adapt(RunCommand):
                 policy,
                 family,
                 out,
-                source=str(self.path / BEST if self.best else self.path),
+                source=str(self.path / BEST if self.best and self.path.is_dir() else self.path),
                 network=code_name(network),
                 updates=self.updates,
                 episodes=self.episodes,

@@ -69,19 +69,18 @@ class Evaluate(Command):
         from surefoot.ppo.evaluation import evaluate, evaluation_warnings
         from surefoot.ppo.video import save_video
 
+        options: dict[str, Any] = {
+            "seed": whole_number("seed", self.seed, least=0),
+            "deterministic": self.deterministic,
+            "max_steps": limit
+            if self.max_steps is None
+            else whole_number("max_steps", self.max_steps, least=1),
+        }
         if video:
-            save_video(policy, env_factory, video, seed=whole_number("seed", self.seed, least=0))
+            save_video(policy, env_factory, video, **options)
             if (video.parent / RECORD).exists():
                 api.kind_of(video.parent).method.write_report(video.parent)
-        result = evaluate(
-            policy,
-            env_factory,
-            self.episodes,
-            seed=self.seed,
-            deterministic=self.deterministic,
-            baseline=self.baseline,
-            max_steps=limit if self.max_steps is None else self.max_steps,
-        )
+        result = evaluate(policy, env_factory, self.episodes, baseline=self.baseline, **options)
         keys = self.info_keys or origin.info_keys
         for warning in evaluation_warnings(result, keys, "--max-steps"):
             log_message(warning)

@@ -38,6 +38,8 @@ class ImportSB3(Command):
         with wrap_read_error(out):
             if out.exists():
                 raise InputError(f"{out} exists already. Choose another file with --out.")
+        if self.statistics and self.raw_observations:
+            raise InputError("--statistics and --raw-observations contradict. Give only one.")
         statistics = self.statistics or (False if self.raw_observations else None)
         policy = surefoot.import_sb3(
             self.path,

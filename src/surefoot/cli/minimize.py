@@ -13,6 +13,7 @@ import tyro
 
 from surefoot.base.checks import check_names, finite_number, require
 from surefoot.base.config_file import parse_pairs, read_config_file
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError
 from surefoot.base.paths import user_path
 from surefoot.base.user_code import is_code_name
@@ -128,7 +129,7 @@ class Minimize(RunCommand):
             table |= more.pop("bounds", {})
             file |= more
         in_config = file.pop("bounds", {})
-        named = variables.parse_bounds_table(table or in_config, as_text=self._is_command)
+        named = variables.parse_bounds_table(in_config | table, as_text=self._is_command)
         named |= variables.parse_bounds(ranges, self.dim, as_text=self._is_command)
         if not named and self.x0:
             named = variables.parse_bounds([":"], len(self.x0))
@@ -144,6 +145,9 @@ class Minimize(RunCommand):
             if getattr(self, name) is getattr(Minimize, name) and name not in self.declined
         }
         flags = dataclasses.replace(self, **from_file)
+
+        if flags.on_error == "raise" and self._is_command:
+            warn("--on-error raise is for a function. A command that fails always ranks worst.")
 
         space = variables.to_space(named, self.x0)
         spec = MinimizeSpec(

@@ -22,7 +22,16 @@ def enable_compilation_cache() -> None:
             return
         os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder / "jax")
         os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(CACHE_BYTES))
+        _remove_unfinished_entries(folder / "jax")
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.1")
+
+
+def _remove_unfinished_entries(cache: Path) -> None:
+    """JAX writes an entry and then its time. If it is killed between, every later write fails."""
+    for entry in cache.glob("*-cache"):
+        if not entry.with_name(entry.name.removesuffix("cache") + "atime").exists():
+            with contextlib.suppress(OSError):
+                entry.unlink()
 
 
 def shorten_warnings() -> None:

@@ -103,7 +103,7 @@ def _training(run: Summary) -> Iterator[str]:
         each = ", ".join(map(format_number, run["eval_returns"]))
         yield f"Return on held-out tasks, before adapting and after each update: {each}"
     elif run.get("validation_qoe") is not None:
-        yield f"Best validation QoE: {format_number(run['validation_qoe'])}"
+        yield f"Validation QoE of the policy kept: {format_number(run['validation_qoe'])}"
     elif run.get("eval_return") is not None:
         yield f"Evaluation return: {format_number(run['eval_return'])}"
     if "eval_success_rates" in run:

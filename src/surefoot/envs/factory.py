@@ -63,7 +63,7 @@ class EnvFactory:
     """The user's, or the standard ones for the id. A run records them."""
     wrapper: Callable[[EnvInstance], EnvInstance] | None = None
     """A function that is applied to each instance after those, because a policy needs it."""
-    is_undisturbed: bool = False
+    runs_without_callbacks: bool = False
     """Whether none of the user's other code, such as a callback, runs beside the environment."""
 
     @classmethod
@@ -135,17 +135,20 @@ class EnvFactory:
     def is_movable(self) -> bool:
         """Whether a worker's copy will do unasked: no code here can be reaching into this one."""
         by_name = self.spec.entry_point if self.spec else self.source
-        if not isinstance(by_name, str) or not self.is_recordable or self.reason_to_stay():
+        if not isinstance(by_name, str) or not self.is_recordable or self.reason_to_avoid_workers():
             return False
         code = [self.load_source(), *(parse_wrapper(each)[0] for each in self.wrappers)]
         modules = [inspect.getmodule(getattr(each, "func", each)) for each in code]
         return all(
             module
-            and (is_installed(module) or (self.is_undisturbed and was_imported_by_name(module)))
+            and (
+                is_installed(module)
+                or (self.runs_without_callbacks and was_imported_by_name(module))
+            )
             for module in modules
         )
 
-    def reason_to_stay(self) -> str | None:
+    def reason_to_avoid_workers(self) -> str | None:
         """Why copies that other processes make beside these might go wrong, if they might."""
         source = self.load_source()
         with contextlib.suppress(TypeError, ValueError):  # Two with one index might share a port.

@@ -39,7 +39,7 @@ class EnvPool(ForeignVectorEnv):
             pool, AutoresetMode.NEXT_STEP, type(pool).__name__.replace("Gymnasium", "")
         )
         self.records_episodes = "episodic_life" in pool.config
-        self._scores, self._lengths = np.zeros(self.num_envs), np.zeros(self.num_envs, int)
+        self._scores = np.zeros(self.num_envs)
 
     def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, Info]:
         observation, info = self.foreign.reset()

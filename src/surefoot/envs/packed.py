@@ -116,7 +116,7 @@ class PackedEnv:
         }
         return Transition(after, reward, jnp.asarray(terminated, bool), truncated, info)
 
-    def is_sound(
+    def passes_step_checks(
         self, observation: Array, mask: Array | None, successor: Array, reward: Array
     ) -> Bool[Array, "*steps"]:
         """For each step, whether `StepChecker` would accept it."""

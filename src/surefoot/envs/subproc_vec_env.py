@@ -74,7 +74,7 @@ class SubprocVecEnv:
         with close_on_error([self]):
             self._descriptor = None if config.on_ray else self._open_shared_memory()
             workers = self._start_workers(factory, indices, options)
-            pool = WorkerPool(workers, max_restarts=config.restarts, notify=config.notify)
+            pool = WorkerPool(workers, notify=config.notify)
             self._pool = self._resources.enter_context(pool)
             self._own = None if own is None else ipc.Shard(own, 0, self._descriptor)
             self.observations, self.actions = self._layouts()

@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import inspect
 import random
+import re
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -61,7 +62,8 @@ class TaskDistribution:
         family = cls.resolve_id(family)
         if isinstance(family, str) and not is_code_name(family):
             suggestion = did_you_mean(family, FAMILIES)
-            if suggestion and family not in gymnasium.registry:
+            is_env_id = family in gymnasium.registry or re.search(r"[:/]|-v\d+$", family)
+            if suggestion and not is_env_id:
                 raise InputError(f"There is no family {family!r}.{suggestion}")
         factory = EnvFactory.of(family, kwargs, wrappers)
         short_names = {env_id: name for name, env_id in FAMILIES.items()}

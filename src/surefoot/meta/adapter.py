@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from surefoot.base.errors import InputError, NonFiniteError
+from surefoot.base.errors import NonFiniteError
 from surefoot.base.seeds import rng_for
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.inner_loop import InnerLoop
@@ -16,7 +16,7 @@ from surefoot.meta.maml import TaskBatch, TaskLearner
 from surefoot.meta.offline_episodes import read_episodes
 from surefoot.meta.params import MetaParams, Normalizers, Vector
 from surefoot.ppo.batch import Batch
-from surefoot.ppo.policy import Policy
+from surefoot.ppo.policy import Policy, require_policy
 
 SLACK = 3.0
 """An update that was trained for may go this many times as far, in KL, as it did on average."""
@@ -39,9 +39,7 @@ class Adapter:
     def __init__(
         self, policy: Policy, *, learning_rate: float | None = None, max_kl: float | None = None
     ) -> None:
-        if not isinstance(policy, Policy):
-            raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
-        self.policy = policy
+        self.policy = require_policy(policy)
         """The policy after the updates so far."""
         self.mean_returns: list[float] = []
         """Of the episodes that each update was given."""

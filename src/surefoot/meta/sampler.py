@@ -53,8 +53,8 @@ class TaskSampler(Protocol):
         self, count: int, rng: np.random.Generator, held_out: bool = False
     ) -> list[Task]: ...
 
-    def rollout(self, agent: Agent, task: Task, episodes: int, rng: np.random.Generator) -> Batch:
-        """One episode a column, padded with zeros."""
+    def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
+        """For each row, a batch with one episode a column, padded with zeros."""
 
 
 class EnvSampler:
@@ -103,9 +103,6 @@ class EnvSampler:
         self, count: int, rng: np.random.Generator, held_out: bool = False
     ) -> list[Task]:
         return self.tasks.sample(count, rng, held_out)
-
-    def rollout(self, agent: Agent, task: Task, episodes: int, rng: np.random.Generator) -> Batch:
-        return self.rollout_each([(agent, task, rng)], episodes)[0][0]
 
     def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
         """Several tasks of a compiled family are rolled out together, under `vmap`."""

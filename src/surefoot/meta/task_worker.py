@@ -17,7 +17,7 @@ from surefoot.meta.baseline import discounted_returns
 from surefoot.meta.config import MetaConfig
 from surefoot.meta.maml import LossWeights, TaskBatch, TaskLearner
 from surefoot.meta.params import MetaParams, Normalizers
-from surefoot.meta.sampler import EnvSampler, Episodes, Rollout, TaskSampler, pad_time
+from surefoot.meta.sampler import EnvSampler, TaskSampler, pad_time
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.ppo.policy import Policy
@@ -109,7 +109,7 @@ class TaskWorker:
                 adapted = [params._replace(weights=each) for each in weights]
             agents = map(learner.agent, adapted)
             rows = list(zip(agents, (spec.task for spec in tasks), rngs, strict=True))
-            sampled = self._sample(rows, config.episodes)
+            sampled = self.sampler.rollout_each(rows, config.episodes)
             batches.append(_pad_alike([batch for batch, _ in sampled]))
             infos.append([info_metrics(each, config.info_keys) for _, each in sampled])
             task_batches.append(learner.prepare(*zip(adapted, batches[-1], strict=True)))
@@ -129,11 +129,6 @@ class TaskWorker:
             return _pad_alike([each[task] for each in task_batches]), result
 
         return [finish(task) for task in range(len(tasks))]
-
-    def _sample(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
-        if isinstance(self.sampler, EnvSampler):
-            return self.sampler.rollout_each(rows, episodes)
-        return [(self.sampler.rollout(agent, task, episodes, rng), []) for agent, task, rng in rows]
 
     def _measure(self, like: Normalizers, batches: list[Batch]) -> Normalizers:
         config, layout = self.learner.config, self._observations

@@ -16,12 +16,14 @@ from surefoot.core.optimizers import UserOptimizer
 from surefoot.core.trees import ModuleLike
 from surefoot.envs.episodes import warn_of_missing_keys
 from surefoot.envs.factory import EnvFactory, EnvLike
+from surefoot.envs.previous_step import has_previous_step
 from surefoot.envs.task_distribution import TaskDistribution
 from surefoot.envs.unused_settings import warn_of_unused_settings
 from surefoot.envs.vec_env import VecEnvOptions
 from surefoot.envs.wrappers import Wrappers
 from surefoot.meta.algorithm import MetaTrainer, State
 from surefoot.meta.config import MetaConfig
+from surefoot.meta.inner_loop import InnerLoop
 from surefoot.meta.report import REPORT
 from surefoot.meta.sampler import EnvSampler
 from surefoot.meta.scheduler import TaskScheduler
@@ -138,6 +140,9 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
                 init = Policy.from_checkpoint(context.saved, network)
                 config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
             sampler, self._initial = _open(family, config, spec.seed, init, network, context)
+        if init is not None and context.saved is None:
+            config = _with_shape_of(self._initial, config, context)
+            spec = spec.replace(config=dataclasses.replace(config, device=spec.config.device))
         super().__init__(sampler, self._initial.agent, config, spec.seed, optimizer)
         self._start_workers = self._choose_workers(family, network, ray)
 
@@ -151,7 +156,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         self.spec = spec.replace(backend=sampler.backend).resolving(
             device="gpu" if self._wants_gpus else self.devices.platform,
             horizon=config.horizon or sampler.tasks.limit,
-            workers=config.workers or "as many as make it faster",
+            workers=len(self._start_workers),
             eval_every=config.eval_every or f"{format_number(total / 10)} {unit}",
         )
         self.plan = Plan(
@@ -161,7 +166,7 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
             evaluation=interval if config.eval_tasks else None,
             displayed={"return_0": "return", "return": "adapted", "success_rate": "success"},
             on_accelerator=self.devices.is_accelerator,
-            reason_to_stay=family.env_factory.reason_to_stay,
+            reason_to_avoid_workers=family.env_factory.reason_to_avoid_workers,
         )
 
     @cached_property
@@ -171,7 +176,10 @@ class MetaTraining(MetaTrainer, Algorithm[State]):
         return TaskScheduler(self._context.resources.enter_context(pool))
 
     def init(self, seed: int) -> State:
-        return self.start_from(self._initial.agent)
+        state, rates = self.start_from(self._initial.agent), InnerLoop.of(self._initial).rates
+        if self.config.meta_sgd and rates is not None:
+            return state._replace(params=state.params._replace(rates=rates))
+        return state
 
     def step(self, state: State, progress: float) -> tuple[State, Metrics]:
         state, metrics = super().step(state, progress)
@@ -258,6 +266,16 @@ def _open(
     sampler = EnvSampler.for_policy(family, config, policy.agent.spec, context.resources)
     sampler.sample_tasks(1, rng_for(seed, "first task"))  # Refuse a bad family early.
     return sampler, policy
+
+
+def _with_shape_of(policy: Policy, config: MetaConfig, context: RunContext) -> MetaConfig:
+    spec, names = policy.agent.spec, ("hidden_sizes", "activation", "normalize_observations")
+    saved = {name: getattr(spec, name) for name in names}
+    saved["previous_step"] = has_previous_step(spec.observations.space)
+    if changes := {name: x for name, x in saved.items() if x != getattr(config, name)}:
+        listed = ", ".join(f"{name}={value!r}" for name, value in changes.items())
+        context.notify(f"Keeping the shape of the initial policy: {listed}.")
+    return dataclasses.replace(config, **changes)
 
 
 def _new_agent(

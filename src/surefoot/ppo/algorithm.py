@@ -53,6 +53,7 @@ from surefoot.workers.ray import connect_to_ray
 
 MAX_QUIET_PIXELS = 128 * 128
 _VARIANCES = ("the observation variance", "the return variance")
+_CURIOSITY_SETTINGS = [x for x in PPOConfig.names() if x.startswith(("curiosity_", "ensemble_"))]
 _CAUSES = (*_VARIANCES, "curiosity_bonus", "policy_loss", "value_loss")
 """They are checked before their effects, so that an error names the first."""
 
@@ -175,6 +176,11 @@ class PPO:
     def update(self, state: State, batch: Batch) -> tuple[State, Metrics]:
         """Learn from the rollout that `state` has just collected."""
         hyperparameters = self.hyperparameters(state.steps, state.updates)
+        if hyperparameters.lr_scale == 0:
+            warn(
+                f"The learning rate has decayed to 0 at steps={self.steps:,}, so nothing is "
+                "learned. Pass a larger steps, or learning_rate_schedule='constant'."
+            )
         key = HostKey(state.seed, state.updates)
         with self.devices.use():
             if self.backend == "compiled":
@@ -325,7 +331,7 @@ class PPO:
         if self._curiosity_model is None:
             require(kind != "custom", "curiosity", kind, "come with a curiosity_model", "forward")
         else:
-            rule = "give way to curiosity_model"
+            rule = "be None or 'custom' when curiosity_model is given"
             require(kind in (None, "custom"), "curiosity", kind, rule, "custom")
             self.config = dataclasses.replace(self.config, curiosity="custom")
 
@@ -381,6 +387,11 @@ def _warn_of_unused_input(spec: AgentSpec, config: PPOConfig, label: str) -> Non
             else f"as {label} gives no image of uint8"
         )
         warn(f"cnn={config.cnn!r} has no effect, {reason}.")
+    inactive = [] if config.curiosity else _CURIOSITY_SETTINGS
+    if changed := [name for name in inactive if getattr(config, name) != getattr(PPOConfig, name)]:
+        warn(f"{changed[0]} has no effect without curiosity.")
+    if config.lstm_size != PPOConfig.lstm_size and not config.recurrent:
+        warn("lstm_size has no effect without recurrent=True.")
     for height, width, _ in layout.image_shapes:
         if height * width > MAX_QUIET_PIXELS:
             warn(

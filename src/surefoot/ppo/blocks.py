@@ -52,7 +52,7 @@ class DeviceKey(NamedTuple):
     """Empty. Its shape gives the length of the rollout."""
 
 
-class Inputs(NamedTuple):
+class UpdateInputs(NamedTuple):
     """What one update takes from the host."""
 
     hyperparameters: Hyperparameters
@@ -70,12 +70,12 @@ class Outputs(NamedTuple):
 
 
 def _train_block(
-    env: PackedEnv, params: PyTree, carry: Carry, inputs: Inputs, count: Array
+    env: PackedEnv, params: PyTree, carry: Carry, inputs: UpdateInputs, count: Array
 ) -> tuple[Carry, Outputs]:
     """Run the first `count` updates of `inputs`. Any count uses the same compiled code."""
 
     @jax.jit  # So that it is traced once, for its shapes and for the loop.
-    def train(carry: Carry, inputs: Inputs) -> tuple[Carry, Outputs]:
+    def train(carry: Carry, inputs: UpdateInputs) -> tuple[Carry, Outputs]:
         (learner, runner), (hyperparameters, randomness) = carry, inputs
         key: Minibatches | jax.Array
         if isinstance(randomness, DeviceKey):
@@ -87,7 +87,9 @@ def _train_block(
             draws, key = randomness
         runner, batch, infos = rollout(env, params, learner.agent, runner, draws)
         learner, metrics = update(learner, batch, hyperparameters, key)
-        sound = env.is_sound(batch.observation, batch.action_mask, batch.successor, batch.reward)
+        sound = env.passes_step_checks(
+            batch.observation, batch.action_mask, batch.successor, batch.reward
+        )
         faults = ~jnp.all(sound, axis=1)
         first = faults.argmax()
         metrics |= largest_variances(learner.agent) | {"fault": jnp.where(faults[first], first, -1)}
@@ -98,7 +100,7 @@ def _train_block(
         kept = OrderedDict(metrics), after[0], (after[1], first_fault)
         return replicate((after, Outputs._make(map(Raveled.of, replicate(kept)))))
 
-    def at(index: Array) -> Inputs:
+    def at(index: Array) -> UpdateInputs:
         return jax.tree.map(
             lambda x: jax.lax.dynamic_index_in_dim(x, index, keepdims=False), inputs
         )
@@ -271,7 +273,7 @@ class Population:
         return trees[0] if len(trees) == 1 else stack(trees)
 
 
-def _inputs(ppo: PPO, start: State, skip: int, count: int, capacity: int) -> Inputs:
+def _inputs(ppo: PPO, start: State, skip: int, count: int, capacity: int) -> UpdateInputs:
     """For `count` updates, the first `skip` after `start`; stacked, and padded to `capacity`."""
     config, actions, seed = ppo.config, _collector_of(ppo).actions, start.seed
     shape, turns = (config.rollout_steps, config.num_envs), skip + np.arange(capacity)
@@ -281,7 +283,7 @@ def _inputs(ppo: PPO, start: State, skip: int, count: int, capacity: int) -> Inp
     if ppo.devices.is_accelerator:
         key = np.tile(draw_keys(rng_for(seed, "device"), ()), (capacity, 1))
         time = np.empty((capacity, shape[0], 0), bool)
-        return Inputs(hyperparameters, DeviceKey(key, updates.astype(np.uint32), time))
+        return UpdateInputs(hyperparameters, DeviceKey(key, updates.astype(np.uint32), time))
 
     def draw(steps: int, updates: int) -> tuple[Draws, Minibatches]:
         recurrent = start.runner.carry is not None
@@ -294,7 +296,7 @@ def _inputs(ppo: PPO, start: State, skip: int, count: int, capacity: int) -> Inp
         return padded
 
     rows = map(draw, steps[:count].tolist(), updates[:count].tolist())
-    return Inputs(hyperparameters, jax.tree.map(column, *rows))
+    return UpdateInputs(hyperparameters, jax.tree.map(column, *rows))
 
 
 def _collector_of(ppo: PPO) -> CompiledCollector:

@@ -103,7 +103,7 @@ def _roll_out(env: PackedEnv, agent: Agent, episodes: Episodes) -> Totals:
             totals.returns + reward, totals.lengths + 1, terminated | truncated, info, last
         )
         totals = jax.tree.map(lambda old, new: where_rows(totals.ended, old, new), totals, new)
-        return time + 1, after, carry, totals, env.is_sound(*totals.last).all()
+        return time + 1, after, carry, totals, env.passes_step_checks(*totals.last).all()
 
     def continues(loop: PyTree) -> Array:
         time, _, _, totals, sound = loop

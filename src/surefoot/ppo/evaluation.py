@@ -10,7 +10,7 @@ import numpy as np
 
 from surefoot.base.checks import whole_number
 from surefoot.base.console import warn
-from surefoot.base.errors import InputError, did_you_mean
+from surefoot.base.errors import did_you_mean
 from surefoot.base.seeds import derive_seed, rng_for
 from surefoot.core.arrays import Array
 from surefoot.envs.checks import StepChecker
@@ -23,7 +23,8 @@ from surefoot.envs.vec_env import VecEnv
 from surefoot.envs.wrappers import Wrappers
 from surefoot.ppo.agent_spec import AgentSpec
 from surefoot.ppo.numpy_inference import make_actor
-from surefoot.ppo.policy import NO_MASK, Policy
+from surefoot.ppo.policy import NO_MASK, Policy, require_policy
+from surefoot.ppo.rollout import carry_after
 from surefoot.runs.intervals import mean_and_margin
 
 RAW_ATARI_WIDTH = 160
@@ -94,8 +95,7 @@ def evaluate(
     An episode that has not ended by `max_steps` is cut. `baseline` also rolls out random actions.
     `wrappers` should be those of training. Returns are those of `info["episode"]`, if it is there.
     """
-    if not isinstance(policy, Policy):
-        raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
+    require_policy(policy)
     episodes = whole_number("episodes", episodes, least=1)
     seed, max_steps = (
         whole_number("seed", seed, least=0),
@@ -177,8 +177,7 @@ def run_episodes(
             for index in np.flatnonzero(running > step.valid).tolist():
                 if index not in just_done:  # Not an autoreset's filler, but a crash: start over.
                     returns[index] = lengths[index] = 0
-            if carry is not None:
-                carry = np.where((step.terminated | step.truncated)[:, None], 0, carry)
+            carry = carry_after(step, carry)
             for index, entries in (just_done := step.final_info).items():
                 if running[index] and (
                     each := Episode.ended_by(entries, returns[index], lengths[index])

@@ -23,7 +23,7 @@ from surefoot.envs.observations import image_axes
 from surefoot.envs.spaces import KeyPath, Part, dotted, get_leaf, options, unflatten
 from surefoot.ppo.agent import Agent, bind
 from surefoot.ppo.agent_spec import AgentSpec
-from surefoot.ppo.policy import Policy
+from surefoot.ppo.policy import Policy, require_policy
 
 TOLERANCE = 1e-5
 BATCH_SIZE = 64
@@ -47,10 +47,9 @@ def export(policy: Policy | Exportable, path: StrPath) -> float:
 
     It is first run in onnxruntime beside the policy. Returns the largest relative error found.
     """
-    if not isinstance(policy, Policy):
-        if isinstance(policy, Exportable):
-            return policy.export(path)
-        raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
+    if isinstance(policy, Exportable):
+        return policy.export(path)
+    policy = require_policy(policy)
     if policy.agent.spec.custom_network:
         raise InputError(CUSTOM_NETWORK)
     build = partial(_to_onnx, policy.agent)

@@ -173,6 +173,12 @@ class Policy:
         return np.where(starts, zeros, np.asarray(state, np.float32).reshape(zeros.shape))
 
 
+def require_policy(policy: object) -> Policy:
+    if not isinstance(policy, Policy):
+        raise InputError(f"policy={policy!r} must be a Policy. Try surefoot.load(path).")
+    return policy
+
+
 def initial_policy(init: object, network: ModuleLike | None) -> Policy:
     if isinstance(init, str | PathLike):
         return Policy.from_checkpoint(read_model(user_path(init)), network)

@@ -102,7 +102,7 @@ class GymnasiumCollector:
             if step.final_info:
                 self._note_endings(step, time)
             observation, mask = step.obs
-            carry = _carry_after(step, next_carry)
+            carry = carry_after(step, next_carry)
         self._turns = max(int(stepping / acting / 2), 1)
         return RunnerState(observation, mask, carry), Batch.stack(rows)
 
@@ -136,9 +136,7 @@ class GymnasiumCollector:
                     self._checker.check_step(step, steps + (time - 1) * self.size, own.start)
                     rows[number].append(batch_row(observation, mask, carry, action, step))
                     self._note_endings(step, time - 1, own.start)
-                    for whole, part in zip(
-                        now, (*step.obs, _carry_after(step, after)), strict=True
-                    ):
+                    for whole, part in zip(now, (*step.obs, carry_after(step, after)), strict=True):
                         if whole is not None:
                             whole[own] = part
                 if time < len(noises):
@@ -149,7 +147,7 @@ class GymnasiumCollector:
         return RunnerState(*now), batch
 
 
-def _carry_after(step: VecStep, carry: Array | None) -> np.ndarray | None:
+def carry_after(step: VecStep, carry: Array | None) -> np.ndarray | None:
     if carry is None:
         return None
     return np.where((step.terminated | step.truncated)[:, None], 0, carry)

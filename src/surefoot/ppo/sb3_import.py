@@ -198,7 +198,9 @@ def _read_statistics(
             f"Surefoot does not open. Save them with {recipe} and pass --statistics "
             "stats.npz; or, if only rewards were normalised, --raw-observations (statistics=False)."
         )
-    if source is None or isinstance(source, bool):
+    if source is True:
+        raise InputError(f"statistics=True must name an .npz file. Save one with {recipe}.")
+    if source is None or source is False:
         return None
     with wrap_read_error(source):
         file = user_path(source).open("rb")

@@ -94,10 +94,10 @@ class PPOTraining(Algorithm[AnyState]):
             init = Policy.from_checkpoint(context.saved, network)
             config = dataclasses.replace(config, backend=spec.backend)  # type: ignore[arg-type]
         alone = context.callback in (None, (), [])
-        self._eval_factory = dataclasses.replace(self._eval_factory, is_undisturbed=alone)
+        self._eval_factory = dataclasses.replace(self._eval_factory, runs_without_callbacks=alone)
         settings = {k: v for k, v in settings_of(config).items() if k != "rollout_steps"}
         ppo = PPO(
-            dataclasses.replace(factory, is_undisturbed=alone),
+            dataclasses.replace(factory, runs_without_callbacks=alone),
             None if default_rollout else config,
             steps=spec.steps,
             init=init,
@@ -144,7 +144,7 @@ class PPOTraining(Algorithm[AnyState]):
             },
             can_vectorize=self._ppo.backend == "compiled",
             on_accelerator=self._ppo.devices.is_accelerator,
-            reason_to_stay=self._factory.reason_to_stay,
+            reason_to_avoid_workers=self._factory.reason_to_avoid_workers,
         )
         return state
 

@@ -12,6 +12,7 @@ from PIL import Image
 
 from surefoot.base.errors import InputError, MissingExtraError
 from surefoot.base.extras import missing_extra
+from surefoot.base.seeds import rng_for
 from surefoot.core.arrays import Array
 from surefoot.envs.factory import EnvFactory, as_gymnasium
 from surefoot.envs.spaces import GymEnv
@@ -25,8 +26,16 @@ MAX_SIDE = 480
 MAX_FPS = 30
 
 
-def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) -> None:
-    """Record the first episode of `evaluate` with this seed, up to `MAX_FRAMES` frames."""
+def save_video(
+    policy: Policy,
+    factory: EnvFactory,
+    path: Path,
+    *,
+    seed: int,
+    deterministic: bool,
+    max_steps: int,
+) -> None:
+    """Record an episode from the first start of `evaluate`, up to `MAX_FRAMES` frames."""
     # Or SDL, which draws Gymnasium's classic tasks, prints errors where there is no screen.
     os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
@@ -35,7 +44,10 @@ def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) ->
         envs = SyncVecEnv([env], spec.vec_env_options)
         spec.check_fits(envs.observations, envs.actions, factory.label)
         fps = env.metadata.get("render_fps") or MAX_FPS
-        stride, act, steps = int(np.ceil(fps / MAX_FPS)), policy_fn(policy, envs), itertools.count()
+        stride, steps = int(np.ceil(fps / MAX_FPS)), itertools.count()
+        act = policy_fn(
+            policy, envs, None if deterministic else rng_for(seed, "evaluation actions")
+        )
 
         def act_and_render(
             observation: np.ndarray, mask: np.ndarray | None, carry: Array | None
@@ -44,7 +56,9 @@ def save_video(policy: Policy, factory: EnvFactory, path: Path, *, seed: int) ->
                 frames.append(_frame(env, factory.label))
             return act(observation, mask, carry)
 
-        run_episodes(act_and_render, envs, factory.label, 1, seed, MAX_FRAMES * stride)
+        run_episodes(
+            act_and_render, envs, factory.label, 1, seed, min(max_steps, MAX_FRAMES * stride)
+        )
     gif = io.BytesIO()
     duration = round(1000 * stride / fps)
     frames[0].save(gif, "GIF", save_all=True, append_images=frames[1:], duration=duration, loop=0)

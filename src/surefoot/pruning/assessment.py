@@ -46,7 +46,7 @@ def assess(
             f"The pruned model has {after.params:,} parameters and {after.macs:,} MACs, which "
             "is over the budget: its cost depends on its widths in an unexpected way."
         )
-    for warning in _warnings(context, dense.score, pruned.score):
+    for warning in _warnings(context, dense.score, pruned.score, speedup):
         context.notes.append(warning)
         warn(warning)
     context.notes.extend(_remarks(context, dense, pruned))
@@ -96,7 +96,9 @@ def _present_widths(context: PruningContext, widths: np.ndarray) -> np.ndarray:
     return widths * costs.is_present(widths[-1]) if costs.has_depth else widths
 
 
-def _warnings(context: PruningContext, dense: Score, pruned: Score) -> list[str]:
+def _warnings(
+    context: PruningContext, dense: Score, pruned: Score, speedup: float | None
+) -> list[str]:
     warnings, max_drop = [], context.config.max_drop
     change = f"its {dense.metric} went from {dense.value:.3g} to {pruned.value:.3g}"
     if _has_collapsed(context, dense, pruned):
@@ -107,6 +109,8 @@ def _warnings(context: PruningContext, dense: Score, pruned: Score) -> list[str]
         warnings.append(
             f"The model misses max_drop={max_drop:g}: {change}. Raise the other limits."
         )
+    if speedup is not None and speedup < (wanted := context.config.speedup or 0):
+        warnings.append(f"The model misses speedup={wanted:g}: it is {speedup:.2f}× as fast.")
     return warnings
 
 

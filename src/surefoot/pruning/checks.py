@@ -154,7 +154,7 @@ def check_functions(task: Task, config: PruneConfig, train: SampleSet, scored: S
 
         def score(outputs: object, labels: object) -> float:
             assert task.score is not None
-            return finite_number("score", task.score(outputs, labels))
+            return finite_result("score", task.score(outputs, labels))
 
         with _wrap_user_error("score"):
             dataclasses.replace(task, score=score).evaluate(None, scored, interval=False)
@@ -164,7 +164,7 @@ def _check_loss(task: Task, config: PruneConfig, train: SampleSet, held_out: Sam
     assert task.loss is not None
     dense = held_out.dense_outputs
     with _wrap_user_error("loss"):
-        finite_number("loss", task.mean_loss(dense, held_out))
+        finite_result("loss", task.mean_loss(dense, held_out))
         alike = [bucket for bucket in train.buckets if bucket.shapes == held_out.shapes]
         for bucket in alike if task.labelled else ():
             for chunk in bucket.chunks(max(held_out.size, 16)):
@@ -193,7 +193,7 @@ def _wrap_user_error(function: str) -> Iterator[None]:
         ) from error
 
 
-def finite_number(name: str, value: SupportsFloat) -> float:
+def finite_result(name: str, value: SupportsFloat) -> float:
     with contextlib.suppress(TypeError, ValueError, RuntimeError):
         if math.isfinite(number := float(value)):
             return number

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from surefoot.base.checks import require
+from surefoot.base.console import log_message
 from surefoot.base.errors import InputError
 from surefoot.base.paths import wrap_read_error
 from surefoot.base.seeds import rng_for
@@ -159,6 +160,8 @@ def _read_arrays(file: BinaryIO, path: Path) -> tuple[np.ndarray, np.ndarray | N
                 f"{', '.join(arrays.files[:6]) or 'nothing'}. Save it with "
                 "np.savez(path, images=..., labels=...), or give a folder of images."
             )
+        if unused := [name for name in arrays.files if name not in (inputs, labels)]:
+            log_message(f"{path}: these arrays are not used: {', '.join(unused[:20])}.")
         return np.asarray(arrays[inputs]), None if labels is None else np.asarray(arrays[labels])
 
 
@@ -219,6 +222,8 @@ def class_indices(paths: Sequence[Path], model_labels: Sequence[str] | None) -> 
                 )
         return {name: found[0] for name, found in matches.items()}
     if len(names) < 2 or (model_labels and len(names) != len(model_labels)):
+        if names:
+            log_message("The folders do not match the model's classes, so images get no labels.")
         return {}
     return {name: index for index, name in enumerate(names)}
 

@@ -24,7 +24,7 @@ class Structure(NamedTuple):
     restrictions: list[Restriction]
     transformer: Transformer
     refit_points: list[reconstruction.RefitPoint]
-    lockstep_points: list[lockstep.Point] | None
+    lockstep_points: list[lockstep.LockstepPoint] | None
     """For transformers and padded sequences, these take the place of `refit_points`."""
 
     @property

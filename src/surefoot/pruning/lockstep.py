@@ -27,8 +27,8 @@ from surefoot.pruning.samples import Mask, Samples, SampleSet, token_rows
 from surefoot.pruning.sublayers import (
     MIN_WEIGHT,
     NestedFit,
-    cross_validated_fit,
     token_roles,
+    validated_ridge_fit,
 )
 from surefoot.pruning.task import Task
 from surefoot.pruning.transformer import Transformer
@@ -37,7 +37,7 @@ MAX_STORED_BYTES = 300 << 20
 """The dense values of a calibration set that is used often are stored, if they are this small."""
 
 
-class Point(NamedTuple):
+class LockstepPoint(NamedTuple):
     """Where the passes pause, and which layers are then refitted."""
 
     role: Literal["reads", "writes", "other"]
@@ -58,29 +58,31 @@ class _Paused(NamedTuple):
 
 def find_points(
     model: nn.Module, run: RunModel, refittable: Collection[str], transformer: Transformer
-) -> list[Point]:
+) -> list[LockstepPoint]:
     """In the order in which they run. The model's parameters must require gradients."""
-    events: list[tuple[Point, Tensor, Tensor]] = []
+    events: list[tuple[LockstepPoint, Tensor, Tensor]] = []
 
-    def record(point: Point, _module: nn.Module, inputs: object, output: object) -> None:
+    def record(point: LockstepPoint, _module: nn.Module, inputs: object, output: object) -> None:
         values = stream_of(inputs if point.at == "input" else output)
         events.append((point, stream_of(inputs) if point.layers else values, values))
 
-    sites = [Point("other", (name,), name, "output") for name in refittable]
+    sites = [LockstepPoint("other", (name,), name, "output") for name in refittable]
     sites += [
-        Point("writes", (), n, "input") for n, m in model.named_modules() if layers.is_norm(m)
+        LockstepPoint("writes", (), n, "input")
+        for n, m in model.named_modules()
+        if layers.is_norm(m)
     ]
     blocks = transformer.stack.blocks if transformer.stack else []
-    sites += [Point("writes", (), name, "output") for name in blocks]
+    sites += [LockstepPoint("writes", (), name, "output") for name in blocks]
     hooks = (model.get_submodule(p.site).register_forward_hook(partial(record, p)) for p in sites)
     with temporary_hooks(hooks):
         run(model)
-    points: dict[object, Point] = {}
+    points: dict[object, LockstepPoint] = {}
     for (point, x, output), following in zip(events, [*events[1:], None], strict=True):
         if point.site in transformer.writers:
             points[point.site] = _writer_point(point, output, following)
         elif point.site in transformer.layers and point.layers:
-            first = points.setdefault(id(x), Point("reads", (), point.site, "input"))
+            first = points.setdefault(id(x), LockstepPoint("reads", (), point.site, "input"))
             points[id(x)] = first._replace(layers=(*first.layers, point.site))
         elif point.layers:
             points[point.site] = point
@@ -88,8 +90,8 @@ def find_points(
 
 
 def _writer_point(
-    own: Point, output: Tensor, following: tuple[Point, Tensor, Tensor] | None
-) -> Point:
+    own: LockstepPoint, output: Tensor, following: tuple[LockstepPoint, Tensor, Tensor] | None
+) -> LockstepPoint:
     """The next norm's input or block's output is the stream, if the layer only adds to it."""
     if following is not None and not following[0].layers:
         site, _, stream = following
@@ -112,7 +114,7 @@ class LockstepReconstruction:
         self,
         dense: nn.Module,
         task: Task,
-        points: Sequence[Point],
+        points: Sequence[LockstepPoint],
         calibration_set: SampleSet,
         fits: Mapping[str, NestedFit],
         *,
@@ -145,7 +147,7 @@ class LockstepReconstruction:
                     refit = _refit_readers if point.role == "reads" else self._refit_writer
                     refit(model, point, pairs)
 
-    def _targets(self, point: Point, passes: Sequence["_Pass"]) -> list[Tensor | None]:
+    def _targets(self, point: LockstepPoint, passes: Sequence["_Pass"]) -> list[Tensor | None]:
         reached = (each.run_to(point) for each in passes)
         targets = [None if paused is None else paused.values for paused in reached]
         if self._quick and tree.size_in_bytes(targets) * len(self._points) < MAX_STORED_BYTES:
@@ -153,7 +155,7 @@ class LockstepReconstruction:
         return targets
 
     def _refit_writer(
-        self, model: nn.Module, point: Point, pairs: Sequence[tuple[_Paused, Tensor]]
+        self, model: nn.Module, point: LockstepPoint, pairs: Sequence[tuple[_Paused, Tensor]]
     ) -> None:
         (name,) = point.layers
         layer = cast(nn.Linear, model.get_submodule(name))
@@ -162,7 +164,7 @@ class LockstepReconstruction:
             (token_rows(x, mask), own, token_rows(target - values, mask))
             for ((x, values, mask), target), own in zip(pairs, weights, strict=True)
         )
-        change, offset = cross_validated_fit(layer, layer.out_features, parts)
+        change, offset = validated_ridge_fit(layer, layer.out_features, parts)
         scale = torch.ones_like(offset) if point.scale is None else point.scale
         # A channel that is scaled to almost nothing would need huge weights.
         inverse = scale / (scale.square() + (0.01 * scale.abs().mean()).square())
@@ -226,12 +228,14 @@ def _token_weights(pairs: Sequence[tuple[_Paused, Tensor]], fit: NestedFit | Non
     return list(weights.split([len(each) for each in by_chunk]))
 
 
-def _refit_readers(model: nn.Module, point: Point, pairs: Sequence[tuple[_Paused, Tensor]]) -> None:
+def _refit_readers(
+    model: nn.Module, point: LockstepPoint, pairs: Sequence[tuple[_Paused, Tensor]]
+) -> None:
     readers = [cast(nn.Linear, model.get_submodule(name)) for name in point.layers]
     strictest = min(readers, key=lambda layer: layer.bias is not None)
     rows = ((token_rows(x, mask), token_rows(target - x, mask)) for (x, _, mask), target in pairs)
     parts = ((x, x.new_ones(len(x)), y) for x, y in rows)
-    change, offset = cross_validated_fit(strictest, strictest.in_features, parts)
+    change, offset = validated_ridge_fit(strictest, strictest.in_features, parts)
     for layer in readers:
         if layer.bias is not None:
             layer.bias.add_(layer.weight @ offset)
@@ -244,26 +248,26 @@ class _Pass(greenlet):
     def __init__(self, task: Task, model: nn.Module, chunk: Samples) -> None:
         super().__init__(lambda: task.run(model, chunk.inputs))
         self._mask = chunk.mask
-        self._wanted: Point | None = None
+        self._wanted: LockstepPoint | None = None
         self._x: Tensor | None = None
 
-    def run_to(self, point: Point) -> _Paused | None:
+    def run_to(self, point: LockstepPoint) -> _Paused | None:
         """None if the pass ends without reaching the point."""
         self._wanted, self._x = point, None
         paused = None if self.dead else self.switch()
         return paused if isinstance(paused, _Paused) else None
 
-    def reach_layer(self, point: Point, x: Tensor) -> None:
+    def reach_layer(self, point: LockstepPoint, x: Tensor) -> None:
         if point is self._wanted:
             self._x = x
 
-    def reach_site(self, point: Point, values: Tensor) -> None:
+    def reach_site(self, point: LockstepPoint, values: Tensor) -> None:
         if point is self._wanted and self._x is not None:
             assert self.parent is not None
             self.parent.switch(_Paused(self._x, values, self._mask))
 
 
-def _hooks(model: nn.Module, point: Point) -> Iterator[RemovableHandle]:
+def _hooks(model: nn.Module, point: LockstepPoint) -> Iterator[RemovableHandle]:
     def at_layer(_layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
         cast(_Pass, getcurrent()).reach_layer(point, inputs[0])
 

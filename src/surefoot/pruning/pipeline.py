@@ -71,12 +71,12 @@ class Pipeline(Algorithm[State]):
         self._speed = targets.SpeedTarget(context) if self._config.speedup else None
         uniform = self._fast_enough(lambda: budget.fit(budget.uniform_ratios()))
         allocator = Allocator(context)
-        self._sufficient: Candidate | None = None
+        self._within_drop: Candidate | None = None
         """The smallest candidate that was found to be within `max_drop`."""
         if earlier.get("sufficient"):
-            self._sufficient = self._repair(np.array(earlier["sufficient"]), "the earlier best")
+            self._within_drop = self._repair(np.array(earlier["sufficient"]), "the earlier best")
         elif self._config.max_drop and "limits" not in earlier:
-            self._sufficient = targets.smallest_within_drop(
+            self._within_drop = targets.smallest_within_drop(
                 context,
                 self._dense.score,
                 lambda: self._repair(budget.fit(allocator.ratios()), "a size for max_drop"),
@@ -118,7 +118,7 @@ class Pipeline(Algorithm[State]):
             "fine-tuning": state.finetune_seconds,
             "held_out": self._held_out_digest,
             "limits": self._context.budget.limits.tolist(),
-            "sufficient": None if self._sufficient is None else self._sufficient.widths.tolist(),
+            "sufficient": None if self._within_drop is None else self._within_drop.widths.tolist(),
         }
         return state.search | Checkpoint(weights, metadata)
 
@@ -211,7 +211,7 @@ class Pipeline(Algorithm[State]):
     @cached_property
     def _chosen(self) -> Candidate:
         """The search's best, unless another candidate does better on the held-out samples."""
-        uniform, sufficient = self._uniform, self._sufficient
+        uniform, sufficient = self._uniform, self._within_drop
         known = [uniform] if sufficient is None else [uniform, sufficient]
         searched = self._search_limit or self._search.finished
         if searched or self._clock.remaining + 0.05 * self._config.seconds > self._repair_seconds:

@@ -53,10 +53,10 @@ class Preparation:
         task: Task,
         batches: object,
         validation: object,
-        clock: Clock | None = None,
+        clock: Clock,
     ) -> None:
         self.original, self.config, self.seed = model, spec.config, spec.seed
-        self.clock = clock or Clock()
+        self.clock = clock
         self.notes: list[str] = []
         self._pad_id = padding.padding_id(model)
         self._read_counts = dict(spec.schedule.read) if spec.schedule else {}
@@ -67,13 +67,13 @@ class Preparation:
         self.schedule = self._plan(spec.schedule, samples, held_out)
         self._split(samples, held_out)
         self.notes += inference.remarks(self.task, self.config.metric)
+        size = self.task.chunk_size if self.typical.mask is not None else 32
+        self.finetune_batches = shuffled_batches(
+            self.train_set, min(size, 2 * self.task.chunk_size)
+        )
         # Without validation data, a second pass over the loader would show the held-out samples.
-        if complete or validation is None:
-            size = self.task.chunk_size if self.typical.mask is not None else 32
-            size = min(size, 2 * self.task.chunk_size)
-            self.finetune_batches = shuffled_batches(self.train_set, size)
-        else:
-            self.finetune_batches = _cycle(batches, self._pad_id)
+        if not complete and validation is not None and getattr(batches, "batch_size", None) != 1:
+            self.finetune_batches = _cycle(batches, self._pad_id, self.finetune_batches)
 
     def _read(self, batches: object, name: str) -> tuple[SampleSet, bool]:
         """A resumed run reads as many as it did at first, however long that takes."""
@@ -181,8 +181,8 @@ class Preparation:
         needed = schedule.seconds_needed(workload, self.clock.elapsed, least)
         if needed > config.seconds:
             self.notes.append(
-                f"seconds={config.seconds:g} is too little: on this machine, even the least "
-                f"calibration takes about {needed:,}. Give {3 * needed:,} for a good result."
+                f"seconds={config.seconds:g} is too little: on this machine, even the smallest "
+                f"calibration set takes about {needed:,}. Give {3 * needed:,} for a good result."
             )
             warn(self.notes[-1])
         elapsed = self.clock.elapsed
@@ -287,12 +287,17 @@ class Preparation:
             if self.structure.stack is not None:
                 rankings[-1] = torch.from_numpy(self._costs.block_ranking)
             model = layers.apply_pruning(self.original, keep_indices(self.groups, rankings, key))
-            self._user_costs[key] = checks.finite_number("cost", self.task.cost(model.eval()))
+            self._user_costs[key] = checks.finite_result("cost", self.task.cost(model.eval()))
         return self._user_costs[key]
 
 
-def _cycle(batches: object, pad_id: int | None) -> Iterator[Samples]:
-    while True:
-        yield from (
-            batch for batch in iterate_batches(batches, "batches", pad_id) if batch.size > 1
-        )
+def _cycle(batches: object, pad_id: int | None, otherwise: Iterator[Samples]) -> Iterator[Samples]:
+    """The loader's batches of two samples or more, for ever; or if it has none, `otherwise`."""
+    has_any = True
+    while has_any:
+        has_any = False
+        for batch in iterate_batches(batches, "batches", pad_id):
+            if batch.size > 1:
+                has_any = True
+                yield batch
+    yield from otherwise

@@ -117,7 +117,7 @@ class WeightedMoments:
         return upper.add_(upper.triu(1).T)
 
 
-def cross_validated_fit(layer: nn.Linear, outputs: int, parts: Iterable[Rows]) -> Fit:
+def validated_ridge_fit(layer: nn.Linear, outputs: int, parts: Iterable[Rows]) -> Fit:
     """Ridge regression on the inputs of `layer`, with a strength chosen on a quarter of `parts`.
 
     The tokens of a sample are far from independent, so their number says little of what is needed.

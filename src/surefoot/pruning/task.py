@@ -126,8 +126,8 @@ class Task:
     def targets(self, samples: Samples) -> TensorTree:
         return samples.labels if self.labelled else samples.dense_outputs
 
-    def loss_on(self, model: nn.Module | None, samples: SampleSet) -> float:
-        """The mean loss. Here and in `evaluate`, None stands for the dense model."""
+    def loss_on(self, model: nn.Module, samples: SampleSet) -> float:
+        """The mean loss."""
         losses = [self._total_loss(*pair) for pair in self._outputs(model, samples)]
         return sum(losses) / samples.size
 
@@ -139,6 +139,7 @@ class Task:
         *,
         interval: bool = True,
     ) -> Score:
+        """None stands for the dense model, whose outputs the samples hold."""
         loss, done = 0.0, 0
         parts: list[TensorTree] = []
         for outputs, chunk in self._outputs(model, samples):

@@ -63,9 +63,8 @@ class TextReader:
         if len(text) > MAX_CHARACTERS:
             log_message(f"Only the first {MAX_CHARACTERS:,} characters of {path} are used.")
         ids = self.tokenizer(text[:MAX_CHARACTERS], add_special_tokens=False, verbose=False)
-        start = self.tokenizer("")["input_ids"][
-            :1
-        ]  # Some models expect a first token of their own.
+        # Some models expect a first token of their own.
+        start = self.tokenizer("")["input_ids"][:1]
         step, tokens = length - len(start), ids["input_ids"]
         windows = [start + tokens[i : i + step] for i in range(0, len(tokens) - 1, step)]
         log_message(f"{path}: {format_count(len(windows), 'window')} of up to {length} tokens.")

@@ -87,7 +87,7 @@ class Plan:
     on_accelerator: bool = False
     can_vectorize: bool = False
     """Whether the method's `vectorize` can join this run with others."""
-    reason_to_stay: Callable[[], str | None] = lambda: None
+    reason_to_avoid_workers: Callable[[], str | None] = lambda: None
     """Why a sweep should not move such runs to workers unasked, if it should not."""
 
 

@@ -9,11 +9,11 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from surefoot.base.console import Notify
-from surefoot.base.errors import WorkerError, WorkerLostError
+from surefoot.base.errors import WorkerLostError
 from surefoot.runs.folder import RunFolder
 from surefoot.runs.grid import MemberRecord
-from surefoot.runs.members import Outcome, Reply, Status, read_files, write_files
-from surefoot.workers.pool import READY_SECONDS, Worker, WorkerPool
+from surefoot.runs.members import MemberResult, Reply, Status, read_files, write_files
+from surefoot.workers.pool import READY_SECONDS, Worker, WorkerPool, not_ready_error
 from surefoot.workers.processes import ProcessWorker
 
 SLICE_SECONDS = 0.5
@@ -60,10 +60,7 @@ class Dispatcher:
                     if self._active:
                         last_active = time.monotonic()
                     elif time.monotonic() > last_active + READY_SECONDS:
-                        raise WorkerError(
-                            f"No worker became ready within {READY_SECONDS:g} s. Check that the "
-                            "cluster is up and has room, then resume the sweep."
-                        )
+                        raise not_ready_error()
             finally:
                 self._stopping = True
                 for worker in self._pool.workers:
@@ -90,11 +87,11 @@ class Dispatcher:
             if self._losses[index] < ATTEMPTS:
                 self._waiting.put(index)
             else:
-                self._end(index, Outcome(error=f"It lost {ATTEMPTS} workers. {error}"))
+                self._end(index, MemberResult(error=f"It lost {ATTEMPTS} workers. {error}"))
             raise
         finally:
             self._active.remove(index)
-        if isinstance(status, Outcome):
+        if isinstance(status, MemberResult):
             self._end(index, status)
 
     def _advance(self, worker: Worker, index: int) -> Status:
@@ -111,13 +108,13 @@ class Dispatcher:
 
         with RunFolder(path) if is_remote else contextlib.nullcontext():
             status = call("open", member, path, read_files(path) if is_remote else None)
-            while not isinstance(status, Outcome):
+            while not isinstance(status, MemberResult):
                 if self._stopping:
                     return call("pause")
                 self._on_status(index, status)
                 status = call("advance", SLICE_SECONDS)
         return status
 
-    def _end(self, index: int, outcome: Outcome) -> None:
+    def _end(self, index: int, outcome: MemberResult) -> None:
         self._on_status(index, outcome)
         self._unfinished.remove(index)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, Self
 
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError, did_you_mean
 from surefoot.base.paths import wrap_read_error
 from surefoot.runs.checkpoint import Checkpoint, read_checkpoint
@@ -186,10 +187,14 @@ def read_last_checkpoint(path: Path) -> Checkpoint:
 def read_model(path: Path, *, best: bool = False) -> Checkpoint:
     """A saved file; or the model that a run has reached, or its `best` in evaluation."""
     if is_file(path):
+        if best:
+            warn(f"best picks from a run's folder, so it has no effect on the file {path}.")
         return read_checkpoint(path)
     kind = read_record(path)["kind"]
     if best and not (path / BEST).exists():
-        raise InputError(f"{path} has no best policy, as it was never evaluated. Take the latest.")
+        raise InputError(
+            f"{path} has no best policy, as it was never evaluated. Leave out --best (best=True)."
+        )
     if not best and not (path / CHECKPOINT).exists():
         raise InputError(f"{path} is a run of the kind {kind!r}, and has no {CHECKPOINT}.")
     saved = read_checkpoint(path / (BEST if best else CHECKPOINT))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from surefoot.base.compile_time import announce_compilations
-from surefoot.base.console import log_message
+from surefoot.base.console import log_message, warn
 from surefoot.base.errors import InputError, explain_out_of_memory
 from surefoot.base.fingerprint import fingerprint
 from surefoot.base.paths import StrPath, user_path
@@ -121,7 +121,7 @@ class Method:
             raise InputError(f"callback={given!r:.200} must be a function of (metrics, model).")
         if self.result_callbacks:
             return lambda metrics, result: _is_true(callback(metrics, result))
-        return callback
+        return lambda metrics, model: _asks_to_stop(callback(metrics, model))
 
     def _create(self, spec: RunSpec, context: RunContext, inputs: dict[str, object]) -> Driver:
         if context.path is None:
@@ -185,6 +185,12 @@ def _accepts(function: object, *, arguments: int) -> bool:
     except ValueError:  # Some built-in functions do not say.
         pass
     return True
+
+
+def _asks_to_stop(returned: object) -> bool:
+    if returned and np.asarray(returned).dtype != bool:
+        warn(f"The callback returned {returned!r:.80}, which is true, so the run stops.")
+    return bool(returned)
 
 
 def _is_true(returned: object) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, Generic
 
 from surefoot.base.checks import check_total
 from surefoot.base.compile_time import announce_compilations, total_compile_seconds
+from surefoot.base.console import warn
 from surefoot.base.errors import StorageError
 from surefoot.base.text import format_number
 from surefoot.runs.algorithm import Algorithm, Callback, Ending, RunContext, RunResult, State
@@ -33,6 +34,8 @@ class TrainingLoop(Generic[State]):
         self.plan = algorithm.plan
         if self.plan.config.tensorboard:
             import_tensorboard()
+            if context.path is None:
+                warn("tensorboard=True has no effect without out.")
         self._logger: RunLogger | None = None
         self._last_metrics: Metrics = {}
         self._best: Checkpoint | None = None

@@ -42,7 +42,7 @@ class Job:
     """Whether each member gets a report of its own."""
 
 
-class Outcome(NamedTuple):
+class MemberResult(NamedTuple):
     """How a member ended: with a summary, or else with an error."""
 
     summary: dict[str, Any] | None = None
@@ -50,12 +50,12 @@ class Outcome(NamedTuple):
     diverged: bool = False
 
 
-Status = float | Outcome
+Status = float | MemberResult
 """The fraction of a member that is done, until it ends."""
 
 
 def fraction_done(status: Status) -> float:
-    return 1.0 if isinstance(status, Outcome) else status
+    return 1.0 if isinstance(status, MemberResult) else status
 
 
 class MemberRun:
@@ -112,13 +112,13 @@ class MemberRun:
 
         return should_stop
 
-    def _finish(self, loop: TrainingLoop[Any]) -> Outcome:
+    def _finish(self, loop: TrainingLoop[Any]) -> MemberResult:
         summary = {"kind": loop.spec.kind, "seed": loop.spec.seed} | loop.result().summary
         has_report = loop.state is self._first and (self._path / REPORT).exists()
         if self._job.reports and not has_report:
             self._job.method.write_report(self._path)
         self.close()
-        return Outcome(summary)
+        return MemberResult(summary)
 
     @contextlib.contextmanager
     def _isolated(self) -> Iterator[None]:
@@ -130,7 +130,9 @@ class MemberRun:
             if isinstance(error, InputError | StorageError) or not isinstance(error, Exception):
                 raise
             text = str(error) if isinstance(error, SurefootError) else traceback.format_exc()
-            self.status = Outcome(error=text.strip(), diverged=isinstance(error, NonFiniteError))
+            self.status = MemberResult(
+                error=text.strip(), diverged=isinstance(error, NonFiniteError)
+            )
 
 
 def train_together(
@@ -144,7 +146,7 @@ def train_together(
     while running:
         for index, run in list(running.items()):
             on_status(index, status := run.advance())
-            if isinstance(status, Outcome):
+            if isinstance(status, MemberResult):
                 del running[index]
 
 
@@ -204,7 +206,7 @@ class MemberWorker:
         self._notices.clear()
         if self._copy is not None:
             stamps = _stamps(self._copy)
-            if isinstance(status, Outcome) or stamps[CHECKPOINT] != self._sent[CHECKPOINT]:
+            if isinstance(status, MemberResult) or stamps[CHECKPOINT] != self._sent[CHECKPOINT]:
                 changed = [name for name in stamps if stamps[name] != self._sent.get(name)]
                 files = {name: (self._copy / name).read_bytes() for name in changed}
                 self._sent = stamps

@@ -19,6 +19,7 @@ h1 { font-size: 1.6em; overflow-wrap: anywhere } h2 { font-size: 1.2em; margin-t
 p, small { color: #555 } .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; margin-bottom: 1em }
 th, td { padding: .3em .9em; border-bottom: 1px solid #e4e4e4; text-align: right }
+.summary td + td { white-space: nowrap }
 th:first-child, td:first-child { text-align: left; padding-left: 0 }
 .charts { display: grid; gap: 1em; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)) }
 .large { grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
@@ -47,12 +48,15 @@ class Page:
     def paragraph(self, text: str) -> None:
         self._parts.append(f"<p>{escape(text)}</p>")
 
-    def table(self, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    def table(
+        self, header: Sequence[str], rows: Iterable[Sequence[str]], *, wrap: bool = True
+    ) -> None:
         def line(tag: str, cells: Sequence[str]) -> str:
             return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
         lines = [line("th", header), *(line("td", row) for row in rows)]
-        self._parts.append(f'<div class="scroll"><table>{"".join(lines)}</table></div>')
+        classes = "scroll" if wrap else "scroll summary"
+        self._parts.append(f'<div class="{classes}"><table>{"".join(lines)}</table></div>')
 
     def legend(self, names: Iterable[str], only: Container[str] | None = None) -> None:
         entries = (

@@ -116,7 +116,7 @@ def build_page(result: SweepResult, report: Report[Any]) -> Page:
     page.table(header, rows)
     page.paragraph(
         "The mean over seeds, with Student's 95% interval. Where two intervals overlap much, more "
-        "seeds may change the order. The best score is flattered by having been picked, so "
+        "seeds may change the order. The best score is biased upward by its selection, so "
         "confirm it on new seeds."
     )
     if any(setting.mean is not None for setting in result.ranking):
@@ -150,7 +150,7 @@ class _Log(NamedTuple):
 
 def _caveats(trained: list[tuple[Member, _Log]]) -> Iterator[str]:
     if short := sum(not log.is_complete for _, log in trained):
-        yield f"{short} of the runs stopped short of their length, and count as they stand."
+        yield f"{short} of the runs stopped early, and are ranked by their latest score."
     for name in trained[0][0].settings if trained else ():
         digests = defaultdict(list)
         for member, log in trained:

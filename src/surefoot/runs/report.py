@@ -110,7 +110,7 @@ class Report(Generic[Spec]):
         logged = {name for run in runs for name in run.curves}
         if columns := [c for c in self.columns if c.metric in logged or not c.is_optional]:
             rows = [[name, *_summary(group, columns)] for name, group in groups.items()]
-            page.table(["Run", "Seeds", *(column.heading for column in columns)], rows)
+            page.table(["Run", "Seeds", *(column.heading for column in columns)], rows, wrap=False)
         if len(runs) > len(groups):
             page.paragraph(
                 "Runs that differ only in their seed are averaged; ± and shading give the 95% "
@@ -205,13 +205,15 @@ def _add_settings(page: Page, groups: Groups[Spec]) -> None:
 
 
 def _describe(setting: object, limit: int = 200) -> str:
-    if isinstance(setting, list | tuple) and not any(isinstance(x, list | tuple) for x in setting):
-        setting = ", ".join(map(format_value, setting)) or None
-    text = (
-        "none"
-        if setting is None
-        else format_value(setting)
-        if isinstance(setting, float)
-        else str(setting)
-    )
+    match setting:
+        case None | [] | {} if not setting:
+            text = "none"
+        case list() | tuple() if not any(isinstance(x, list | tuple) for x in setting):
+            text = ", ".join(map(format_value, setting))
+        case bool():
+            text = str(setting)
+        case int() | float():
+            text = f"{setting:,.10g}"
+        case _:
+            text = str(setting)
     return text if len(text) <= limit else f"{text[:limit]}…"

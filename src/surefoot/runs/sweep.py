@@ -29,7 +29,7 @@ from surefoot.runs.grid import MemberRecord, Settings, SweepRecord, list_members
 from surefoot.runs.launch import Method, warn_if_report_fails
 from surefoot.runs.members import (
     Job,
-    Outcome,
+    MemberResult,
     Status,
     fraction_done,
 )
@@ -139,14 +139,14 @@ class _Sweep:
     def _on_status(self, index: int, status: Status) -> None:
         self._done += fraction_done(status) - fraction_done(self._statuses.get(index, 0.0))
         self._statuses[index] = status
-        if isinstance(status, Outcome) and status.error:
+        if isinstance(status, MemberResult) and status.error:
             reason = status.error.splitlines()[-1]
             log_message(f"warning: {self.members[index].folder} failed. {reason}")
         self._bar.advance(float(f"{self._done:.1f}"), "")
 
-    def _outcomes(self) -> dict[str, Outcome]:
+    def _outcomes(self) -> dict[str, MemberResult]:
         ended = sorted(self._statuses.items())
-        return {self.members[i].folder: each for i, each in ended if isinstance(each, Outcome)}
+        return {self.members[i].folder: each for i, each in ended if isinstance(each, MemberResult)}
 
     def _record_errors(self) -> SweepRecord:
         outcomes = self._outcomes()

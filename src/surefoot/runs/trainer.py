@@ -117,6 +117,7 @@ class Trainer:
                 raise InputError(
                     "On Ray every worker has the same devices. Take them out of the grid."
                 )
+            self.notify("Training one run at a time, as the grid varies the devices.")
             return
         if self._is_on_ray:
             config = read_record(self._folder / self.members[0].folder)["config"]
@@ -141,7 +142,7 @@ class Trainer:
         count = min(most, options.parallel or available_cores())
         if on_accelerator or count == 1 or options.ray is not None:
             return
-        if plan and not options.parallel and (reason := plan.reason_to_stay()):
+        if plan and not options.parallel and (reason := plan.reason_to_avoid_workers()):
             self.notify(f"Training one run at a time, as {reason}. To override, set parallel.")
             return
         try:

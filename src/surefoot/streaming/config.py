@@ -115,6 +115,9 @@ class StreamConfig(RunConfig):
     rewards). The default is 1 for one video and 0.9 for several."""
     longest_stall: Positive = 12.0
     """Training clips a chunk's rebuffering at this many seconds, or more if its penalty is low."""
+    stall_margin: Positive = 1.5
+    """For hls.js or dash.js, training multiplies the QoE's rebuffering penalty by this, as real
+    players stall more than simulated ones. Scores are not affected."""
     jitter: Fraction = 0.15
     """The standard deviation of the log of the random factors on a trace's rates and times."""
     rescaled: Fraction = 0.4

@@ -124,6 +124,7 @@ class RolloutCollector:
         is_endless = is_midstream & with_probability(0.8)
         first_buffer = np.minimum(cap, MAX_CAP) * np.clip(rng.uniform(-0.3, 1.1, count), 0, 1)
         any_level = rng.integers(np.count_nonzero(bitrates, axis=1))
+        is_real_player = self._simulator.config.client != "pensieve"
         return EpisodeSpec.from_start(trace)._replace(
             video=video,
             start_time=rng.random(count) * params.traces.duration(trace),
@@ -134,6 +135,7 @@ class RolloutCollector:
             first_level=np.where(is_midstream & (first_buffer > 0), any_level, -1),
             first_buffer=first_buffer * is_midstream,
             cap_scale=cap / own_cap,
+            stall_scale=np.full(count, config.stall_margin if is_real_player else 1.0),
         )
 
     def rescale(self, episodes: EpisodeSpec, scales: Mapping[str, float]) -> EpisodeSpec:

@@ -16,8 +16,8 @@ from surefoot.runs.folder import require_empty_dir
 from surefoot.streaming.baselines import bola, buffer_based, rate_based, robust_mpc
 from surefoot.streaming.comparison import Comparison
 from surefoot.streaming.config import PlayerConfig
-from surefoot.streaming.imitations import IMITATIONS, play_as
 from surefoot.streaming.optimum import optimal_plan
+from surefoot.streaming.player_rules import PLAYER_RULES, play_as
 from surefoot.streaming.policy import StreamPolicy, require_policy
 from surefoot.streaming.readers.traces import TracesLike, read_traces
 from surefoot.streaming.readers.videos import VideoLike, read_video
@@ -94,7 +94,7 @@ def evaluate(
     users = {name: _rollout_each(simulator, params, name, f) for name, f in functions.items()}
     chunks = {name: simulator.rollout(params, episodes, f) for name, f in batched.items()}
     if player.client != "pensieve":
-        chunks |= {name: play_as(name, player, params, episodes) for name in IMITATIONS}
+        chunks |= {name: play_as(name, player, params, episodes) for name in PLAYER_RULES}
     chunks |= users
     if optimum:
         plans = np.array([optimal_plan(simulator, params, trace) for trace in episodes.trace])

@@ -11,6 +11,7 @@ from surefoot.base.errors import InputError
 from surefoot.base.seeds import rng_for
 from surefoot.core.advantages import subtract_group_mean
 from surefoot.meta.config import MetaConfig
+from surefoot.meta.sampler import Episodes, Rollout
 from surefoot.ppo.agent import Agent
 from surefoot.ppo.batch import Batch
 from surefoot.streaming.config import StreamConfig
@@ -83,12 +84,13 @@ class TraceTasks:
         specs = self._collector.sample(rng, groups, self._config, task.traces)
         specs = self._collector.rescale(specs, task.scales)
         batch, _ = self._collector.collect(agent, specs, GROUP_SIZE, rng)
-        return batch._replace(
-            reward=subtract_group_mean(batch.reward, GROUP_SIZE),
-            successor=np.concatenate(
-                [batch.observation[1:], batch.observation[-1:]]
-            ),  # The last stands in for its own.
-        )
+        # The last observation stands in for its own successor.
+        successor = np.concatenate([batch.observation[1:], batch.observation[-1:]])
+        reward = subtract_group_mean(batch.reward, GROUP_SIZE)
+        return batch._replace(reward=reward, successor=successor)
+
+    def rollout_each(self, rows: Sequence[Rollout], episodes: int) -> list[Episodes]:
+        return [(self.rollout(agent, task, episodes, rng), []) for agent, task, rng in rows]
 
 
 def split_tasks(traces: Sequence[Trace], rule: Sequence[str], seed: int) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""The offline optimum, which bounds the QoE of every controller."""
+"""The offline optimum: the best plan that is found when the whole trace is known."""
 
 import numpy as np
 

@@ -16,7 +16,9 @@ REPORT: Report[StreamSpec | StreamAdaptSpec] = Report(
     note="These are simulator scores. To compare controllers: surefoot stream evaluate",
     columns=[Column("Steps", "step"), *_COLUMNS],
     results=[
-        Chart("eval_qoe", "Validation QoE", "On held-out traces. The best policy is kept."),
+        Chart(
+            "eval_qoe", "Validation QoE", "On held-out traces. The best of the last tenth is kept."
+        ),
         Chart("reward", "Training reward", "QoE over the top quality, with sampled levels."),
     ],
     diagnostics=[
@@ -32,4 +34,5 @@ ADAPT_REPORT = dataclasses.replace(
     title="Adapting a bitrate controller on {}",
     x="updates",
     columns=[Column("Updates", "step"), *_COLUMNS],
+    results=[Chart("eval_qoe", "Cross-validated QoE", "The update with the surest gain is kept.")],
 )

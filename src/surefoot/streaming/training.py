@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from surefoot.base.checks import apply_settings, whole_number
+from surefoot.base.console import warn
 from surefoot.base.errors import InputError
 from surefoot.base.paths import StrPath
 from surefoot.base.seeds import rng_for
@@ -46,11 +47,11 @@ from surefoot.streaming.spec import StreamSpec, TracesRecord, load_traces, save_
 from surefoot.streaming.traces import Trace, hold_out, replay_sample
 from surefoot.streaming.video import Video
 
-DEFAULT_STEPS = {"dense": 20_000_000, "classic": 3_000_000}
+DEFAULT_STEPS = {"dense": 40_000_000, "classic": 3_000_000}
 PPO_FRACTION = 0.8
 """Of a run with `meta`. MAML takes the rest."""
 VALIDATIONS = 20
-SETTLED = 0.75
+SETTLED = 0.9
 """Before this fraction of a run, a policy that leads in validation does so by luck."""
 FIRST_ENTROPY, LAST_ENTROPY = 0.7, 0.12
 """The entropy's weight is adjusted so that it falls between these fractions of its maximum."""
@@ -75,7 +76,7 @@ def train(
     Args:
         traces: Whatever `read_traces` takes.
         video: Whatever `read_video` takes; or several, for one policy that fits many ladders.
-        steps: How many chunks to simulate. By default 20M, or 3M for the classic network.
+        steps: How many chunks to simulate. By default 40M, or 3M for the classic network.
         seed: One seed gives one result on a CPU, unless `max_seconds` shortens the run.
         out: A new or empty folder for the run. Without one, nothing is written.
         config: The hyperparameters.
@@ -143,6 +144,9 @@ class StreamTraining(Algorithm[State]):
         levels, chunks = max(v.levels for v in videos), max(v.chunks for v in videos)
         if config.network == "classic" and levels < 4:
             raise InputError(f"The classic network needs 4 levels or more, and there are {levels}.")
+        for name in ("hidden_sizes", "other_buffers") if config.network == "classic" else ():
+            if getattr(config, name) != getattr(StreamConfig, name):
+                warn(f"{name} has no effect on the classic network.")
         self._observations = observations or ObservationSpec(
             config.network, levels, chunks, spec.player, sees_cap=config.network == "dense"
         )

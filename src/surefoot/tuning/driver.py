@@ -22,7 +22,7 @@ from surefoot.runs.curves import read_curves
 from surefoot.runs.folder import RECORD, read_model
 from surefoot.runs.grid import MemberRecord
 from surefoot.runs.launch import Method
-from surefoot.runs.members import Job, Outcome, Status, fraction_done
+from surefoot.runs.members import Job, MemberResult, Status, fraction_done
 from surefoot.runs.progress import Progress
 from surefoot.runs.trainer import SweepOptions, Trainer
 from surefoot.tuning.report import REPORT
@@ -201,12 +201,12 @@ class Tuning(Driver):
                 member = msgspec.structs.replace(member, settings=settings)
                 self._trainer.prepare(member, spec, self._inputs)
             except InputError as error:  # These settings do not suit this environment.
-                return self._end(run, Outcome(error=str(error)))
+                return self._end(run, MemberResult(error=str(error)))
         self._active.append(run)
         self._trainer.add(member)
 
     def _on_status(self, index: int, status: Status) -> None:
-        if isinstance(status, Outcome):
+        if isinstance(status, MemberResult):
             self._fractions.pop(index, None)
             self._end(self._active[index], status)
             self._fill()
@@ -217,7 +217,7 @@ class Tuning(Driver):
         caption = f"best trial {format_number(max(scores))}" if scores else ""
         self._bar.advance(round(done + sum(self._fractions.values()), 1), caption)
 
-    def _end(self, run: Trial, outcome: Outcome) -> None:
+    def _end(self, run: Trial, outcome: MemberResult) -> None:
         if (summary := outcome.summary) is None:
             run.state, run.error = "diverged" if outcome.diverged else "failed", outcome.error
             reason = (outcome.error or "").splitlines()[-1]

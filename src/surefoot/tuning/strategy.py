@@ -7,7 +7,7 @@ import numpy as np
 
 from surefoot.base.errors import InputError
 from surefoot.base.seeds import rng_for
-from surefoot.blackbox.learning_curves import estimate_final_loss
+from surefoot.blackbox.learning_curves import final_losses
 from surefoot.blackbox.solvers.bayes import Observations, Proposer
 from surefoot.runs.grid import Settings, describe, settings_of
 from surefoot.tuning.search_space import SearchSpace
@@ -82,8 +82,4 @@ class Strategy:
 def _losses(trials: list[Trial]) -> list[float]:
     curves = [{steps: -score for steps, score in trial.milestones.items()} for trial in trials]
     finals = [-(t.score or 0.0) if t.state == "complete" else math.inf for t in trials]
-    completed = list(zip(curves, finals, strict=True))
-    return [
-        estimate_final_loss(curve, completed) if trial.state == "stopped" else final
-        for trial, (curve, final) in zip(trials, completed, strict=True)
-    ]
+    return final_losses(curves, finals, [trial.state == "stopped" for trial in trials])

@@ -36,6 +36,13 @@ class Worker(Protocol):
         """Wait for it to end until `time.monotonic()` reaches `deadline`, and then kill it."""
 
 
+def not_ready_error() -> WorkerError:
+    return WorkerError(
+        f"No worker became ready within {READY_SECONDS:g} s. Check that the cluster is up and has "
+        "room, and then resume."
+    )
+
+
 class WorkerPool:
     """Owns `workers`, and restarts those that fail, up to `max_restarts` times in all."""
 
@@ -43,11 +50,10 @@ class WorkerPool:
         self,
         workers: Iterable[Worker],
         *,
-        max_restarts: float = math.inf,
         notify: Notify = ignore_message,
     ) -> None:
         self.workers: list[Worker] = []
-        self.max_restarts, self.restarts = max_restarts, 0
+        self.max_restarts, self.restarts = math.inf, 0
         self._notify = notify
         try:
             for worker in workers:  # A generator may fail after it has started some.
@@ -72,10 +78,7 @@ class WorkerPool:
             if ready := [worker for worker in self.workers if self._is_ready(worker, wait)]:
                 return ready
             wait = 0.05
-        raise WorkerError(
-            f"No worker became ready within {READY_SECONDS:g} s. Check that the cluster is up and "
-            "has a free CPU, then resume the run."
-        )
+        raise not_ready_error()
 
     def close(self, seconds: float = CLOSE_SECONDS) -> None:
         for worker in self.workers:

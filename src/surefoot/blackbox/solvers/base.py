@@ -105,7 +105,7 @@ class SharedState:
     seed_point: Point | None = None
     """A point from the user that beat the best, and from which no solver has started yet."""
     jacobian: Jacobian | None = None
-    opened_with: str | None = None
+    method_used: str | None = None
     """"bayes", once that has chosen a point; "auto" if it had to give way."""
     observations: list[Point] | None = None
     """Every evaluation, for as long as Bayesian optimisation needs them."""

@@ -33,7 +33,7 @@ LOG_OFFSETS = (1, 0.1)
 Acquisition = Callable[[np.ndarray], np.ndarray]
 
 
-def opening_length(dim: int) -> int:
+def max_bayes_evaluations(dim: int) -> int:
     """After this many evaluations, the solvers that are quicker per point take over."""
     return min(max(120, 20 * dim), MAX_POINTS)
 
@@ -102,12 +102,12 @@ def bayesian_optimization(context: Context) -> Search[None]:
         shared.recommendation = proposer.recommendation or shared.recommendation
         return (space.sample_uniform(context.rng) if z is None else z)[None]
 
-    while shared.observations is not None and shared.told < opening_length(space.dim):
+    while shared.observations is not None and shared.told < max_bayes_evaluations(space.dim):
         if shared.has_equalities:  # No sample would ever meet one.
-            shared.opened_with = "auto"
+            shared.method_used = "auto"
         if exhausted or shared.has_equalities:
             break
-        shared.opened_with = "bayes"
+        shared.method_used = "bayes"
         yield Request(sample(), sample)
     shared.observations = None
     if shared.best.value < math.inf:

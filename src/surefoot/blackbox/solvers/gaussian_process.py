@@ -27,6 +27,10 @@ def squared_exponential(squared: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return correlation, correlation
 
 
+SHARED_STD, OWN_STD = 1.0, 0.7
+"""In the prior: of the mean of the log length scales, and of each about that mean."""
+
+
 class Prior(NamedTuple):
     """Log-normal, with these medians. The noise is a variance, relative to the signal's."""
 
@@ -34,10 +38,6 @@ class Prior(NamedTuple):
     length_scale: float
     noise: float
     min_noise: float
-    shared_std: float = 1.0
-    """Of the mean of the log length scales."""
-    own_std: float = 0.7
-    """Of each about that mean."""
     noise_std: float = 4.0
 
 
@@ -100,7 +100,7 @@ class GaussianProcess:
             model = cls(points, values, unordered, prior, hyperparameters, squares)
             offsets = hyperparameters - medians
             shared = offsets[:-1].mean()
-            own = (offsets[:-1] - shared) / prior.own_std**2 + shared / dim / prior.shared_std**2
+            own = (offsets[:-1] - shared) / OWN_STD**2 + shared / dim / SHARED_STD**2
             pull = np.append(own, offsets[-1] / prior.noise_std**2)
             return pull @ offsets / 2 - model.log_likelihood, pull - model.likelihood_gradient()
 

@@ -23,8 +23,9 @@ def ipop_cmaes(context: Context) -> Search[None]:
     space, shared, rng = context.space, context.shared, context.rng
     mean, popsize = shared.start, default_popsize(space.dim)
     while True:
-        yield from run_cmaes(context, CMAES(space, rng, mean, INITIAL_SIGMA, popsize))
-        shared.converged |= shared.tol is not None and not shared.rank(shared.best)[:2] > (0, 0)
+        stalled = yield from run_cmaes(context, CMAES(space, rng, mean, INITIAL_SIGMA, popsize))
+        is_feasible = shared.best.value < math.inf and not shared.violation(shared.best)
+        shared.converged |= shared.tol is not None and is_feasible and not stalled
         shared.restarts += 1
         mean = space.sample_uniform(rng) if shared.seed_point is None else shared.seed_point.z
         shared.seed_point = None
@@ -74,8 +75,11 @@ def noisy_cmaes(context: Context) -> Search[None]:
             cma = CMAES(space, context.rng, cma.mean, sigma, cma.popsize)
 
 
-def run_cmaes(context: Context, cma: CMAES) -> Search[None]:
-    """Run CMA-ES until it converges or stalls. No criterion depends on the scale of the values."""
+def run_cmaes(context: Context, cma: CMAES) -> Search[bool]:
+    """Run CMA-ES until it converges or stalls, and return whether it stalled.
+
+    No criterion depends on the scale of the values.
+    """
     dim, shared, surrogate = context.space.dim, context.shared, surrogate_for(context, cma)
     recent: deque[float] = deque(maxlen=10 + 30 * dim // cma.popsize)
     patience = 100 + 100 * dim**1.5 / cma.popsize
@@ -86,14 +90,15 @@ def run_cmaes(context: Context, cma: CMAES) -> Search[None]:
         stagnation = 0 if recent[-1] < best else stagnation + 1
         best = min(recent[-1], best)
         if cma.is_degenerate:
-            return
+            return False
         if shared.tol is not None and cma.sigma * cma.covariance.max_std <= shared.tol:
-            return
+            return False
         if len(recent) == recent.maxlen and cma.generation % 4 == 0:
             # A run that is behind the best point so far need not converge to the last digit.
             tolerance = (shared.tol or 1e-14) * abs(recent[-1]) + 0.003 * (best - shared.best.value)
-            if stagnation > patience or not max(recent) - min(recent) > tolerance:
-                return
+            has_converged = not max(recent) - min(recent) > tolerance
+            if has_converged or stagnation > patience:
+                return not has_converged
         if surrogate is not None:
             yield from surrogate.step(points, values)
 

@@ -19,7 +19,7 @@ from surefoot.streaming.simulator import (
 )
 
 Client = Literal["hls.js", "dash.js"]
-IMITATIONS: tuple[Client, ...] = ("hls.js", "dash.js")
+PLAYER_RULES: tuple[Client, ...] = ("hls.js", "dash.js")
 
 
 class ThroughputEstimator:
