@@ -166,7 +166,7 @@ def test_curiosity_is_checkpointed(kind, rate):
     ("arguments", "message"),
     [
         ({"curiosity": "custom"}, "must come with a curiosity_model"),
-        ({"curiosity": "rnd", "curiosity_model": Probe}, "must give way to curiosity_model"),
+        ({"curiosity": "rnd", "curiosity_model": Probe}, "when curiosity_model is given"),
         ({"curiosity_model": type("Odd", (Probe,), {"__call__": lambda *x: x[1]})}, "two numbers"),
     ],
 )

@@ -96,7 +96,14 @@ def test_there_is_no_best_policy_without_evaluation():
 
 
 def test_a_video_shows_the_episode(tmp_path):
-    save_video(train("CartPole-v1"), EnvFactory.of("CartPole-v1"), tmp_path / "a.gif", seed=0)
+    save_video(
+        train("CartPole-v1"),
+        EnvFactory.of("CartPole-v1"),
+        tmp_path / "a.gif",
+        seed=0,
+        deterministic=True,
+        max_steps=500,
+    )
     with Image.open(tmp_path / "a.gif") as gif:
         assert gif.n_frames > 2
         assert gif.size == (480, 320)

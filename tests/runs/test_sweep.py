@@ -251,7 +251,7 @@ def test_a_new_length_reaches_every_member_or_none():
     assert lengths() == [128, 128]
     with pytest.raises(KeyboardInterrupt):
         surefoot.resume("sweep", 256, parallel=1, callback=interrupt)
-    assert "2 of the runs stopped short" in surefoot.report("sweep").read_text()
+    assert "2 of the runs stopped early" in surefoot.report("sweep").read_text()
     assert not surefoot.resume("sweep", parallel=1).caveats
     assert lengths() == [256, 256]
 

@@ -236,6 +236,9 @@ class StreamAdapting(Algorithm[State]):
     def restore(self, saved: Checkpoint) -> State:
         fresh, metadata = self.init(self.spec.seed), saved.metadata
         best = StreamPolicy.from_checkpoint(saved)
+        if "scores" not in metadata:  # It had one learner, which `fresh` holds, and only means.
+            scores = [[qoe] for qoe in metadata["qoe"]]
+            return State(fresh.learners, scores, best, int(np.argmax(metadata["qoe"])))
         weights = from_arrays(_weights(fresh.learners), saved.arrays, "folds")
         agent = fresh.learners[0].agent
         learners = [TrainState(agent.with_weights(own), optimizer) for own, optimizer in weights]
