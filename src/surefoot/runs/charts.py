@@ -25,7 +25,10 @@ _STYLE: dict[Any, Any] = {
     "axes.formatter.useoffset": False,
     "axes.formatter.limits": (-4, 6),
     "axes.grid": True,
+    "axes.titley": 1.0,
     "grid.color": "#ececec",
+    "xtick.bottom": False,
+    "ytick.left": False,
     "xtick.major.size": 0,
     "ytick.major.size": 0,
 }
@@ -49,6 +52,9 @@ def draw(paint: Callable[["Axes"], None], *, large: bool = False, square: bool =
         axes = figure.add_axes((0.7 / width, 0.5 / height, 1 - 0.9 / width, 1 - 0.7 / height))
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5 if large else 4, steps=[1, 2, 2.5, 5, 10]))
+        # The margins are fixed, and placing the labels by their neighbours takes a quarter longer.
+        axes.xaxis.set_label_coords(0.5, -0.26 / (height - 0.7))
+        axes.yaxis.set_label_coords(-0.52 / (width - 0.9), 0.5)
         paint(axes)
         svg = io.StringIO()
         figure.savefig(
