@@ -50,6 +50,13 @@ class Dense(NamedTuple):
             return self(x.T).T
         return _product(self.weight, x) + self.bias[:, None]
 
+    def rows_to_columns(self, x: Float[Array, "batch inputs"]) -> Float[Array, "outputs batch"]:
+        """For a first layer, which starts that layout. It transposes whichever side is smaller."""
+        outputs, inputs = self.weight.shape
+        if inputs <= outputs or len(x) < 16:
+            return self.apply_transposed(x.T)
+        return _product_of_rows(self.weight, x.T) + self.bias[:, None]
+
 
 @jax.custom_vjp
 def _product(weight: Array, x: Array) -> Array:
@@ -67,6 +74,15 @@ def _product_gradient(saved: tuple[Array, Array], cotangent: Array) -> tuple[Arr
 
 
 _product.defvjp(lambda weight, x: (weight @ x, (weight, x)), _product_gradient)
+
+
+@jax.custom_vjp
+def _product_of_rows(weight: Array, x: Array) -> Array:
+    """`weight @ x`, where `x` is a transposed view. The barriers keep XLA from undoing this."""
+    return jax.lax.optimization_barrier(x.T @ jax.lax.optimization_barrier(weight.T)).T
+
+
+_product_of_rows.defvjp(lambda w, x: (_product_of_rows(w, x), (w, x)), _product_gradient)
 
 
 def dense_stack(rng: np.random.Generator, sizes: Sequence[int]) -> tuple[Dense, ...]:

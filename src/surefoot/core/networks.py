@@ -66,9 +66,12 @@ class Trunk:
         """From what `encode` gave, a column for each sample, with the batch axes flattened."""
         if self.lstm is not None and carry is not None:
             x, carry = self.lstm(x, carry, done)
-        x = x.reshape(-1, x.shape[-1]).T
-        for layer in self.layers:
-            x = ACTIVATIONS[self.activation](layer.apply_transposed(x))
+        x, activation = x.reshape(-1, x.shape[-1]), ACTIVATIONS[self.activation]
+        if not self.layers:
+            return x.T, carry
+        x = activation(self.layers[0].rows_to_columns(x))
+        for layer in self.layers[1:]:
+            x = activation(layer.apply_transposed(x))
         return x, carry
 
 
