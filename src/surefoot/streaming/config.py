@@ -129,7 +129,7 @@ class StreamConfig(RunConfig):
     validation: Annotated[float, Range(at_least=0, below=1)] = 0.15
     """The fraction of the traces that is held out, to pick the best policy."""
     meta: bool = False
-    """Spend the last fifth of the steps on MAML, so that the policy adapts sooner."""
+    """Spend the last fifth of the steps on MAML, which trains for the first update of adapt."""
     tasks: tuple[str, ...] = ()
     """How meta-training splits the traces into tasks: by folders, by clusters, or by patterns in
     their names. The default is folders if there are several, and otherwise clusters."""
