@@ -7,7 +7,6 @@ import sys
 from itertools import groupby
 from pathlib import Path
 from textwrap import dedent
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -20,6 +19,7 @@ from surefoot import streaming
 from surefoot.api import read_policy
 from surefoot.cli.main import run
 from surefoot.runs.algorithm import RunContext
+from surefoot.runs.config import RunConfig
 from surefoot.streaming import PlayerConfig, StreamConfig, Trace, Video, adaptation, training
 from surefoot.streaming.meta_tasks import split_tasks
 from surefoot.streaming.networks import to_policy
@@ -174,12 +174,9 @@ def test_training_and_adapting_are_the_same_in_jaxs_64_bit_mode(settings):
     def weights():
         policy = train(steps=7000 if "meta" in settings else 1, **settings)
         if "network" not in settings:
-            spec, context = (
-                SimpleNamespace(seed=0, updates=1, config=None, player=None),
-                RunContext(),
-            )
-            inputs = {"policy": policy, "traces": generate(3, 1), "videos": policy.videos}
-            adapting = adaptation.StreamAdapting(spec, context, **inputs)
+            inputs = {"traces": generate(3, 1), "videos": policy.videos}
+            spec = adaptation.new_spec(**inputs, config=RunConfig(), updates=1, seed=0, player=None)
+            adapting = adaptation.StreamAdapting(spec, RunContext(), policy=policy, **inputs)
             state, _ = adapting.step(adapting.step(adapting.init(0), 0)[0], 0)
             policy = adapting._averaged(state.learners)
         return jax.tree.leaves(policy.layers)

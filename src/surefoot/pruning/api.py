@@ -127,6 +127,7 @@ def new_spec(
         sources=sources,
         schedule=None,
         versions=library_versions("torch", "torch-pruning"),
+        resolved={},
         **{name: code_name(function) for name, function in functions.items()},
     )
 

@@ -56,14 +56,14 @@ def _add_result(page: Page, report: Report) -> None:
     )
     for note in report.findings():
         page.paragraph(note)
-    page.legend(["Pruned", "Uniform", "Other sizes, quickly repaired"])
+    page.legend(["Pruned", "Uniform", *["Other sizes, quickly repaired"] * bool(report.curve)])
     drawings = [
         Drawing("Widths", "The fraction of each group that is kept.", partial(_plot_widths, report))
     ]
     for size, name in (("params", "parameters"), ("macs", "MACs")):
         title = f"{report.metric.capitalize()} against {name}"
         plot = partial(_plot_curve, report, size, name)
-        drawings.append(Drawing(title, "The dotted line marks the dense model.", plot))
+        drawings.append(Drawing(title, "With 95% intervals. Dotted is the dense model.", plot))
     page.drawings(drawings)
     groups = enumerate(report.widths.items(), 1)
     rows = [[f"{number}. {name}", *map(str, widths)] for number, (name, widths) in groups]
@@ -87,6 +87,9 @@ def _plot_curve(report: Report, size: str, name: str, axes: "Axes") -> None:
         fractions = [getattr(point, size) / getattr(report.dense, size) for point in points]
         accuracies = [point.accuracy for point in points]
         axes.plot(fractions, accuracies, "o-", color=color, markersize=markersize)
+        for fraction, point in zip(fractions, points, strict=True):
+            if point.interval is not None:
+                axes.plot([fraction] * 2, point.interval, "_-", color=color, linewidth=1)
 
     plot(sorted(report.curve, key=lambda point: getattr(point, size)), COLORS[2], markersize=4)
     plot([report.uniform], COLORS[1], markersize=8)
