@@ -101,11 +101,11 @@ def test_a_video_shows_the_episode(tmp_path):
         EnvFactory.of("CartPole-v1"),
         tmp_path / "a.gif",
         seed=0,
-        deterministic=True,
-        max_steps=500,
+        deterministic=False,
+        max_steps=8,
     )
     with Image.open(tmp_path / "a.gif") as gif:
-        assert gif.n_frames > 2
+        assert 2 < gif.n_frames <= 4  # Every other step, as it renders 50 a second.
         assert gif.size == (480, 320)
     with pytest.raises(ValueError, match="cannot be rendered"):
         save_video(train(Counter), EnvFactory.of(Counter), tmp_path / "b.gif", seed=0)

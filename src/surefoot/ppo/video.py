@@ -17,6 +17,7 @@ from surefoot.core.arrays import Array
 from surefoot.envs.factory import EnvFactory, as_gymnasium
 from surefoot.envs.spaces import GymEnv
 from surefoot.envs.sync_vec_env import SyncVecEnv
+from surefoot.ppo.config import PPOConfig
 from surefoot.ppo.evaluation import factory_for, policy_fn, run_episodes
 from surefoot.ppo.policy import Policy
 from surefoot.runs.files import replace_file
@@ -32,8 +33,8 @@ def save_video(
     path: Path,
     *,
     seed: int,
-    deterministic: bool,
-    max_steps: int,
+    deterministic: bool = True,
+    max_steps: int = PPOConfig.eval_max_steps,
 ) -> None:
     """Record an episode from the first start of `evaluate`, up to `MAX_FRAMES` frames."""
     # Or SDL, which draws Gymnasium's classic tasks, prints errors where there is no screen.
