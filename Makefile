@@ -18,8 +18,10 @@ demo: $(VENV)/.with-video
 	$(BIN)/surefoot report $$run
 
 # Compiling is most of these tests' time, so only the slow ones run optimised machine code.
+QUICK_TO_COMPILE := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false \
+	--xla_cpu_parallel_codegen_split_count=1
 test: $(VENV)/.with-dev
-	XLA_FLAGS=--xla_backend_optimization_level=0 $(BIN)/pytest -q -n 2 -m "not slow"
+	XLA_FLAGS="$(QUICK_TO_COMPILE)" $(BIN)/pytest -q -n 2 -m "not slow"
 
 test-slow: $(VENV)/.with-dev $(BRAX)/.installed $(RECIPES)/.installed
 	SUREFOOT_REQUIRE_PACKAGES="ale_py gymnax minigrid" $(BIN)/pytest -q -n 2 -m slow
