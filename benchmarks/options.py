@@ -65,11 +65,11 @@ def memory_speed(bench: Bench) -> Iterator[Row]:
     )
     # RL Baselines3 Zoo's sizes for this task. Its sequences are a whole rollout long; so are ours.
     job = {"lstm_size": 64, "hidden_sizes": [64], **shape(8, 32, 256, 20)}
-    ours = job | {"recurrent": True, "sequence_length": 32, "updates": 20 if bench.quick else 40}
+    ours = job | {"recurrent": True, "sequence_length": 32, "updates": 20 if bench.quick else 300}
     runners = {
         "Gymnasium": ("ours.speed", ours | {"env": "tasks:cartpole_without_velocities"}),
         "Compiled": ("ours.speed", ours | {"env": "surefoot/CartPoleNoVel-v0"}),
-        "peer": ("peers.recurrent_speed", job | {"updates": 5 if bench.quick else 10}),
+        "peer": ("peers.recurrent_speed", job | {"updates": 5 if bench.quick else 25}),
     }
     runs = race(bench, CORES[:1], runners)
     for backend in ("Gymnasium", "Compiled"):
@@ -85,7 +85,7 @@ def masks(bench: Bench) -> Iterator[Row]:
 
 def cost(bench: Bench) -> Iterator[Row]:
     yield "SparsePendulum, default sizes", "Steps/s without", "Steps/s with", "Time with / without"
-    job = {"env": "surefoot/SparsePendulum-v0", "updates": 10 if bench.quick else 60}
+    job = {"env": "surefoot/SparsePendulum-v0", "updates": 10 if bench.quick else 400}
     kinds = ["forward"] if bench.quick else ["forward", "rnd", "ensemble"]
     runs = race(
         bench,
