@@ -36,12 +36,13 @@ def assert_same_with_gradients(ours, theirs, *shapes):
         ((5, 2), (2, 3), ((2, 0), (0, 1))),
     ],
 )
-def test_the_convolution_and_its_gradients(window, strides, padding, monkeypatch):
+@pytest.mark.parametrize("channels", [2, 64])
+def test_the_convolution_and_its_gradients(window, strides, padding, channels, monkeypatch):
     monkeypatch.setattr(convolution, "CHUNK_FLOATS", 15_000)
     where = {"padding": padding, "window_strides": strides, "dimension_numbers": LAST}
     ours = partial(convolve, strides=strides, padding=padding)
     theirs = partial(lax.conv_general_dilated, **where)
-    assert_same_with_gradients(ours, theirs, (6, 17, 19, 2), (*window, 2, 3))
+    assert_same_with_gradients(ours, theirs, (6, 17, 19, channels), (*window, channels, 3))
 
 
 @pytest.mark.parametrize(

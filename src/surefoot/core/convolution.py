@@ -88,6 +88,10 @@ def _chunks(x: Array, kernel: Array) -> Array:
 def _patches(x: Array, window: Sequence[int]) -> Array:
     """A row for each place of the window in each image (im2col)."""
     count, height, width, channels = x.shape
+    if channels >= 64 and math.prod(window) <= 9:  # A few wide slices are quicker than a gather.
+        rows, columns = height - window[0] + 1, width - window[1] + 1
+        slices = [x[:, i : i + rows, j : j + columns] for i, j in np.ndindex(*window)]
+        return jnp.concatenate(slices, axis=-1).reshape(count * rows * columns, -1)
     pixels = np.arange(height * width).reshape(height, width)
     places = np.lib.stride_tricks.sliding_window_view(pixels, tuple(window)).ravel()
     patches = (
