@@ -179,14 +179,14 @@ def test_keyword_inputs_and_ignored_patterns():
 def test_an_interrupted_search_resumes_with_the_same_candidates(search, monkeypatch):
     options = {"params": 0.3, "search": search, "candidates": 6, "agent_updates": 4}
     prune(trained(), out="whole", **options)
-    calls, trial = itertools.count(), PruningContext.trial_loss
+    calls, trial = itertools.count(), PruningContext.trial_losses
 
     def interrupted(*arguments):
         if next(calls) == 1:
             raise KeyboardInterrupt
         return trial(*arguments)
 
-    monkeypatch.setattr(PruningContext, "trial_loss", interrupted)
+    monkeypatch.setattr(PruningContext, "trial_losses", interrupted)
     with pytest.raises(KeyboardInterrupt):
         prune(trained(), out="run", **options)
     assert "has not finished" in Path("run/report.html").read_text()

@@ -95,10 +95,8 @@ def test_the_agent_starts_uniform_sees_its_choices_and_learns_where_to_prune():
         search.train(update / 150)
     widths = context.budget.fit(search.ratios())
     assert widths[0] <= 8
-    assert (
-        context.trial_loss(widths)
-        < context.trial_loss(context.budget.fit(context.budget.uniform_ratios())) / 2
-    )
+    uniform = context.budget.fit(context.budget.uniform_ratios())
+    assert context.trial_losses(widths).mean() < context.trial_losses(uniform).mean() / 2
     sizes = [context.budget.usage(search.ratios(scale) * 24) for scale in (0.7, 1, 1.4)]
     assert sizes == sorted(sizes)
 

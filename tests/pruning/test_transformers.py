@@ -14,6 +14,7 @@ import surefoot
 from surefoot.pruning import attention
 from surefoot.pruning.counting import model_stats
 from surefoot.pruning.masks import MaskedModel
+from surefoot.pruning.search import Allocator, WidthSearch
 
 from networks import Net, make_context, params, prune, same_weights
 from transformer_models import FAMILIES, batches, build, llama, outputs, padded, sentences
@@ -42,7 +43,8 @@ def test_heads_units_and_blocks_are_cut_counted_and_loaded_again(family):
         counted = context.count(context.finalized(repaired, widths))
         assert context.budget.costs(widths).tolist() == [counted.params, counted.macs]
         losses = [
-            context.task.loss_on(m, context.held_out) for m in (repaired, context.prune(widths))
+            context.task.losses_on(m, context.held_out).mean()
+            for m in (repaired, context.prune(widths))
         ]
     assert losses[0] < losses[1]
 
@@ -240,6 +242,46 @@ def test_the_budget_goes_to_the_block_that_matters(search):
     heads, units, *_ = (pruned / whole for whole, _, pruned in report.widths.values())
     assert (heads, units) == (1, 1)
     assert 1 - report.accuracy_after < (1 - report.uniform.accuracy) / 20
+
+
+def test_the_agent_starts_where_sensitivity_ends():
+    starts = []
+    for method in ("sensitivity", "agent"):
+        context = make_context(build("minilm"), batches("minilm"), macs=0.55, search=method)
+        search = WidthSearch(context, Allocator(context))
+        with torch.no_grad():
+            while not search.finished and not search.trials:
+                search.step(1.0)
+        starts.append([trial.widths for trial in search.starts])
+    assert starts[0] == starts[1]
+    assert [widths[-1] for widths in starts[0][:2]] == [3, 2]
+
+
+@pytest.mark.parametrize("resumed", [False, True])
+@pytest.mark.parametrize(
+    ("losses", "margin", "wins"),
+    # Student's t for four samples is 3.182, and the differences' standard errors are 0.5 and 0.05.
+    [([1, 2, 3, 2], 1.591, False), ([0.8, 1.8, 2.8, 3.6], 0.1591, True)],
+)
+def test_a_proposal_replaces_the_start_only_if_it_is_significantly_better(
+    monkeypatch, losses, margin, wins, resumed
+):
+    context = make_context(build("minilm"), batches("minilm"), macs=0.55, search="agent")
+    allocator = Allocator(context)
+    start, proposal = context.budget.fit(allocator.ratios()), context.budget.uniform_ratios()
+    widths = context.budget.fit(proposal)
+    assert not np.array_equal(start, widths)
+    known = {tuple(start): [1, 2, 3, 4], tuple(widths): losses}
+    monkeypatch.setattr(context, "trial_losses", lambda x: np.array(known.get(tuple(x), [9.0] * 4)))
+    monkeypatch.setattr(WidthSearch, "_propose", lambda *_: proposal)
+    search = WidthSearch(context, allocator)
+    while not search.trials:
+        search.step(1.0)
+        if resumed:
+            saved, search = search.to_checkpoint(), WidthSearch(context, allocator)
+            search.restore(saved)
+    assert search.trials[0].margin == pytest.approx(margin, rel=1e-3)
+    np.testing.assert_array_equal(search.widths(), widths if wins else start)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

@@ -129,11 +129,11 @@ class PruningContext(Preparation):
         self._reconstructions.clear()
         self.importance.fits.clear()
 
-    def trial_loss(self, widths: np.ndarray) -> float:
-        """The loss after a quick repair, on samples outside its calibration set."""
+    def trial_losses(self, widths: np.ndarray) -> np.ndarray:
+        """The loss of each sample after a quick repair, none of them from its calibration set."""
         part = 2 if self.structure.in_lockstep else 4
         samples = self.search_set.take(slice(-max(self.search_set.size // part, 2), None))
-        return self.task.loss_on(self.prune_and_repair(widths, full=False), samples)
+        return self.task.losses_on(self.prune_and_repair(widths, full=False), samples)
 
     def _calibration_set(self, *, full: bool) -> SampleSet:
         size = self._calibration_size

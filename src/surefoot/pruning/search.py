@@ -16,6 +16,7 @@ from surefoot.pruning.isolation import seeded
 from surefoot.pruning.masks import MaskedModel
 from surefoot.pruning.objectives import Tokens
 from surefoot.runs.checkpoint import Checkpoint
+from surefoot.runs.intervals import mean_and_margin
 from surefoot.runs.metrics import Metrics
 
 if TYPE_CHECKING:
@@ -31,12 +32,15 @@ class Trial(NamedTuple):
     ratios: list[float]
     widths: list[int]
     loss: float
+    margin: float = 0.0
+    """It is ranked as if its loss were higher by this."""
 
 
 class WidthSearch:
     """`sensitivity` tries its allocation at fewer and fewer blocks, for as long as that helps.
 
-    The agent does the same, tries uniform widths as well, and starts from the best of those.
+    The agent does the same, and starts from the best of those. Where there are no blocks to
+    remove, it tries uniform widths as well.
     """
 
     def __init__(self, context: PruningContext, allocator: "Allocator") -> None:
@@ -46,6 +50,7 @@ class WidthSearch:
         self.scales = context.budget.curve_scales(self._config.curve)
         self.starts: list[Trial] = []
         self.trials: list[Trial] = []
+        self._losses: dict[tuple[int, ...], np.ndarray] = {}
         self._optimizer: Optimizer | None = None
         self._agent: AgentSearch | None = None
         if self._method == "minimize":
@@ -77,7 +82,7 @@ class WidthSearch:
             by_time = progress / TRAINING_FRACTION
             if max(by_time, by_updates) < 1:  # The clock has a say only if it is well ahead.
                 return self._agent.train(by_time if by_time > by_updates + 0.1 else by_updates)
-        self._add(trial := self._try(self._propose(len(self.trials))))
+        self._add(trial := self._with_margin(self._try(self._propose(len(self.trials)))))
         return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
 
     def widths(self, scale: float = 1.0) -> np.ndarray:
@@ -113,18 +118,18 @@ class WidthSearch:
         # The allocation comes first, as the time may run out after one trial.
         if not self.starts:
             return self._allocator.ratios
-        if self._method == "agent" and len(self.starts) == 1:
-            return budget.uniform_ratios
-        allocations = self.starts[:1] + self.starts[2:] if self._method == "agent" else self.starts
-        has_helped = allocations[-1].loss == min(trial.loss for trial in allocations)
-        depth = allocations[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
-        if budget.costs.has_depth and has_helped and depth >= budget.min_widths[-1]:
+        if not budget.costs.has_depth:
+            is_due = self._method == "agent" and len(self.starts) == 1
+            return budget.uniform_ratios if is_due else None
+        has_helped = self.starts[-1].loss == self._best_start().loss
+        depth = self.starts[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
+        if has_helped and depth >= budget.min_widths[-1]:
             return partial(self._allocator.ratios, depth=depth)
         return None
 
     def _set_agents_start(self) -> None:
         if self._agent is not None and self.starts:
-            self._agent.start = np.array(min(self.starts, key=lambda trial: trial.loss).ratios)
+            self._agent.start = np.array(self._best_start().ratios)
 
     def _propose(self, index: int) -> np.ndarray:
         """The agent and random search both begin with a proposal that has no noise."""
@@ -138,18 +143,39 @@ class WidthSearch:
         return self._context.budget.uniform_ratios() + (noise if index else 0)
 
     def _try(self, ratios: np.ndarray) -> Trial:
-        widths = self._context.budget.fit(ratios)
-        earlier = (t.loss for t in (*self.starts, *self.trials) if t.widths == widths.tolist())
-        loss = next(earlier, None) or self._context.trial_loss(widths)
-        return Trial(ratios.tolist(), widths.tolist(), loss if math.isfinite(loss) else 1e30)
+        widths = self._context.budget.fit(ratios).tolist()
+        earlier = (t.loss for t in (*self.starts, *self.trials) if t.widths == widths)
+        loss = next(earlier, None) or float(self._losses_of(widths).mean())
+        return Trial(ratios.tolist(), widths, loss if math.isfinite(loss) else 1e30)
+
+    def _with_margin(self, trial: Trial) -> Trial:
+        """On a transformer the agent's proposal must beat its start by their paired 95% margin.
+
+        The trials have so few samples there that the lowest loss is mostly the luckiest.
+        """
+        if self._agent is None or not self._context.structure.in_lockstep or not self.starts:
+            return trial
+        start = self._best_start()
+        if trial.loss >= start.loss:
+            return trial
+        differences = self._losses_of(trial.widths) - self._losses_of(start.widths)
+        return trial._replace(margin=float(np.nan_to_num(mean_and_margin(differences)[1])))
+
+    def _losses_of(self, widths: list[int]) -> np.ndarray:
+        if tuple(widths) not in self._losses:
+            self._losses[tuple(widths)] = self._context.trial_losses(np.array(widths))
+        return self._losses[tuple(widths)]
 
     def _add(self, trial: Trial) -> None:
         self.trials.append(trial)
         if self._optimizer is not None:
             self._optimizer.tell(np.array(trial.ratios), trial.loss)
 
+    def _best_start(self) -> Trial:
+        return min(self.starts, key=lambda trial: trial.loss)
+
     def _best_trial(self) -> Trial:
-        return min((*self.starts, *self.trials), key=lambda trial: trial.loss)
+        return min((*self.starts, *self.trials), key=lambda trial: trial.loss + trial.margin)
 
 
 class Allocator:

@@ -1,6 +1,7 @@
 """What the model is for: how to run it, what its loss is, and how it is scored."""
 
 import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -126,10 +127,13 @@ class Task:
     def targets(self, samples: Samples) -> TensorTree:
         return samples.labels if self.labelled else samples.dense_outputs
 
-    def loss_on(self, model: nn.Module, samples: SampleSet) -> float:
-        """The mean loss."""
-        losses = [self._total_loss(*pair) for pair in self._outputs(model, samples)]
-        return sum(losses) / samples.size
+    def losses_on(self, model: nn.Module, samples: SampleSet) -> Float[np.ndarray, " samples"]:
+        return np.concatenate(
+            [
+                self._losses_around(self._total_loss(outputs, chunk) / chunk.size, outputs, chunk)
+                for outputs, chunk in self._outputs(model, samples)
+            ]
+        )
 
     def evaluate(
         self,
@@ -170,15 +174,19 @@ class Task:
         is_stored = isinstance(outputs, TopK)
         return 0.0 if is_stored else samples.size * self.mean_loss(outputs, samples).item()
 
+    def _losses_around(self, mean: float, outputs: TensorTree, samples: Samples) -> np.ndarray:
+        """Each sample's loss, shifted to have `mean`, as a user's may not be a mean of them."""
+        losses = self.sample_losses(outputs, samples).astype(float)
+        losses = np.where(np.isfinite(losses), losses, mean)
+        return losses - losses.mean() + mean if math.isfinite(mean) else np.full_like(losses, mean)
+
     def _terms(
         self, outputs: TensorTree, samples: Samples, mean_loss: float
     ) -> Float[np.ndarray, "2 samples"]:
         """The metric's sum and count for each sample."""
         objective, counts = self.objective, np.ones(samples.size)
         if self.metric == "negated loss":
-            losses = self.sample_losses(outputs, samples)  # They give the interval alone.
-            losses = np.nan_to_num(losses, nan=mean_loss)
-            return np.stack([losses.mean() - losses - mean_loss, counts])
+            return np.stack([-self._losses_around(mean_loss, outputs, samples), counts])
         if isinstance(objective, Tokens):
             targets = objective.targets(samples)
             top = objective.top_k(outputs, targets)
