@@ -284,6 +284,26 @@ def test_a_proposal_replaces_the_start_only_if_it_is_significantly_better(
     np.testing.assert_array_equal(search.widths(), widths if wins else start)
 
 
+@pytest.mark.parametrize(
+    ("two_blocks", "one_block", "depth"),
+    [
+        ([1, 2, 3, 2], [0, 0, 0, 0], 3),
+        ([0.8, 1.8, 2.8, 3.6], [0.8, 1.8, 2.8, 3.5], 2),
+        ([0.8, 1.8, 2.8, 3.6], [0.7, 1.7, 2.7, 3.5], 1),
+    ],
+)
+def test_a_block_is_removed_only_if_that_is_significantly_better(
+    monkeypatch, two_blocks, one_block, depth
+):
+    context = make_context(build("minilm"), batches("minilm"), macs=0.55, search="sensitivity")
+    by_depth = {3: [1, 2, 3, 4], 2: two_blocks, 1: one_block}
+    monkeypatch.setattr(context, "trial_losses", lambda widths: np.array(by_depth[widths[-1]]))
+    search = WidthSearch(context, Allocator(context))
+    while not search.finished:
+        search.step(0.0)
+    assert search.widths()[-1] == depth
+
+
 @pytest.mark.parametrize("batch_first", [True, False])
 @pytest.mark.parametrize("need_weights", [True, False])
 def test_unpacked_attention_equals_pytorchs(batch_first, need_weights):

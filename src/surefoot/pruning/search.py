@@ -35,6 +35,10 @@ class Trial(NamedTuple):
     margin: float = 0.0
     """It is ranked as if its loss were higher by this."""
 
+    @property
+    def upper_bound(self) -> float:
+        return self.loss + self.margin
+
 
 class WidthSearch:
     """`sensitivity` tries its allocation at fewer and fewer blocks, for as long as that helps.
@@ -82,7 +86,7 @@ class WidthSearch:
             by_time = progress / TRAINING_FRACTION
             if max(by_time, by_updates) < 1:  # The clock has a say only if it is well ahead.
                 return self._agent.train(by_time if by_time > by_updates + 0.1 else by_updates)
-        self._add(trial := self._with_margin(self._try(self._propose(len(self.trials)))))
+        self._add(trial := self._try(self._propose(len(self.trials))))
         return {"trial_loss": trial.loss, "best_loss": self._best_trial().loss}
 
     def widths(self, scale: float = 1.0) -> np.ndarray:
@@ -121,7 +125,7 @@ class WidthSearch:
         if not budget.costs.has_depth:
             is_due = self._method == "agent" and len(self.starts) == 1
             return budget.uniform_ratios if is_due else None
-        has_helped = self.starts[-1].loss == self._best_start().loss
+        has_helped = self.starts[-1] is self._best_start()
         depth = self.starts[-1].widths[-1] - math.ceil(budget.sizes[-1] / 16)
         if has_helped and depth >= budget.min_widths[-1]:
             return partial(self._allocator.ratios, depth=depth)
@@ -146,20 +150,21 @@ class WidthSearch:
         widths = self._context.budget.fit(ratios).tolist()
         earlier = (t.loss for t in (*self.starts, *self.trials) if t.widths == widths)
         loss = next(earlier, None) or float(self._losses_of(widths).mean())
-        return Trial(ratios.tolist(), widths, loss if math.isfinite(loss) else 1e30)
+        loss = loss if math.isfinite(loss) else 1e30
+        return Trial(ratios.tolist(), widths, loss, self._margin(widths, loss))
 
-    def _with_margin(self, trial: Trial) -> Trial:
-        """On a transformer the agent's proposal must beat its start by their paired 95% margin.
+    def _margin(self, widths: list[int], loss: float) -> float:
+        """On a transformer, a trial has to beat the best start by their paired 95% margin.
 
         The trials have so few samples there that the lowest loss is mostly the luckiest.
         """
-        if self._agent is None or not self._context.structure.in_lockstep or not self.starts:
-            return trial
+        if not self._context.structure.in_lockstep or not self.starts:
+            return 0.0
         start = self._best_start()
-        if trial.loss >= start.loss:
-            return trial
-        differences = self._losses_of(trial.widths) - self._losses_of(start.widths)
-        return trial._replace(margin=float(np.nan_to_num(mean_and_margin(differences)[1])))
+        if loss >= start.loss:
+            return start.margin
+        differences = self._losses_of(widths) - self._losses_of(start.widths)
+        return start.margin + float(np.nan_to_num(mean_and_margin(differences)[1]))
 
     def _losses_of(self, widths: list[int]) -> np.ndarray:
         if tuple(widths) not in self._losses:
@@ -172,10 +177,10 @@ class WidthSearch:
             self._optimizer.tell(np.array(trial.ratios), trial.loss)
 
     def _best_start(self) -> Trial:
-        return min(self.starts, key=lambda trial: trial.loss)
+        return min(self.starts, key=lambda trial: trial.upper_bound)
 
     def _best_trial(self) -> Trial:
-        return min((*self.starts, *self.trials), key=lambda trial: trial.loss + trial.margin)
+        return min((*self.starts, *self.trials), key=lambda trial: trial.upper_bound)
 
 
 class Allocator:

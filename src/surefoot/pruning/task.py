@@ -128,12 +128,14 @@ class Task:
         return samples.labels if self.labelled else samples.dense_outputs
 
     def losses_on(self, model: nn.Module, samples: SampleSet) -> Float[np.ndarray, " samples"]:
-        return np.concatenate(
-            [
-                self._losses_around(self._total_loss(outputs, chunk) / chunk.size, outputs, chunk)
-                for outputs, chunk in self._outputs(model, samples)
-            ]
-        )
+        """A user's loss may be undefined for one sample, so each is given that of its batch."""
+        parts = [
+            self.sample_losses(outputs, chunk)
+            if self.loss is None
+            else np.full(chunk.size, self.mean_loss(outputs, chunk).item())
+            for outputs, chunk in self._outputs(model, samples)
+        ]
+        return np.concatenate(parts, dtype=float)
 
     def evaluate(
         self,
