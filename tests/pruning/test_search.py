@@ -1,3 +1,5 @@
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -14,7 +16,9 @@ from surefoot.pruning.agent import (
 )
 from surefoot.pruning.masks import MaskedModel
 from surefoot.pruning.pipeline import Pipeline
+from surefoot.pruning.scores import Score
 from surefoot.pruning.search import Allocator, WidthSearch, lamp_ratios
+from surefoot.pruning.targets import Candidate
 
 import networks
 from networks import PRUNABLE, made, make_context, prune, trained
@@ -125,6 +129,57 @@ def test_a_search_that_does_worse_on_validation_gives_way_to_uniform(monkeypatch
     report = prune(trained(), params=0.5).report
     assert all(uniform == pruned for _, uniform, pruned in report.widths.values())
     assert "uniform was kept" in report.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("wrong", "loss", "options", "note"),
+    # Uniform widths get every sample right, with a loss of 1.
+    [
+        (1, 0.5, {}, "so the search's were kept"),
+        (1, 2.0, {}, "so uniform was kept"),
+        (20, 0.5, {}, "so uniform was kept"),
+        (1, 0.5, {"max_drop": 1e-9}, "so uniform was kept"),
+    ],
+)
+def test_the_loss_decides_where_the_metric_differs_only_by_noise(
+    monkeypatch, wrong, loss, options, note
+):
+    widths = np.array([4, 4, 4])
+
+    def evaluate(pipeline, found, model, **_):
+        count, value = (wrong, loss) if np.array_equal(found, widths) else (0, 1.0)
+        size = pipeline._context.held_out.size
+        terms = np.stack([np.arange(size) >= count, np.ones(size)])
+        return Candidate(found, model, Score.from_terms("accuracy", terms, value))
+
+    monkeypatch.setattr(WidthSearch, "widths", lambda *_: widths)
+    monkeypatch.setattr(Pipeline, "_evaluate", evaluate)
+    monkeypatch.setattr("surefoot.pruning.targets.smallest_within_drop", lambda *_: None)
+    report = prune(trained(), params=0.5, search="uniform", **options).report
+    assert any(note in each for each in report.notes)
+    assert (report.accuracy_after == 1) == ("uniform was" in note)
+
+
+def test_with_no_time_for_a_second_full_repair_the_allocation_gets_a_quick_one(monkeypatch):
+    def no_time(pipeline):
+        pipeline._repair_seconds = 2 * pipeline._config.seconds
+        return 0.0
+
+    monkeypatch.setattr(Pipeline, "_seconds_for_search", no_time)
+    report = prune(*lopsided(), params=0.45, search="agent").report
+    assert any("only a quick repair" in note for note in report.notes)
+    assert report.accuracy_after > report.uniform.accuracy
+
+
+def test_a_users_loss_never_gets_a_lone_sample_in_a_trial():
+    def spread(outputs, _labels):
+        assert len(outputs) > 1
+        return outputs.std(0).mean()
+
+    context = make_context(trained(), params=0.5)
+    task, samples = dataclasses.replace(context.task, loss=spread), context.held_out
+    expected = context.dense(samples.inputs).std(0).mean().item()
+    assert task.losses_on(context.dense, samples).mean() == pytest.approx(expected, rel=1e-4)
 
 
 def test_with_no_time_to_rank_the_agents_widths_it_says_so(monkeypatch):

@@ -16,6 +16,7 @@ from surefoot.pruning.context import PruningContext
 from surefoot.pruning.distillation import Distiller, learning_rate_for
 from surefoot.pruning.layers import copy_model, embedding_weights
 from surefoot.pruning.result import Pruned, check_outputs, rebuild, saved_weights, weight_arrays
+from surefoot.pruning.scores import Score
 from surefoot.pruning.search import Allocator, WidthSearch
 from surefoot.pruning.spec import PruneSpec
 from surefoot.pruning.summary import ModelMetrics
@@ -29,6 +30,8 @@ from surefoot.runs.metrics import Metrics
 
 CURVE_FRACTION = 0.1
 """The largest fraction of the time that is set aside for the other sizes on the curve."""
+QUICK_REPAIR_SHARE = 0.4
+"""About how long a quick repair and its scoring take, relative to a full one."""
 FINISHED = "finished"
 _DISPLAYED = {"masked_loss": "masked loss", "best_loss": "best", "finetune_loss": "fine-tuning"}
 
@@ -177,8 +180,8 @@ class Pipeline(Algorithm[State]):
     def _fast_enough(self, choose: Callable[[], np.ndarray]) -> np.ndarray:
         return choose() if self._speed is None else self._speed.fit(choose)
 
-    def _repair(self, widths: np.ndarray, what: str) -> Candidate:
-        """Verify `widths`, and evaluate them after a full repair."""
+    def _repair(self, widths: np.ndarray, what: str, *, full: bool = True) -> Candidate:
+        """Verify `widths`, and evaluate them after a repair."""
         context = self._context
         kept = context.keep_indices_within_blocks(widths)
         if reason := check_masked_equivalence(context.dense, kept, context.task.run_example):
@@ -186,11 +189,14 @@ class Pipeline(Algorithm[State]):
                 f"The groups can each be pruned alone, but not together: {reason}. "
                 "Raise min_ratio, or ignore the layers concerned."
             )
-        context.calibrate(full=True)  # This happens only once, so it is not timed.
+        context.calibrate(full=full)  # This happens only once, so it is not timed.
         start = time.monotonic()
-        model = context.prune_and_repair(widths, full=True, label=f"Repairing {what}")
+        model = context.prune_and_repair(widths, full=full, label=f"Repairing {what}")
         candidate = self._evaluate(widths, model)
-        self._repair_seconds = time.monotonic() - start
+        if full:
+            self._repair_seconds = time.monotonic() - start
+        else:
+            self._notes.append("Time allowed only a quick repair of the search's widths.")
         return candidate
 
     def _evaluate(
@@ -214,29 +220,42 @@ class Pipeline(Algorithm[State]):
         uniform, sufficient = self._uniform, self._within_drop
         known = [uniform] if sufficient is None else [uniform, sufficient]
         searched = self._search_limit or self._search.finished
-        if searched or self._clock.remaining + 0.05 * self._config.seconds > self._repair_seconds:
+        left = self._clock.remaining + 0.05 * self._config.seconds
+        if searched or left > QUICK_REPAIR_SHARE * self._repair_seconds:
             try:
                 widths = self._fast_enough(self._search.widths)
             except InputError:  # The search's shape never got fast enough, and the uniform one did.
                 widths = uniform.widths
             if not any(np.array_equal(widths, each.widths) for each in known):
-                known.append(self._repair(widths, "the result"))
+                full = bool(searched) or left > self._repair_seconds
+                known.append(self._repair(widths, "the result", full=full))
         if self._speed is not None and self._config.max_drop:  # These were not all timed.
             speedup = self._config.speedup or 1
             known = [c for c in known if self._speed.measure(c.widths) >= speedup] or known[-1:]
-        best = known[0]
+        return self._best_of(known)
+
+    def _best_of(self, known: list[Candidate]) -> Candidate:
+        """`max_drop` is a limit on the metric, so with it the metric alone decides."""
+        replaces = Score.is_as_good_as if self._config.max_drop else Score.is_plausibly_as_good_as
+        best, uniform = known[0], self._uniform
         for candidate in known[1:]:
-            best = candidate if candidate.score.is_as_good_as(best.score) else best
+            best = candidate if replaces(candidate.score, best.score) else best
         if best is uniform and known[-1] is not uniform:
             value = known[-1].score.value
             self._notes.append(f"The search's best scored {value:.4f}, so uniform was kept.")
+        elif known[0] is uniform and best.score.drop_from(uniform.score) > 0:
+            losses = f"{uniform.score.loss:.3g} against {best.score.loss:.3g}"
+            self._notes.append(
+                "Uniform widths scored better, but not significantly, and had the higher loss "
+                f"({losses}), so the search's were kept."
+            )
         return best
 
     @cached_property
     def _curve(self) -> list[ModelMetrics]:
         """Evaluate as many of the other sizes as time allows."""
         points = []
-        point_seconds = 0.4 * self._repair_seconds
+        point_seconds = QUICK_REPAIR_SHARE * self._repair_seconds
         for scale in self._clock.track("Scoring other sizes", self._search.scales):
             if self._clock.remaining < 1.2 * point_seconds + self._context.workload.finishing:
                 break

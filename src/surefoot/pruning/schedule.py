@@ -106,6 +106,11 @@ class Workload:
             macs += layer.groups * (moments + elimination)
         return 2.3 * count * self.sample_seconds + macs * self.mac_seconds
 
+    def sensitivity(self, count: float) -> float:
+        if self.scores_tokens or self.config.search not in ("auto", "agent", "sensitivity"):
+            return 0.0
+        return 3 * min(count, MAX_FISHER_SAMPLES) * self.sample_seconds
+
     def repair(self, count: float) -> float:
         if self.config.repair != "least-squares":
             return count * self.sample_seconds * self.kept
@@ -135,12 +140,11 @@ class Workload:
 
     def after_importance(self, counts: Counts) -> float:
         candidate = self.repair(counts.calibration) + self.scoring(counts.held_out)
-        return self.num_repairs * candidate + SPEED_EXPORTS * self.export_seconds + self.finishing
+        fixed = self.sensitivity(counts.search) + SPEED_EXPORTS * self.export_seconds
+        return self.num_repairs * candidate + fixed + self.finishing
 
     def total(self, counts: Counts) -> float:
         dense_outputs = (counts.held_out + counts.search) * self.sample_seconds
-        if self.config.search in ("auto", "agent", "sensitivity") and not self.scores_tokens:
-            dense_outputs += 3 * min(counts.search, MAX_FISHER_SAMPLES) * self.sample_seconds
         return dense_outputs + self.importance(counts.importance) + self.after_importance(counts)
 
 

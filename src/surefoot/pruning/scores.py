@@ -30,6 +30,12 @@ class Score(NamedTuple):
         merit = -self.drop_from(other), -self.loss
         return merit >= (0, -other.loss) and self.loss < math.inf
 
+    def is_plausibly_as_good_as(self, other: "Score") -> bool:
+        """Or its loss is lower, which is less noisy, and its metric not significantly worse."""
+        drop = self.drop_interval(other)
+        is_within_noise = drop is not None and drop[0] <= 0
+        return self.is_as_good_as(other) or (is_within_noise and self.loss < other.loss)
+
     def interval(self) -> Interval | None:
         if self.terms is None:
             return _around(self.value, self.resampled)
