@@ -103,16 +103,21 @@ def against_magnitude(case, bench):
     if bench.quick:
         seconds /= 4
     job = {"function": "transformer_runs.ours", "name": model, "curve": 0} | budget
+    seeds = harness.seeds(bench, 3 if model == "DistilBERT" else 1)  # Accuracy is the noisiest.
     timed = case == "distilbert-half"
-    ours = measure(bench, **job, seconds=seconds, timed=timed)
+    ours = {
+        seed: measure(bench, **job, seconds=seconds, seed=seed, timed=timed and seed == seeds[0])
+        for seed in seeds
+    }
     magnitude = {"importance": "magnitude", "repair": "none", "search": "uniform", "seconds": 15}
-    runs = {f"Surefoot, {ours['search']}": ours, "Magnitude": measure(bench, **job | magnitude)}
+    runs = {f"Surefoot, {run['search']}, seed {seed}": run for seed, run in ours.items()}
+    runs["Magnitude"] = measure(bench, **job | magnitude)
     yield ["Solver", "Parameters", "MACs", "Score", "Dense", "Seconds", "Peak MB"]
     for solver, run in runs.items():
         fractions = (f"{run[key]:.1%}" for key in ("params", "macs"))
         scores = (summary(model, run[key]) for key in ("pruned", "dense"))
         yield [solver, *fractions, *scores, f"{run['seconds']:.0f}", run["peak_mb"]]
-    for form, run in ours.get("onnx", {}).items():
+    for form, run in ours[seeds[0]].get("onnx", {}).items():
         faster = " / ".join(f"{ratio:.2f}" for ratio in run["faster"])
         yield [f"ONNX, {form}", f"{run['mb']} MB", "", f"{run['score']:.4g}", "", f"{faster}×", ""]
 
