@@ -103,7 +103,7 @@ def against_magnitude(case, bench):
     if bench.quick:
         seconds /= 4
     job = {"function": "transformer_runs.ours", "name": model, "curve": 0} | budget
-    seeds = harness.seeds(bench, 3 if model == "DistilBERT" else 1)  # Accuracy is the noisiest.
+    seeds = harness.seeds(bench, 3)
     timed = case == "distilbert-half"
     ours = {
         seed: measure(bench, **job, seconds=seconds, seed=seed, timed=timed and seed == seeds[0])
