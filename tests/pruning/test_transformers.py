@@ -12,8 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import surefoot
 from surefoot.pruning import attention
+from surefoot.pruning.context import PruningContext
 from surefoot.pruning.counting import model_stats
 from surefoot.pruning.masks import MaskedModel
+from surefoot.pruning.pipeline import REPAIR_MARGIN, Pipeline
 from surefoot.pruning.search import Allocator, WidthSearch
 
 from networks import Net, make_context, params, prune, same_weights
@@ -302,6 +304,28 @@ def test_a_block_is_removed_only_if_that_is_significantly_better(
     while not search.finished:
         search.step(0.0)
     assert search.widths()[-1] == depth
+
+
+@pytest.mark.parametrize(("spare_repairs", "size"), [(0, 8), (1.5, 20), (100, 30)])
+def test_spare_time_enlarges_the_calibration_set_of_the_result(monkeypatch, spare_repairs, size):
+    def spare_seconds(pipeline):
+        if not pipeline._search.finished:
+            return 60.0
+        return (spare_repairs + 0.01) * REPAIR_MARGIN * pipeline._repair_seconds
+
+    def calibration_set(context, *, full):
+        samples = original(context, full=full)
+        sizes.extend([samples.size] * full)
+        return samples
+
+    sizes, original = [], PruningContext._calibration_set
+    monkeypatch.setattr(PruningContext, "_calibration_set", calibration_set)
+    monkeypatch.setattr(PruningContext, "_calibration_size", 8)
+    monkeypatch.setattr(PruningContext, "_max_calibration", 30)
+    monkeypatch.setattr(Pipeline, "_spare_seconds", spare_seconds)
+    report = prune(build("minilm"), batches("minilm", 48), macs=0.55, search="sensitivity").report
+    assert (sizes[0], sizes[-1]) == (8, size)
+    assert any(f"repaired on {size} samples" in note for note in report.notes) == (size > 8)
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

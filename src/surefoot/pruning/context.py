@@ -16,6 +16,7 @@ from surefoot.pruning.samples import Samples, SampleSet
 from surefoot.pruning.structure import keep_indices
 
 Reconstruction = reconstruction.LeastSquaresReconstruction | LockstepReconstruction
+MIN_ENLARGEMENT = 1.1
 
 
 class PruningContext(Preparation):
@@ -25,6 +26,9 @@ class PruningContext(Preparation):
     calibration set, and the result gets a `full` one. In the models made here, a removed block is
     only bypassed, until they are `finalized`.
     """
+
+    enlargement = 1.0
+    """How many times larger the full calibration set is than it was for the uniform baseline."""
 
     @cached_property
     def _reconstructions(self) -> dict[bool, Reconstruction]:
@@ -124,6 +128,19 @@ class PruningContext(Preparation):
                 )
         return self._reconstructions.get(full)
 
+    def enlarge_calibration(self, factor: float) -> None:
+        """For a transformer's later full repairs, as far as the data and the memory allow."""
+        size = self._calibration_size
+        larger = int(min(factor * size, self.train_set.size, self._max_calibration))
+        is_refitted = self.structure.in_lockstep and self.config.repair == "least-squares"
+        if is_refitted and larger >= MIN_ENLARGEMENT * size:
+            self.enlargement = larger / size
+            self._reconstructions.pop(True, None)
+            self.notes.append(
+                f"With the time to spare, the search's widths were repaired on {larger:,} samples, "
+                f"and the uniform baseline on {size:,}."
+            )
+
     def release(self) -> None:
         """Free what only repairs need, before the result is built."""
         self._reconstructions.clear()
@@ -137,7 +154,9 @@ class PruningContext(Preparation):
 
     def _calibration_set(self, *, full: bool) -> SampleSet:
         size = self._calibration_size
-        if not full:
+        if full:
+            size = round(size * self.enlargement)
+        else:
             tokens = MIN_TOKENS // max(self.typical.length, 1)
             fewest = min(tokens, size // 4) if self.structure.in_lockstep else 96
             size = max(size // 8, min(size // 2, fewest))

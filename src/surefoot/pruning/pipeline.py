@@ -32,6 +32,8 @@ CURVE_FRACTION = 0.1
 """The largest fraction of the time that is set aside for the other sizes on the curve."""
 QUICK_REPAIR_SHARE = 0.4
 """About how long a quick repair and its scoring take, relative to a full one."""
+REPAIR_MARGIN = 1.15
+"""A repair is allowed this many times as long as the last one took."""
 FINISHED = "finished"
 _DISPLAYED = {"masked_loss": "masked loss", "best_loss": "best", "finetune_loss": "fine-tuning"}
 
@@ -194,7 +196,7 @@ class Pipeline(Algorithm[State]):
         model = context.prune_and_repair(widths, full=full, label=f"Repairing {what}")
         candidate = self._evaluate(widths, model)
         if full:
-            self._repair_seconds = time.monotonic() - start
+            self._repair_seconds = (time.monotonic() - start) / context.enlargement
         else:
             self._notes.append("Time allowed only a quick repair of the search's widths.")
         return candidate
@@ -207,11 +209,14 @@ class Pipeline(Algorithm[State]):
         return Candidate(widths, model, task.evaluate(model, held_out, advance, interval=interval))
 
     def _seconds_for_search(self) -> float:
-        if self._search.finished:
-            return 0.0
+        return 0.0 if self._search.finished else self._spare_seconds()
+
+    def _spare_seconds(self) -> float:
+        """What is left beyond one more repair, the curve and finishing."""
         total, workload = self._config.seconds, self._context.workload
         curve_seconds = min(CURVE_FRACTION * total, 0.3 * self._repair_seconds * self._config.curve)
-        reserved = 1.15 * self._repair_seconds + 3 * workload.export_seconds + workload.finishing
+        reserved = REPAIR_MARGIN * self._repair_seconds + 3 * workload.export_seconds
+        reserved += workload.finishing
         return max(self._clock.remaining - reserved - curve_seconds, 0.0)
 
     @cached_property
@@ -227,6 +232,9 @@ class Pipeline(Algorithm[State]):
             except InputError:  # The search's shape never got fast enough, and the uniform one did.
                 widths = uniform.widths
             if not any(np.array_equal(widths, each.widths) for each in known):
+                if self._search.finished:  # A run that was stopped early is not kept waiting.
+                    spare = self._spare_seconds() / (REPAIR_MARGIN * self._repair_seconds)
+                    self._context.enlarge_calibration(1 + spare)
                 full = bool(searched) or left > self._repair_seconds
                 known.append(self._repair(widths, "the result", full=full))
         if self._speed is not None and self._config.max_drop:  # These were not all timed.

@@ -191,6 +191,11 @@ class Preparation:
         )
         return msgspec.structs.replace(made, read=self._read_counts)
 
+    @property
+    def _max_calibration(self) -> int:
+        limit = MAX_LOCKSTEP_BYTES if self.structure.in_lockstep else MAX_ACTIVATION_BYTES
+        return min(max(limit // self._largest_inner_bytes, 2), MAX_CALIBRATION)
+
     def _count_limits(
         self, samples: SampleSet, validation: SampleSet | None
     ) -> tuple[Counts, Counts]:
@@ -205,8 +210,7 @@ class Preparation:
             held_out = min(validation.size, stored)
         train = min(samples.size - held_out * (validation is None), MAX_CALIBRATION)
         in_lockstep = self.structure.in_lockstep
-        limit = MAX_LOCKSTEP_BYTES if in_lockstep else MAX_ACTIVATION_BYTES
-        calibration = min(train, max(limit // self._largest_inner_bytes, 2))
+        calibration = min(train, self._max_calibration)
         search = min(train, stored)
         most = Counts(
             held_out, search, train, calibration if in_lockstep else min(calibration, search)
