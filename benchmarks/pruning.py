@@ -132,7 +132,8 @@ def transformer_searches(model, bench):
         ]
         for search in ("uniform", "sensitivity", "agent")
     }
-    yield ["Search", "Measure", "By seed", "Mean", "Against uniform", "Against sensitivity"]
+    comparisons = ["Against uniform", "Against sensitivity"]
+    yield ["Search", "Measure", "By seed", "Mean", *comparisons, "Seconds"]
     for key in ("pruned", "kl") if model == "DistilBERT" else ("pruned",):
         by_sample = {
             name: np.mean([run[key] for run in each], axis=0) for name, each in runs.items()
@@ -145,7 +146,8 @@ def transformer_searches(model, bench):
                     f"{gain - margin:+.2g} to {gain + margin:+.2g}" if search != other else ""
                 )
             by_seed = ", ".join(summary(model, run[key]) for run in repeats)
-            yield [search, key, by_seed, summary(model, by_sample[search]), *cells]
+            taken = ", ".join(f"{run['seconds']:.0f}" for run in repeats)
+            yield [search, key, by_seed, summary(model, by_sample[search]), *cells, taken]
 
 
 if __name__ == "__main__":
