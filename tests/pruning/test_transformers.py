@@ -1,6 +1,8 @@
 """Heads, MLP units and blocks, in tiny random models of each family."""
 
 import copy
+import dataclasses
+import weakref
 
 import numpy as np
 import onnxruntime
@@ -49,6 +51,25 @@ def test_heads_units_and_blocks_are_cut_counted_and_loaded_again(family):
             for m in (repaired, context.prune(widths))
         ]
     assert losses[0] < losses[1]
+
+
+def test_a_repair_holds_the_hidden_units_of_one_mlp_and_not_those_of_the_dense_model():
+    def record(layer, inputs):
+        if width := getattr(layer, "in_features", None):
+            seen.append(weakref.ref(inputs[0]))
+            alive = [x.shape[-1] for ref in seen if (x := ref()) is not None]
+            held.add((width, alive.count(dense_units), alive.count(units)))
+
+    seen, held, dense_units, units, chunks = [], set(), 72, 10, 5
+    context = make_context(build("dinov2"), batches("dinov2", 48))
+    context.task = dataclasses.replace(context.task, chunk_size=4)
+    context._calibration_size = 4 * chunks
+    widths = np.array([units if g.kind == "units" else g.size for g in context.groups])
+    with torch.no_grad(), nn.modules.module.register_module_forward_pre_hook(record):
+        context.prune_and_repair(widths, full=True)
+    assert max(dense for _, dense, _ in held) <= 2  # This chunk's, and the one before's.
+    assert max(pruned for _, _, pruned in held) == chunks
+    assert {width for width, _, pruned in held if pruned} == {units}
 
 
 @pytest.mark.parametrize("family", ["distilbert", "gpt2", "llama", "dinov2", "torch"])

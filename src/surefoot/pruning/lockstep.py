@@ -137,15 +137,9 @@ class LockstepReconstruction:
             for index, point in enumerate(self._points):
                 advance(index / len(self._points))
                 targets = self._stored.get(point.layers[0]) or self._targets(point, dense_passes)
-                if point.layers[0] in bypassed:
-                    continue
-                reached = zip((each.run_to(point) for each in passes), targets, strict=True)
-                pairs = [(a, b) for a, b in reached if a is not None and b is not None]
-                if point.role == "other":
-                    self._refit_other(model, point.site, kept, pairs)
-                elif any(_has_changed(*pair) for pair in pairs):
-                    refit = _refit_readers if point.role == "reads" else self._refit_writer
-                    refit(model, point, pairs)
+                if point.layers[0] not in bypassed:
+                    self._refit_at(point, model, kept, passes, targets)
+                del targets  # Or two points' would be in memory at once.
 
     def _targets(self, point: LockstepPoint, passes: Sequence["_Pass"]) -> list[Tensor | None]:
         reached = (each.run_to(point) for each in passes)
@@ -153,6 +147,22 @@ class LockstepReconstruction:
         if self._quick and tree.size_in_bytes(targets) * len(self._points) < MAX_STORED_BYTES:
             self._stored[point.layers[0]] = tree.map_tensors(torch.clone, targets)
         return targets
+
+    def _refit_at(
+        self,
+        point: LockstepPoint,
+        model: nn.Module,
+        kept: KeepIndices,
+        passes: Sequence["_Pass"],
+        targets: Sequence[Tensor | None],
+    ) -> None:
+        reached = zip((each.run_to(point) for each in passes), targets, strict=True)
+        pairs = [(a, b) for a, b in reached if a is not None and b is not None]
+        if point.role == "other":
+            self._refit_other(model, point.site, kept, pairs)
+        elif any(_has_changed(*pair) for pair in pairs):
+            refit = _refit_readers if point.role == "reads" else self._refit_writer
+            refit(model, point, pairs)
 
     def _refit_writer(
         self, model: nn.Module, point: LockstepPoint, pairs: Sequence[tuple[_Paused, Tensor]]
@@ -243,19 +253,27 @@ def _refit_readers(
 
 
 class _Pass(greenlet):
-    """The forward pass of one chunk."""
+    """The forward pass of one chunk.
+
+    It keeps no reference to what it hands over when it pauses. An MLP's hidden units are the
+    largest activations, and the model has finished with them by the time it reaches the stream.
+    """
 
     def __init__(self, task: Task, model: nn.Module, chunk: Samples) -> None:
         super().__init__(lambda: task.run(model, chunk.inputs))
         self._mask = chunk.mask
         self._wanted: LockstepPoint | None = None
         self._x: Tensor | None = None
+        self._values: Tensor | None = None
 
     def run_to(self, point: LockstepPoint) -> _Paused | None:
         """None if the pass ends without reaching the point."""
-        self._wanted, self._x = point, None
-        paused = None if self.dead else self.switch()
-        return paused if isinstance(paused, _Paused) else None
+        self._wanted = point
+        if not self.dead:
+            self.switch()
+        x, values = self._x, self._values
+        self._x = self._values = None
+        return None if x is None or values is None else _Paused(x, values, self._mask)
 
     def reach_layer(self, point: LockstepPoint, x: Tensor) -> None:
         if point is self._wanted:
@@ -264,7 +282,8 @@ class _Pass(greenlet):
     def reach_site(self, point: LockstepPoint, values: Tensor) -> None:
         if point is self._wanted and self._x is not None:
             assert self.parent is not None
-            self.parent.switch(_Paused(self._x, values, self._mask))
+            self._values = values
+            self.parent.switch()
 
 
 def _hooks(model: nn.Module, point: LockstepPoint) -> Iterator[RemovableHandle]:
